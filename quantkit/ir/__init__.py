@@ -1,0 +1,21 @@
+"""The in-memory model. It speaks TFLite's op vocabulary, with references in place of indices."""
+
+from quantkit.ir.builder import GraphBuilder
+from quantkit.ir.check import check
+from quantkit.ir.graph import Graph, Model, Node, Signature
+from quantkit.ir.names import Names, make_names_unique
+from quantkit.ir.tensor import Array, Quantization, Tensor
+
+__all__ = [
+    "Array",
+    "Graph",
+    "GraphBuilder",
+    "Model",
+    "Names",
+    "Node",
+    "Quantization",
+    "Signature",
+    "Tensor",
+    "check",
+    "make_names_unique",
+]

@@ -1,0 +1,69 @@
+"""Tensors and their quantization parameters."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """real = scale * (integer - zero_point).
+
+    Per tensor, both arrays hold one value; per channel, one for each index of `axis`. With a
+    `block_size`, `scale` is float16 of shape (rows, columns / block_size) and zero points are 0.
+    """
+
+    scale: Array
+    zero_point: Array
+    axis: int = 0
+    block_size: int = 0
+
+    @classmethod
+    def per_tensor(cls, scale: float, zero_point: int = 0) -> "Quantization":
+        return cls(np.array([scale], np.float32), np.array([zero_point], np.int64))
+
+    def key(self) -> tuple[bytes, bytes, int, int]:
+        """Equal for equal parameters."""
+        return self.scale.tobytes(), self.zero_point.tobytes(), self.axis, self.block_size
+
+
+@dataclass(eq=False)
+class Tensor:
+    """A value in one graph. Its name is unique in an imported model, and is its stable id.
+
+    `dtype` is the schema's type name in lower case. In `shape`, -1 is an unknown size, and None an
+    unknown rank. `data` makes it a constant, and is replaced but never written in place: copies of
+    a model share it, and it may be mapped from a file. int4 data is held one value to an int8.
+    Sparse data, and types that numpy lacks, are held as the file's bytes.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...] | None
+    data: Array | None = field(default=None, repr=False)
+    quantization: Quantization | None = field(default=None, repr=False)
+    is_variable: bool = field(default=False, repr=False)
+    # What the runtime allocates for unknown sizes until the app resizes; 1 if not given.
+    default_shape: tuple[int, ...] | None = field(default=None, repr=False)
+    # Fields of the schema's tensor that we only carry from reader to writer.
+    carried: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def constant(cls, name: str, value: ArrayLike) -> "Tensor":
+        data = np.asarray(value)
+        return cls(name, data.dtype.name, data.shape, data)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype == "float32"
+
+    @property
+    def allocated_shape(self) -> tuple[int, ...]:
+        """The shape with every unknown size at its default."""
+        if self.default_shape is not None:
+            return self.default_shape
+        return tuple(1 if size < 0 else size for size in self.shape or ())

@@ -1,0 +1,59 @@
+"""What the planner decided. The rewriter applies it and makes no choices."""
+
+from dataclasses import dataclass, field
+
+from quantkit.ir import Array, Graph, Model, Node, Quantization, Tensor
+from quantkit.precision import Precision
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """How a float tensor is held: a type, its parameters and, for a constant, the stored values."""
+
+    dtype: str
+    quantization: Quantization | None = None
+    values: Array | None = field(default=None, repr=False)
+    # The op reads the constant as float, through a DEQUANTIZE.
+    dequantized: bool = False
+
+
+@dataclass
+class Layer:
+    """The account of one op that computes on real numbers."""
+
+    name: str
+    op: str
+    precision: Precision
+    # Why the precision is not the recipe's own.
+    reason: str = ""
+    methods: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TradeOff:
+    """One candidate that a budget search measured."""
+
+    size: int
+    sqnr_db: float
+    # The target's estimate of latency, with the float model at 1.
+    cost: float
+    meets_budget: bool
+    chosen: bool = False
+
+
+@dataclass
+class Plan:
+    """Encodings for `model`, the float model after rescaling. Whatever has none stays as it is."""
+
+    model: Model
+    layers: dict[Node, Layer] = field(default_factory=dict)
+    # How a tensor is written: by its op, or by the caller for a graph's input.
+    written: dict[Tensor, Encoding] = field(default_factory=dict)
+    # How a node reads each input, and how a graph returns each output.
+    read: dict[tuple[Node | Graph, int], Encoding] = field(default_factory=dict)
+    # By tensor name, (gain, offset) along the last axis: rescaled = original * gain + offset.
+    rescaled: dict[str, tuple[Array, Array]] = field(default_factory=dict)
+    # Sentences for the summary: the methods kept and skipped, and what deserves attention.
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    trade_offs: list[TradeOff] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Decide how each tensor and op is quantized."""

@@ -1,0 +1,86 @@
+"""How each op is quantized: one row per op. Which runtime has which kernel is a target's matter."""
+
+from dataclasses import dataclass
+
+from quantkit.ir import Node, Tensor
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The operands of an op that multiplies by, or looks up in, a constant."""
+
+    input: int = 1
+    # The axis of output channels, which get a scale each.
+    axis: int = 0
+    bias: int | None = None
+    # The activation that the weights multiply; None for a lookup.
+    source: int | None = 0
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    """Every float operand is quantized per tensor with a scale of its own, unless said here."""
+
+    weights: Weights | None = None
+    # The kernel does not rescale: all float inputs and outputs share one scale and zero point.
+    same_scale: bool = False
+    # Outputs are picked from the inputs, so clipping before the op equals clipping after it.
+    selects: bool = False
+    # The (scale, zero point) that the kernel demands of an int8 output, and of an int16 one.
+    int8_output: tuple[float, int] | None = None
+    int16_output: tuple[float, int] | None = None
+    # Inputs outside this interval give the same output as its ends.
+    flat_outside: tuple[float, float] | None = None
+
+
+_INF = float("inf")
+_RESCALES = OpSpec()
+_MOVES = OpSpec(same_scale=True, selects=True)
+_AVERAGES = OpSpec(same_scale=True)
+_Q15 = (2.0**-15, 0)
+
+OPS: dict[str, OpSpec] = {
+    "CONV_2D": OpSpec(Weights(bias=2)),
+    "DEPTHWISE_CONV_2D": OpSpec(Weights(axis=3, bias=2)),
+    "FULLY_CONNECTED": OpSpec(Weights(bias=2)),
+    "TRANSPOSE_CONV": OpSpec(Weights(bias=3, source=2)),
+    "EMBEDDING_LOOKUP": OpSpec(Weights(source=None)),
+    "LOGISTIC": OpSpec(int8_output=(1 / 256, -128), int16_output=_Q15, flat_outside=(-8, 8)),
+    "TANH": OpSpec(int8_output=(1 / 128, 0), int16_output=_Q15, flat_outside=(-4, 4)),
+    "SOFTMAX": OpSpec(int8_output=(1 / 256, -128), int16_output=_Q15),
+    "LOG_SOFTMAX": OpSpec(int8_output=(16 / 256, 127)),
+    "L2_NORMALIZATION": OpSpec(int8_output=(1 / 128, 0)),
+    "RELU": OpSpec(flat_outside=(0, _INF)),
+    "RELU6": OpSpec(flat_outside=(0, 6)),
+    "RELU_N1_TO_1": OpSpec(flat_outside=(-1, 1)),
+    "RELU_0_TO_1": OpSpec(flat_outside=(0, 1)),
+    "HARD_SWISH": OpSpec(flat_outside=(-3, _INF)),
+    "GELU": OpSpec(flat_outside=(-4.5, _INF)),
+    "AVERAGE_POOL_2D": _AVERAGES,
+    "RESIZE_BILINEAR": _AVERAGES,
+    "ARG_MAX": _RESCALES,
+    "ARG_MIN": _RESCALES,
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": _RESCALES,
+    **dict.fromkeys(
+        """ABS ADD BATCH_MATMUL DIV ELU EQUAL EXP GREATER GREATER_EQUAL LEAKY_RELU LESS LESS_EQUAL
+        LOG MEAN MUL NOT_EQUAL PRELU RSQRT SHAPE SQUARED_DIFFERENCE SUB SUM""".split(),
+        _RESCALES,
+    ),
+    **dict.fromkeys(
+        """BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DEPTH_TO_SPACE DYNAMIC_UPDATE_SLICE
+        EXPAND_DIMS FILL GATHER GATHER_ND MAXIMUM MAX_POOL_2D MINIMUM MIRROR_PAD PACK PAD PADV2
+        REDUCE_MAX REDUCE_MIN RESHAPE RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2 SLICE
+        SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE
+        UNPACK""".split(),
+        _MOVES,
+    ),
+}
+
+
+def weight_tensor(node: Node) -> Tensor | None:
+    """The float constant that a node multiplies by or looks up in, if it has one."""
+    spec = OPS.get(node.op)
+    if spec is None or spec.weights is None:
+        return None
+    tensor = node.input(spec.weights.input)
+    return tensor if tensor.data is not None and tensor.is_float else None

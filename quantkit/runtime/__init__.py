@@ -1,0 +1,1 @@
+"""Run .tflite files on the real runtimes."""
