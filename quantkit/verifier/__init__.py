@@ -1,0 +1,1 @@
+"""Measure a quantized model against the float one."""
