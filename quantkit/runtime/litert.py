@@ -1,47 +1,70 @@
 """LiteRT in this process."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+import flatbuffers
+from ai_edge_litert import schema_py_generated as fb
+from ai_edge_litert.interpreter import Interpreter, InterpreterWithCustomOps
 
 from quantkit.ir import Array
+from quantkit.runtime.base import BaseSession
+from quantkit.runtime.custom_ops import load_custom_ops
+from quantkit.runtime.stderr import captured_stderr
 
 
-class Session:
-    """A loaded file. Quantized inputs and outputs are converted, so callers see real values."""
+class Session(BaseSession):
+    """A file whose constants are inline or appended, on LiteRT's Interpreter with XNNPACK."""
 
-    def __init__(self, source: Path | bytes, threads: int = 1) -> None:
-        self._source, self._threads = source, threads
-        self.reset()
+    def __init__(
+        self, source: Path | bytes, threads: int = 1, custom_op_libraries: Sequence[Path] = ()
+    ) -> None:
+        self._threads, self._libraries = threads, custom_op_libraries
+        super().__init__(source)
 
-    def reset(self) -> None:
-        """Return to the state of a freshly loaded model."""
-        if isinstance(self._source, bytes):
-            self._interpreter = Interpreter(model_content=self._source, num_threads=self._threads)
-        else:
-            self._interpreter = Interpreter(str(self._source), num_threads=self._threads)
-        self._runners: dict[str, tuple[Any, Any, Any]] = {}
+    def _load(self) -> None:
+        # Free the old interpreter first: two would hold two copies of the packed weights.
+        self._runners: dict[str, Any] = {}
+        self._interpreter: Any = None
+        self._interpreter = open_interpreter(self.source, self._threads, self._libraries)
 
-    def run(self, signature: str, feed: Mapping[str, Array]) -> dict[str, Array]:
+    def _invoke(self, signature: str, feed: dict[str, Array]) -> dict[str, Array]:
+        if not self.header.declares_signatures:
+            return self._invoke_main_graph(signature, feed)
         if signature not in self._runners:
-            call = self._interpreter.get_signature_runner(signature)
-            self._runners[signature] = call, call.get_input_details(), call.get_output_details()
-        call, inputs, outputs = self._runners[signature]
-        results = call(**{name: _encode(x, inputs[name]) for name, x in feed.items()})
-        return {name: _decode(y, outputs[name]) for name, y in results.items()}
+            self._runners[signature] = self._interpreter.get_signature_runner(signature)
+        return dict(self._runners[signature](**feed))
+
+    def _invoke_main_graph(self, signature: str, feed: dict[str, Array]) -> dict[str, Array]:
+        ports, interpreter = self.header.ports(signature), self._interpreter
+        for name, value in feed.items():
+            interpreter.resize_tensor_input(ports.inputs[name].index, value.shape)
+        interpreter.allocate_tensors()
+        for name, value in feed.items():
+            interpreter.set_tensor(ports.inputs[name].index, value)
+        interpreter.invoke()
+        return {name: interpreter.get_tensor(port.index) for name, port in ports.outputs.items()}
 
 
-def _encode(x: Array, detail: dict[str, Any]) -> Array:
-    scale, zero_point = detail["quantization"]
-    if scale and x.dtype.kind == "f":
-        limits = np.iinfo(detail["dtype"])
-        x = np.clip(np.rint(x / scale) + zero_point, limits.min, limits.max)
-    return np.asarray(x, detail["dtype"], order="C")
+def open_interpreter(
+    source: Path | bytes, threads: int = 1, custom_op_libraries: Sequence[Path] = (), **options: Any
+) -> Any:
+    """LiteRT's Interpreter, with the user's custom ops. `options` are its own keywords."""
+    _discard_banner()
+    options |= {"model_content": source} if isinstance(source, bytes) else {"model_path": source}
+    registerers, delegates = load_custom_ops(custom_op_libraries)
+    return InterpreterWithCustomOps(
+        registerers, experimental_delegates=delegates, num_threads=threads, **options
+    )
 
 
-def _decode(y: Array, detail: dict[str, Any]) -> Array:
-    scale, zero_point = detail["quantization"]
-    return (y.astype(np.float32) - zero_point) * np.float32(scale) if scale else y
+@cache
+def _discard_banner() -> None:
+    """LiteRT announces XNNPACK once in a process. Have it do so for a model of one op, unheard."""
+    graph = fb.SubGraphT([fb.TensorT([1]), fb.TensorT([1])], [0], [1], [fb.OperatorT(0, [0], [1])])
+    code = fb.OperatorCodeT(fb.BuiltinOperator.ABS, builtinCode=fb.BuiltinOperator.ABS)
+    builder = flatbuffers.Builder()
+    builder.Finish(fb.ModelT(3, [code], [graph], buffers=[fb.BufferT()]).Pack(builder), b"TFL3")
+    captured_stderr(lambda: Interpreter(model_content=bytes(builder.Output())).allocate_tensors())
