@@ -1,5 +1,5 @@
 """Write the IR as a .tflite file."""
 
-from quantkit.exporter.flatbuffer import Exported, export
+from quantkit.exporter.placement import PLACEMENTS, Exported, export, weights_path
 
-__all__ = ["Exported", "export"]
+__all__ = ["PLACEMENTS", "Exported", "export", "weights_path"]

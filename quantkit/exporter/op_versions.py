@@ -1,0 +1,229 @@
+"""The lowest version of an op that covers a node's types, ranks and options.
+
+Each version added one ability, so a node needs the highest version among the abilities it uses.
+"""
+
+from collections.abc import Callable
+
+from quantkit.exporter.runtime_versions import RELEASES
+from quantkit.ir import Node, Tensor
+
+# Ops, and the version that added each type of their data input.
+_TYPE_ROWS = {
+    "ABS": "int8=2 uint8=2 int16=3 int32=5",
+    "ADD": "int8=2 int16=3 int64=4 float16=6",
+    "ARG_MAX ARG_MIN": "int8=2 bool=3",
+    "AVERAGE_POOL_2D MAX_POOL_2D BATCH_MATMUL GREATER_EQUAL LESS LOGISTIC TANH": "int8=2 int16=3",
+    "MEAN MIRROR_PAD REDUCE_MAX REDUCE_MIN RELU6 RSQRT TOPK_V2": "int8=2 int16=3",
+    "BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND MAXIMUM MINIMUM": "int8=2 int16=4",
+    "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR": "int8=2 int16=4",
+    "BROADCAST_TO": "int8=3 int16=3 float8=4",
+    "CAST": "uint32=2 int8=3 uint16=4 float16=5 float64=5 int4=6 bfloat16=7 int2=8 uint4=8 "
+    "float8=9",
+    "CONCATENATION": "int8=2 int16=3 uint32=4 int4=5 float16=6 float8=7",
+    "CONV_2D": "int8=3 int16=4",
+    "COS SIN": "float16=2",
+    "DEPTHWISE_CONV_2D": "int8=3 int16=5",
+    "DEPTH_TO_SPACE SPACE_TO_DEPTH GREATER LESS_EQUAL LOG_SOFTMAX": "int8=2",
+    "L2_NORMALIZATION SQUARED_DIFFERENCE SUM": "int8=2",
+    "DEQUANTIZE": "int8=2 int16=3 float16=3 int4=6 int2=7 uint4=8 float8=9",
+    "DYNAMIC_UPDATE_SLICE": "float16=3 int16=4 int4=5 bfloat16=6",
+    "EMBEDDING_LOOKUP": "int4=4 int2=5",
+    "EQUAL": "int8=2 string=3 int16=5",
+    "EXP LOG REDUCE_PROD SQRT": "int8=2 int16=2",
+    "FILL": "bool=2 string=2 int8=3 int16=3 float16=4 float8=5",
+    "FLOOR_DIV": "float32=2 int8=3 int16=3",
+    "FLOOR_MOD": "int8=2 int16=2",
+    "FULLY_CONNECTED": "int8=4 int16=7",
+    "GATHER": "int8=2 bool=3 int16=4 int4=7 float8=8",
+    "GATHER_ND": "string=2 int16=3 bool=5 float8=6",
+    "GELU": "int8=2 uint8=2 float16=3",
+    "LEAKY_RELU": "int16=2",
+    "MUL": "int8=2 int16=4 int64=5 complex64=6 uint32=7 float16=8",
+    "NOT_EQUAL": "int8=2 string=3 int16=4",
+    "PACK": "int8=2 int16=3 uint32=4 float8=5",
+    "PAD PADV2": "int8=2 int16=3 bool=5 float8=6",
+    "QUANTIZE": "int16=2 int4=4 uint4=5",
+    "RANGE": "int64=2",
+    "RELU": "int8=2 uint8=2 int16=3",
+    "REVERSE_V2": "bool=2 int8=3 float8=4",
+    "SELECT": "int8=2 uint32=4",
+    "SELECT_V2": "uint32=2",
+    "SIGN": "int32=2",
+    "SLICE": "int8=2 string=3 int16=4 uint32=6 int4=7 float16=8",
+    "SOFTMAX": "int8=2 int16=3 float16=4",
+    "SPARSE_TO_DENSE": "int64=2 int8=3 uint8=3",
+    "SPLIT": "int8=2 int32=3 int16=4 float8=5",
+    "SPLIT_V": "int8=2 float8=3",
+    "SQUEEZE": "string=2",
+    "STRIDED_SLICE": "int8=2 bool=3 string=5 uint32=7",
+    "SUB": "int8=2 int64=4",
+    "SVDF": "int8=3",
+    "TILE": "string=2 int8=3",
+    "TRANSPOSE": "int8=2 bool=3 int16=5 int4=7 bfloat16=8 float16=9",
+    "TRANSPOSE_CONV": "int8=2",
+    "UNPACK": "int8=2 uint8=2 bool=3 int16=4 float16=5 bfloat16=5 float8=6",
+}
+_BY_TYPE = {
+    op: {dtype: int(version) for dtype, version in (entry.split("=") for entry in row.split())}
+    for ops, row in _TYPE_ROWS.items()
+    for op in ops.split()
+}
+# Where the data is not input 0.
+_DATA_INPUT = dict.fromkeys(
+    ("EMBEDDING_LOOKUP", "FILL", "SELECT", "SELECT_V2", "SPLIT", "TRANSPOSE_CONV"), 1
+) | {"SPARSE_TO_DENSE": 2}
+_OUTPUT_TYPE_COUNTS = ("CAST", "QUANTIZE")
+_ABSENT = Tensor("", "none", ())
+
+
+class _Usage:
+    """Questions about a node, which have an answer even where operands are missing."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.option = node, node.options.get
+        self.output = node.outputs[0] if node.outputs else _ABSENT
+        self.rank = max((len(tensor.shape or ()) for tensor in node.operands), default=0)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.node.optional_input(index) or _ABSENT
+
+    def hybrid(self, weight: int = 1) -> bool:
+        return self[0].is_float and self[weight].dtype in ("int8", "int4")
+
+    def asymmetric(self, weight: int = 1) -> bool:
+        return self.hybrid(weight) and bool(self.option("asymmetric_quantize_inputs"))
+
+    def plain_int16(self) -> bool:
+        return self[0].dtype == "int16" and self[0].quantization is None
+
+    def names_bias_type(self) -> bool:
+        return self.output.dtype == "int16" and bool(self.option("quantized_bias_type"))
+
+    def broadcasts_past_4d(self) -> bool:
+        return self.rank > 4 and self[0].shape != self[1].shape
+
+    def grouped(self) -> bool:
+        channels = [(self[index].shape or (-1,))[-1] for index in (0, 1)]
+        return channels[0] > 0 and channels[0] != channels[1]
+
+    def dilated(self) -> bool:
+        return any(self.option(f"dilation_{axis}_factor", 1) != 1 for axis in "hw")
+
+    def amplifies(self) -> bool:
+        a, b, out = (tensor.quantization for tensor in (self[0], self[1], self.output))
+        return bool(a and b and out and a.scale.max() * b.scale.max() >= out.scale.max())
+
+
+def _per_channel(tensor: Tensor) -> bool:
+    return tensor.quantization is not None and tensor.quantization.scale.size > 1
+
+
+def _fully_connected(n: _Usage) -> dict[int, object]:
+    # XNNPACK recognises sparse weights by version 8, so that outranks 9 and 10.
+    sparse = "sparsity" in n[1].carried
+    return {
+        2: n.option("weights_format"),
+        3: n.hybrid(),
+        5: n.option("keep_num_dims"),
+        6: len(n.node.inputs) == 2,
+        8: sparse,
+        9: n.asymmetric() and not sparse,
+        10: n[1].dtype == "int4" and not sparse,
+        11: n.names_bias_type(),
+        12: n.hybrid() and _per_channel(n[1]),
+        13: n[0].dtype == "int16" and n[1].dtype == "int4",
+        14: n[1].dtype == "int2",
+    }
+
+
+# For each op, the versions that something other than the data's type can call for.
+_FEATURE_ROWS: dict[str, Callable[[_Usage], dict[int, object]]] = {
+    "ABS": lambda n: {4: n.plain_int16()},
+    "ADD": lambda n: {5: n.plain_int16()},
+    "BATCH_MATMUL": lambda n: {4: n.asymmetric()},
+    "BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND": lambda n: {3: len(n[0].shape or ()) != 4},
+    # Version 1 was withdrawn.
+    "BROADCAST_TO": lambda n: {2: True},
+    "CONV_2D": lambda n: {
+        2: n.hybrid(),
+        5: n.hybrid() and _per_channel(n[1]),
+        6: n.grouped(),
+        7: n[1].dtype == "int4",
+        8: n.names_bias_type(),
+    },
+    "DEPTHWISE_CONV_2D": lambda n: {
+        2: n.dilated(),
+        4: n.hybrid(),
+        6: n.hybrid() and _per_channel(n[1]),
+        7: n[1].dtype == "int4",
+    },
+    "DEQUANTIZE": lambda n: {5: _per_channel(n[0])},
+    "DIV": lambda n: {2: n.broadcasts_past_4d()},
+    "DYNAMIC_UPDATE_SLICE": lambda n: {2: n[2].dtype == "int64"},
+    "EMBEDDING_LOOKUP": lambda n: {
+        2: n.output.is_float and n[1].dtype == "uint8",
+        3: n.output.is_float and n[1].dtype == "int8",
+        4: _per_channel(n[1]),
+    },
+    "FAKE_QUANT": lambda n: {2: n.option("narrow_range")},
+    "FULLY_CONNECTED": _fully_connected,
+    "GATHER": lambda n: {5: n.option("batch_dims"), 6: n[1].dtype == "int16"},
+    "GATHER_ND": lambda n: {4: n[1].dtype == "int16"},
+    "LSTM": lambda n: {2: n.option("kernel_type"), 3: n.hybrid(2), 4: n.asymmetric(2)},
+    "BIDIRECTIONAL_SEQUENCE_LSTM": lambda n: {2: n.hybrid(2), 3: n.asymmetric(2)},
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": lambda n: {
+        2: n.hybrid(2),
+        3: n.asymmetric(2),
+        4: n.option("diagonal_recurrent_tensors"),
+    },
+    "MAXIMUM MINIMUM": lambda n: {3: n.broadcasts_past_4d()},
+    "MUL": lambda n: {3: n.amplifies(), 7: n.plain_int16()},
+    "PAD PADV2": lambda n: {4: n.rank > 4},
+    "QUANTIZE": lambda n: {3: _per_channel(n.output)},
+    "RESIZE_BILINEAR": lambda n: {3: n.option("half_pixel_centers")},
+    "RESIZE_NEAREST_NEIGHBOR": lambda n: {
+        3: n.option("half_pixel_centers") or n.option("align_corners")
+    },
+    "RNN UNIDIRECTIONAL_SEQUENCE_RNN BIDIRECTIONAL_SEQUENCE_RNN": lambda n: {
+        2: n.hybrid(),
+        3: n.asymmetric(),
+    },
+    "SELECT": lambda n: {3: n.rank > 4},
+    "SLICE": lambda n: {5: n.rank > 4},
+    "STRIDED_SLICE": lambda n: {
+        4: n.rank > 4,
+        6: n.option("ellipsis_mask") or n.option("new_axis_mask"),
+        8: n.option("offset"),
+    },
+    "SUB": lambda n: {
+        3: n.broadcasts_past_4d(),
+        5: n[0].dtype == "int16" and not n.option("pot_scale_int16", True),
+    },
+    "SVDF": lambda n: {2: n.hybrid(), 4: n.asymmetric()},
+    "TOPK_V2": lambda n: {3: any(t.dtype == "int16" for t in (n[1], *n.node.outputs))},
+    "TRANSPOSE": lambda n: {4: n.rank > 4, 6: n.rank > 5, 8: n.rank > 6},
+    "TRANSPOSE_CONV": lambda n: {
+        3: n[3] is not _ABSENT,
+        4: n.node.activation != "NONE",
+        5: n.names_bias_type(),
+    },
+    "WHERE": lambda n: {2: n[0].dtype != "bool"},
+}
+_BY_FEATURE = {op: rule for ops, rule in _FEATURE_ROWS.items() for op in ops.split()}
+
+
+def op_version(node: Node) -> int:
+    """A custom op keeps the version that it was read with, as does one newer than we know."""
+    op_read, version_read = node.carried.get("version", (node.op, 1))
+    if op_read == node.op and version_read > len(RELEASES.get(node.op, ())):
+        return int(version_read)
+    usage, by_type = _Usage(node), _BY_TYPE.get(node.op, {})
+    typed = [usage[_DATA_INPUT.get(node.op, 0)]]
+    if node.op in _OUTPUT_TYPE_COUNTS:
+        typed.append(usage.output)
+    # float8_e4m3fn and float8_e5m2 arrived together.
+    needed = [by_type.get(tensor.dtype.partition("_")[0], 1) for tensor in typed]
+    if node.op in _BY_FEATURE:
+        needed += [version for version, used in _BY_FEATURE[node.op](usage).items() if used]
+    return max(needed)
