@@ -1,0 +1,18 @@
+"""Samples for a model, streamed from the forms that people keep data in."""
+
+from quantkit.data.dataset import Dataset, Sample
+from quantkit.data.mistakes import data_warnings
+from quantkit.data.opening import open_dataset
+from quantkit.data.options import CROPS, PRESETS, DataOptions
+from quantkit.data.synthetic import synthetic_dataset
+
+__all__ = [
+    "CROPS",
+    "PRESETS",
+    "DataOptions",
+    "Dataset",
+    "Sample",
+    "data_warnings",
+    "open_dataset",
+    "synthetic_dataset",
+]

@@ -1,0 +1,185 @@
+"""Named arrays with samples along their first axis, in memory or in a file."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from quantkit.data import shapes
+from quantkit.data.inputs import Input
+from quantkit.data.interface import Interface, Match
+from quantkit.data.labels import as_label
+from quantkit.data.source import Excerpt, Row, Run, Source, check_sample_bytes
+from quantkit.errors import QuantkitError
+from quantkit.ir import Array
+
+# A sample is one row, or all of the array, or else a number of rows that fill a fixed batch.
+_ROW, _WHOLE = 1, 0
+
+
+class Column(Protocol):
+    shape: shapes.Shape
+    dtype: np.dtype[Any]
+
+    def read(self, starts: Sequence[int], length: int) -> Iterator[Array]:
+        """`length` rows from each start. An array with no axis counts as one row."""
+
+    def identity(self) -> str: ...
+
+
+class MemoryColumn:
+    """An array, or anything that slices like one, such as an HDF5 dataset."""
+
+    def __init__(self, values: Any, untyped: bool = False) -> None:
+        self.shape, self.dtype = tuple(values.shape), values.dtype
+        self.values = values if self.shape else np.reshape(values, 1)
+        # Made from Python numbers, so that its type says nothing.
+        self.untyped = untyped
+        self._identity = ""
+
+    def read(self, starts: Sequence[int], length: int) -> Iterator[Array]:
+        return (np.asarray(self.values[start : start + length]) for start in starts)
+
+    def identity(self) -> str:
+        if not self._identity:
+            digest = hashlib.sha256(f"{self.shape}{self.dtype}".encode())
+            for row in self.read(range(len(self.values)), 1):
+                digest.update(row.tobytes())
+            self._identity = digest.hexdigest()
+        return self._identity
+
+
+class ArraySource(Source):
+    """One signature's arrays. An `item` came from an iterable, so it may well be one sample."""
+
+    def __init__(
+        self, match: Match, columns: Mapping[str, Column], where: str, item: bool = False
+    ) -> None:
+        self._where, self._item = where, item
+        self._columns = {spec: _typed(columns[k], spec, where) for spec, k in match.keys.items()}
+        self._labels = columns[match.label] if match.label else None
+        as_given = item and not match.entry.batched and self._labels is None
+        self._step, self._fits = self._arrange(as_given)
+        for column in self._columns.values():
+            size = math.prod(self._sample_shape(column, self._step)) * column.dtype.itemsize
+            check_sample_bytes(size, where)
+        self.runs = [Run(match.entry.key, self._count())]
+
+    def read(self, rows: Sequence[int]) -> Iterator[Row]:
+        starts = [row * self._step for row in rows]
+        readers = {spec: self._slices(column, starts) for spec, column in self._columns.items()}
+        labels = self._slices(self._labels, starts) if self._labels else None
+        for row in rows:
+            where = (
+                self._where if self._item and len(self) == 1 else f"sample {row} of {self._where}"
+            )
+            feed = {
+                spec.name: spec.convert(self._fits[spec].apply(next(reader)), where)
+                for spec, reader in readers.items()
+            }
+            yield Row(feed, as_label(next(labels)) if labels else None)
+
+    def identity(self) -> str:
+        columns = [*self._columns.values(), *filter(None, [self._labels])]
+        return repr((list(self._columns), [column.identity() for column in columns]))
+
+    def portable(self, rows: Sequence[int]) -> Source:
+        in_memory = any(isinstance(column, MemoryColumn) for column in self._columns.values())
+        return Excerpt(self, rows) if in_memory else self
+
+    def _slices(self, column: Column, starts: Sequence[int]) -> Iterator[Array]:
+        return column.read(starts, self._step or _length(column))
+
+    def _arrange(self, as_given: bool) -> tuple[int, dict[Input, shapes.Fit]]:
+        """The first way of cutting the arrays into samples under which all of them fit."""
+        steps = [_WHOLE, _ROW] if as_given and self._runs_as_given() else [_ROW, _WHOLE]
+        batches = {spec.shape[0] for spec in self._columns if spec.shape and len(spec.shape) > 1}
+        if len(batches) == 1 and max(batches) > 1:
+            steps.append(max(batches))
+        best: dict[Input, shapes.Fit] = {}
+        for loose in (False, True):
+            for step in steps:
+                fits = {s: fit for s in self._columns if (fit := self._fit(s, step, loose))}
+                if len(fits) == len(self._columns):
+                    return step, fits
+                best = max(best, fits, key=len)
+        spec = next(spec for spec in self._columns if spec not in best)
+        raise QuantkitError(
+            f"Wrong shape for input {spec.name!r} in {self._where}: expected samples of "
+            f"{shapes.show(spec.shape)}, found an array of {shapes.show(self._columns[spec].shape)}. "
+            "Give one sample, or samples along the first axis."
+        )
+
+    def _runs_as_given(self) -> bool:
+        return all(
+            spec.shape is None or len(spec.shape) == len(column.shape)
+            for spec, column in self._columns.items()
+        )
+
+    def _fit(self, spec: Input, step: int, loose: bool) -> shapes.Fit | None:
+        column = self._columns[spec]
+        if step != _WHOLE and not column.shape:
+            return None
+        shape = self._sample_shape(column, step)
+        if step == _ROW and spec.shape is None:
+            shape = (1, *shape)
+        return shapes.fit(shape, spec.shape, loose)
+
+    @staticmethod
+    def _sample_shape(column: Column, step: int) -> shapes.Shape:
+        if step == _WHOLE:
+            return column.shape
+        return column.shape[1:] if step == _ROW else (step, *column.shape[1:])
+
+    def _count(self) -> int:
+        if self._step == _WHOLE:
+            return 1
+        lengths = {repr(spec.name): _length(column) for spec, column in self._columns.items()}
+        if self._labels and (not self._item or max(lengths.values()) > 1):
+            lengths["the labels"] = _length(self._labels)
+        if len(set(lengths.values())) > 1:
+            counts = ", ".join(f"{length} for {name}" for name, length in lengths.items())
+            raise QuantkitError(f"The arrays in {self._where} differ in samples: {counts}.")
+        rows = max(lengths.values())
+        if 0 < rows < self._step and not self._item:
+            raise QuantkitError(
+                f"The model takes batches of {self._step}, and {self._where} holds {rows} samples. "
+                "Give more."
+            )
+        return rows // self._step
+
+
+def array_sources(
+    columns: Mapping[str, Column], interface: Interface, where: str, item: bool = False
+) -> list[Source]:
+    """A source for each signature that the arrays are for."""
+    sources: list[Source] = []
+    matches = interface.match(list(columns), where)
+    refusals: list[tuple[Match, QuantkitError]] = []
+    used: set[str] = set()
+    for match in matches:
+        if all(columns[key].shape[:1] == (0,) for key in match.keys.values()):
+            continue
+        try:
+            sources.append(ArraySource(match, columns, where, item))
+            used.update(match.keys.values())
+        except QuantkitError as error:
+            refusals.append((match, error))
+    # Signatures may share an input's name, and then its shape says which one is meant.
+    for match, refusal in refusals:
+        if not used.issuperset(match.keys.values()):
+            raise refusal
+    return sources
+
+
+def _typed(column: Column, spec: Input, where: str) -> Column:
+    if isinstance(column, MemoryColumn) and column.untyped:
+        column = MemoryColumn(spec.from_numbers(column.values, where).reshape(column.shape))
+    spec.check_type(column.dtype, where)
+    return column
+
+
+def _length(column: Column) -> int:
+    return column.shape[0] if column.shape else 1

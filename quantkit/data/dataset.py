@@ -1,0 +1,119 @@
+"""Samples that stream from their sources, in any selection."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from quantkit.data.selection import held_out
+from quantkit.data.source import Source
+from quantkit.ir import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One call of one signature. `feed` is ready to run, and must not be written to."""
+
+    signature: str
+    feed: dict[str, Array]
+    # State is reset wherever this changes.
+    stream: int = 0
+    # The position in the data as it was opened, which subsets keep.
+    index: int = 0
+    label: Any = None
+
+
+class _Catalog:
+    """Where each index of the opened data is found. Subsets share it."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.sources = list(sources)
+        self.source_starts = np.cumsum([0, *map(len, sources)])
+        self.runs = [run for source in sources for run in source.runs]
+        self._run_ends = np.cumsum([run.length for run in self.runs])
+
+    def runs_of(self, indices: Array) -> list[int]:
+        return list(np.searchsorted(self._run_ends, indices, "right").tolist())
+
+    def by_source(self, indices: Array) -> Iterator[tuple[int, list[int]]]:
+        """Each stretch of indices that lies in one source, as that source's number and rows."""
+        owners = np.searchsorted(self.source_starts, indices, "right") - 1
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        for start, stretch in zip(starts, np.split(indices, starts)[1:], strict=True):
+            yield int(owners[start]), (stretch - self.source_starts[owners[start]]).tolist()
+
+
+class Dataset:
+    """Samples in a fixed order. It can be iterated many times, and holds one sample at a time.
+
+    A pickled dataset refers to its files by path, and carries only those samples that have no file.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        run_streams: Sequence[int] | None = None,
+        notes: Sequence[str] = (),
+    ) -> None:
+        self._catalog = _Catalog(sources)
+        self._run_streams = run_streams or [run.stream for run in self._catalog.runs]
+        self._indices = np.arange(self._catalog.source_starts[-1])
+        # What was assumed while opening the data, which the user should hear of.
+        self.notes = list(notes)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[Sample]:
+        position = 0
+        for number, rows in self._catalog.by_source(self._indices):
+            for feed, label in self._catalog.sources[number].read(rows):
+                index = int(self._indices[position])
+                yield Sample(self.signatures[position], feed, self.streams[position], index, label)
+                position += 1
+
+    @cached_property
+    def signatures(self) -> list[str]:
+        """The signature at each position."""
+        return [self._catalog.runs[run].signature for run in self._catalog.runs_of(self._indices)]
+
+    @cached_property
+    def streams(self) -> list[int]:
+        """The stream at each position. Data for a model without state is all stream 0."""
+        return [self._run_streams[run] for run in self._catalog.runs_of(self._indices)]
+
+    def subset(self, positions: Sequence[int] | Array) -> "Dataset":
+        """The samples at these positions. Ascending positions are read fastest."""
+        chosen = self._indices[np.asarray(positions, np.int64)]
+        subset = object.__new__(Dataset)
+        vars(subset).update(self._state(self._catalog, chosen))
+        return subset
+
+    def split(self, fraction: float, most: int, stateful: bool) -> tuple["Dataset", "Dataset"]:
+        """The samples to fit to, and those held out: `fraction` of each signature's, to `most`."""
+        held = held_out(self.signatures, self.streams, fraction, most, stateful)
+        return self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))
+
+    def fingerprint(self) -> str:
+        """Changes with the samples. A file is known by its path, size and time of change."""
+        digest = hashlib.sha256(self._indices.tobytes())
+        digest.update(repr((self.signatures, self.streams)).encode())
+        for number, _ in self._catalog.by_source(np.unique(self._indices)):
+            digest.update(self._catalog.sources[number].identity().encode(errors="replace"))
+        return digest.hexdigest()
+
+    def __getstate__(self) -> dict[str, Any]:
+        rows = dict(self._catalog.by_source(np.unique(self._indices)))
+        sources = [s.portable(rows.get(n, [])) for n, s in enumerate(self._catalog.sources)]
+        return self._state(_Catalog(sources), self._indices)
+
+    def _state(self, catalog: _Catalog, indices: Array) -> dict[str, Any]:
+        return {
+            "_catalog": catalog,
+            "_indices": indices,
+            "_run_streams": self._run_streams,
+            "notes": self.notes,
+        }

@@ -1,0 +1,131 @@
+"""What a model's input takes, and the checks on values given to it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantkit.data.shapes import Shape, fit, show
+from quantkit.errors import QuantkitError
+from quantkit.ir import Array
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: str
+    shape: Shape | None
+    # The tensor's own name, under which data may give it too.
+    tensor: str
+    # Fed by a state pair, so that data need not give it.
+    optional: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.dtype} {show(self.shape)})"
+
+    @property
+    def kind(self) -> str:
+        """numpy's letter for the kind of type."""
+        return "S" if self.dtype == "string" else self._numpy_type().kind
+
+    @property
+    def row_shape(self) -> Shape:
+        """The shape of one sample's values, for formats that store them flat."""
+        if self.shape is None:
+            return (-1,)
+        return self.shape[1:] if len(self.shape) > 1 and self.shape[0] in (1, -1) else self.shape
+
+    def check_type(self, found: np.dtype[Any], where: str) -> None:
+        """Widths may differ. Kinds may not, but for masks and for pixels given to a float input."""
+        accepted = {"f": "fb", "i": "iub", "u": "iub", "b": "biu", "c": "c", "S": "SU"}[self.kind]
+        if found.kind in accepted or (self.kind == "f" and found.name in ("uint8", "bfloat16")):
+            return
+        raise QuantkitError(
+            f"Wrong type for input {self.name!r} in {where}: expected {self.dtype}, found "
+            f"{found.name if found.kind not in 'SU' else 'text'}. If these are the right values, "
+            f"convert them to {self.dtype}."
+        )
+
+    def from_numbers(self, x: Array, where: str) -> Array:
+        """Convert numbers that carry no type of their own, such as those in text."""
+        if x.dtype.kind not in "fiub" or self.kind == "S":
+            return x
+        if self.kind in "fc":
+            return x.astype(np.result_type(self.dtype, np.float64))
+        self._check_finite(x, x, where)
+        with np.errstate(invalid="ignore"):
+            whole = x.astype(np.int64)
+        if (whole != x).any():
+            raise QuantkitError(
+                f"Wrong type for input {self.name!r} in {where}: expected {self.dtype}, found "
+                f"{x[whole != x][0]}. Give whole numbers."
+            )
+        return whole
+
+    def unflatten(self, values: Array, where: str) -> Array:
+        shape = self.row_shape
+        known = math.prod(size for size in shape if size >= 0)
+        unknown = shape.count(-1)
+        if unknown > 1:
+            raise QuantkitError(
+                f"{where} holds flat values, and input {self} has several unknown sizes. "
+                "Fix them with --input-shape."
+            )
+        if (
+            not values.size
+            or not known
+            or (values.size % known if unknown else values.size - known)
+        ):
+            raise QuantkitError(
+                f"Wrong shape for input {self} in {where}: expected "
+                f"{'a multiple of ' if unknown else ''}{known} values, found {values.size}."
+            )
+        return values.reshape(shape)
+
+    def conform(self, x: Array, where: str) -> Array:
+        """One sample's array, checked and ready to run."""
+        self.check_type(x.dtype, where)
+        fitted = fit(x.shape, self.shape, loose=True)
+        if fitted is None:
+            raise QuantkitError(
+                f"Wrong shape for input {self.name!r} in {where}: expected {show(self.shape)}, "
+                f"found {show(x.shape)}. Store one sample in each row or record."
+            )
+        return self.convert(fitted.apply(x), where)
+
+    def convert(self, x: Array, where: str) -> Array:
+        """`x` in this input's type, if every value survives that."""
+        if self.kind == "S":
+            return x
+        with np.errstate(over="ignore"):
+            converted = np.asarray(x, self.dtype, order="C")
+        if self.kind in "fc":
+            self._check_finite(converted, x, where)
+        elif converted.dtype != x.dtype and (converted != x).any():
+            raise self._out_of_range(x[converted != x][0], where)
+        return converted
+
+    def _check_finite(self, converted: Array, x: Array, where: str) -> None:
+        finite = np.isfinite(converted)
+        if finite.all():
+            return
+        place = tuple(np.argwhere(~finite)[0].tolist())
+        if np.isfinite(x[place]):
+            raise self._out_of_range(x[place], where)
+        raise QuantkitError(
+            f"Input {self.name!r} has {'NaN' if np.isnan(x[place]) else 'infinity'} in {where}, "
+            f"at {list(place)}. Repair that sample or leave it out."
+        )
+
+    def _out_of_range(self, value: Any, where: str) -> QuantkitError:
+        return QuantkitError(
+            f"Input {self.name!r} has {value} in {where}, which {self.dtype} cannot hold. "
+            "Repair that sample or leave it out."
+        )
+
+    def _numpy_type(self) -> np.dtype[Any]:
+        try:
+            return np.dtype(self.dtype)
+        except TypeError:
+            raise QuantkitError(f"Data cannot be given to input {self}, of that type.") from None

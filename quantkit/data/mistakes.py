@@ -1,0 +1,150 @@
+"""Warn about data that runs but will calibrate badly."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quantkit.data.dataset import Dataset, Sample
+from quantkit.data.selection import spread
+from quantkit.ir import Array, Graph, Model, Node, Signature, Tensor
+
+_FEWEST_SAMPLES = 32
+# So many are taken from the start, where neighbours repeat, and again from all over the data.
+_EXAMINED = 128
+_TOLERATED_SHARE = 0.1
+# Streams hold silence as a matter of course.
+_TOLERATED_SHARE_OF_STREAM = 0.5
+# The first layer's outputs are near 1 when its input is what it was trained on. Pixels from 0 to
+# 255 deviate by about 70, so that above this gain they make outputs of over 10.
+_MOST_PIXEL_GAIN = 0.15
+_MOVING_OPS = frozenset(
+    {"ADD", "SUB", "CAST", "PAD", "PADV2", "MIRROR_PAD", "TRANSPOSE", "RESHAPE", "EXPAND_DIMS"}
+    | {"SQUEEZE", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SPACE_TO_DEPTH"}
+)
+_OUTPUT_AXIS = {"CONV_2D": 0, "FULLY_CONNECTED": 0, "DEPTHWISE_CONV_2D": 3}
+
+
+@dataclass
+class _Survey:
+    """What the examined samples of one signature look like."""
+
+    count: int = 0
+    constant: list[int] = field(default_factory=list)
+    # A repeated sample's index, and that of its first appearance.
+    repeats: list[tuple[int, int]] = field(default_factory=list)
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    _seen: dict[bytes, int] = field(default_factory=dict)
+
+    def add(self, sample: Sample) -> None:
+        self.count += 1
+        digest = hashlib.sha1(usedforsecurity=False)
+        flat = []
+        for name, x in sample.feed.items():
+            digest.update(np.ascontiguousarray(x).data)
+            if x.dtype.kind in "fiub":
+                low, high = float(x.min()), float(x.max())
+                before = self.ranges.get(name, (low, high))
+                self.ranges[name] = min(low, before[0]), max(high, before[1])
+                if x.size > 1:
+                    flat.append(low == high)
+        first = self._seen.setdefault(digest.digest(), sample.index)
+        if flat and all(flat):
+            self.constant.append(sample.index)
+        elif first != sample.index and sample.feed:
+            self.repeats.append((sample.index, first))
+
+
+def data_warnings(dataset: Dataset, model: Model) -> list[str]:
+    """Reads a few hundred samples at most, however many there are."""
+    counts = Counter(dataset.signatures)
+    streamed = model.has_state() or len(set(dataset.streams)) > 1
+    warnings = list(dataset.notes)
+    for signature in model.signatures:
+        if not signature.inputs:
+            continue
+        found = list(_signature_warnings(dataset, signature, counts[signature.key], streamed))
+        prefix = f"Signature {signature.key!r}: " if len(model.signatures) > 1 else ""
+        warnings += [prefix + warning for warning in found]
+    return warnings
+
+
+def _signature_warnings(
+    dataset: Dataset, signature: Signature, count: int, streamed: bool
+) -> Iterator[str]:
+    if not count:
+        yield (
+            f"The data has no samples for it. Add arrays named {signature.key + '/INPUT'!r}, or "
+            "leave it out with --signature."
+        )
+        return
+    if count < _FEWEST_SAMPLES:
+        yield (
+            f"Only {count} sample{'s' * (count > 1)}: too few for the ranges to settle. "
+            "Give 100 or more that cover real use."
+        )
+    survey = _survey(dataset, signature.key)
+    tolerated = survey.count * (_TOLERATED_SHARE_OF_STREAM if streamed else _TOLERATED_SHARE)
+    if len(survey.constant) > tolerated:
+        yield (
+            f"{len(survey.constant)} of the {survey.count} samples examined are constant, such as "
+            f"sample {survey.constant[0]}. Calibrate on real inputs, not on placeholders."
+        )
+    if len(survey.repeats) > tolerated:
+        repeat, first = survey.repeats[0]
+        yield (
+            f"{len(survey.repeats)} of the {survey.count} samples examined are duplicates: sample "
+            f"{repeat} equals sample {first}, for one. Check that the loader advances."
+        )
+    for name, tensor in signature.input_tensors().items():
+        low, high = survey.ranges.get(name, (0, 0))
+        if low >= 0 and 128 <= high <= 255 and _expects_unit_range(tensor, signature.graph):
+            yield (
+                f"Input {name!r} has values from {low:g} to {high:g}, like pixels in 0-255, but the "
+                "model's first layer suggests that it expects about ±1. Normalize the data as in "
+                "training; for a folder of images, use --preset, or --mean and --std."
+            )
+
+
+def _survey(dataset: Dataset, key: str) -> _Survey:
+    positions = np.flatnonzero([signature == key for signature in dataset.signatures])
+    chosen = np.union1d(positions[:_EXAMINED], positions[spread(len(positions), _EXAMINED)])
+    survey = _Survey()
+    for sample in dataset.subset(chosen):
+        survey.add(sample)
+    return survey
+
+
+def _expects_unit_range(tensor: Tensor, graph: Graph) -> bool:
+    """Follow the input through any rescaling to the first layer with weights, and judge those."""
+    gains = {tensor: 1.0}
+    for node in graph.nodes:
+        reached = [operand for operand in node.operands if operand in gains]
+        if not reached:
+            continue
+        gain = gains[reached[0]]
+        if node.op in _OUTPUT_AXIS and (weights := node.input(1).data) is not None:
+            return gain * _typical_norm(weights, _OUTPUT_AXIS[node.op]) > _MOST_PIXEL_GAIN
+        if (factor := _factor(node)) is not None:
+            gains[node.outputs[0]] = gain * factor
+    return False
+
+
+def _factor(node: Node) -> float | None:
+    """By how much the op scales the deviations of its input, if it is that simple."""
+    if node.op in _MOVING_OPS:
+        return 1.0
+    constants = [operand.data for operand in node.operands if operand.data is not None]
+    if node.op not in ("MUL", "DIV") or len(constants) != 1:
+        return None
+    size = float(np.abs(constants[0]).mean())
+    if node.op == "MUL":
+        return size
+    return 1 / size if size and node.input(1).data is not None else None
+
+
+def _typical_norm(weights: Array, output_axis: int) -> float:
+    channels = np.moveaxis(weights, output_axis, 0)[:256]
+    return float(np.median(np.linalg.norm(channels.reshape(len(channels), -1), axis=1)))

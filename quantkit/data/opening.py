@@ -1,0 +1,97 @@
+"""Turn whatever the user gave as data into a dataset for one model."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from quantkit.data import objects
+from quantkit.data.dataset import Dataset
+from quantkit.data.interface import Interface
+from quantkit.data.options import DataOptions
+from quantkit.data.paths import open_path
+from quantkit.data.selection import at_most
+from quantkit.data.source import Source, check_sample_count
+from quantkit.errors import QuantkitError
+from quantkit.ir import Model
+
+# Sources that continue each other's streams, such as the signatures of one .npz file.
+Group = list[Source]
+
+
+def open_dataset(
+    source: Any,
+    model: Model,
+    options: DataOptions | None = None,
+    state_pairs: Mapping[str, str] | None = None,
+) -> Dataset:
+    """Open any of the forms in docs/data.md. Names, shapes and types are checked at once.
+
+    `state_pairs` maps outputs to the inputs that they feed, which the data need not hold.
+    """
+    if isinstance(source, Dataset):
+        return source
+    options = options or DataOptions()
+    interface = Interface.of(model, options.names, set((state_pairs or {}).values()))
+    stateful = bool(state_pairs) or model.has_state()
+    notes: list[str] = []
+    groups = list(_open_groups(source, interface, options, stateful, notes))
+    sources = [part for group in groups for part in group]
+    where = str(source) if _is_path(source) else "the data"
+    count = sum(map(len, sources))
+    if not count:
+        raise QuantkitError(f"There are no samples in {where}. Give at least one.")
+    check_sample_count(count, where)
+    streams = _number_streams(groups) if stateful else [0 for s in sources for _ in s.runs]
+    dataset = Dataset(sources, streams, list(dict.fromkeys(notes)))
+    if options.max_samples is None:
+        return dataset
+    return dataset.subset(at_most(dataset.signatures, options.max_samples, stateful))
+
+
+def _open_groups(
+    source: Any, interface: Interface, options: DataOptions, stateful: bool, notes: list[str]
+) -> Iterator[Group]:
+    if _is_path(source):
+        yield from open_path(Path(source), interface, options, notes)
+        return
+    if objects.is_batch(source, interface):
+        yield objects.open_batch(source, interface, "the data")
+    elif isinstance(source, list | tuple) and _holds_sources(source, interface, stateful):
+        for element in source:
+            yield from _open_groups(element, interface, options, stateful, notes)
+        return
+    else:
+        yield [objects.open_iterable(source, interface, "the data", options.max_samples)]
+    if unused := options.unused_by("Python"):
+        notes.append(f"{unused} had no effect on the data from Python.")
+
+
+def _holds_sources(elements: Sequence[Any], interface: Interface, stateful: bool) -> bool:
+    """Whether a list's elements are whole sources, each with its own streams, or only samples."""
+    if any(_is_path(x) or callable(x) or isinstance(x, Iterator) for x in elements):
+        return True
+    if not elements or not objects.is_batch(first := elements[0], interface):
+        return bool(elements) and _is_series(first, interface)
+    return stateful and any(len(s) > 1 for s in objects.open_batch(first, interface, "the data"))
+
+
+def _is_series(value: Any, interface: Interface) -> bool:
+    if not isinstance(value, list | tuple):
+        return hasattr(value, "__iter__")
+    # A list of one array is how TFLiteConverter spells a sample, and a tuple is a labelled one.
+    if not isinstance(value, list) or len(value) < 2:
+        return False
+    return all(objects.is_batch(x, interface) for x in value) and not objects.is_plain(value)
+
+
+def _number_streams(groups: list[Group]) -> list[int]:
+    streams: list[int] = []
+    for group in groups:
+        first = streams[-1] + 1 if streams else 0
+        streams += [first + run.stream for source in group for run in source.runs]
+    return streams
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)

@@ -1,0 +1,97 @@
+"""Choose the reader for a file or folder."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from quantkit.data.interface import Interface
+from quantkit.data.labels import is_visible
+from quantkit.data.numpy_files import open_numpy
+from quantkit.data.options import DataOptions
+from quantkit.data.source import Source, reading
+from quantkit.errors import QuantkitError
+
+# In a folder, the kind with the most files is the data, and the first here wins a tie.
+_SUFFIXES = {
+    "image": ("jpg", "jpeg", "jfif", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm"),
+    "WAV": ("wav", "wave"),
+    "numpy": ("npz", "npy"),
+    "TFRecord": ("tfrecord", "tfrecords", "tfrec", "record"),
+    "CSV": ("csv", "tsv"),
+}
+_KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes}
+# As in "train.tfrecord-00003-of-00016.gz".
+_TFRECORD_NAME = re.compile(r"(-\d+-of-\d+(\.gz)?|\.tfrec(ords?)?\.gz)$")
+_FORMS = ".npz, .npy, CSV, TFRecord, WAV or image files"
+
+
+def open_path(
+    path: Path, interface: Interface, options: DataOptions, notes: list[str]
+) -> Iterator[list[Source]]:
+    """The sources of each file that starts a stream. What was assumed is added to `notes`."""
+    kind, files = _find_files(path)
+    if unused := options.unused_by(kind):
+        notes.append(f"{unused} had no effect on {path}, which is {kind} data.")
+    # These readers import large libraries, which data of another kind should not wait for.
+    if kind == "image":
+        from quantkit.data.images import ImageSource
+
+        yield [ImageSource(path, files, interface, options, notes)]
+    elif kind == "WAV":
+        from quantkit.data.audio import AudioSource
+
+        yield [AudioSource(path, files, interface, options)]
+    elif kind == "TFRecord":
+        from quantkit.data.tfrecord import open_tfrecord
+
+        yield from (open_tfrecord(file, interface, options) for file in files)
+    elif kind == "CSV":
+        from quantkit.data.tables import open_tables
+
+        yield from ([source] for source in open_tables(files, interface, options.max_samples))
+    else:
+        yield from (open_numpy(file, interface) for file in files)
+
+
+def _find_files(path: Path) -> tuple[str, list[Path]]:
+    with reading(path, ValueError):
+        if not path.exists():
+            raise QuantkitError(f"There is no data at {path}. Check the path.")
+        if path.is_dir():
+            return _search(path)
+        if not path.is_file():
+            raise QuantkitError(f"{path} is not a file or folder. Save the data to a file.")
+    kind = _kind(path.name) or ("CSV" if path.suffix.lower() == ".txt" else None)
+    if kind is None:
+        raise QuantkitError(f"Cannot tell the format of {path} from its name. Give {_FORMS}.")
+    return kind, [path]
+
+
+def _search(folder: Path) -> tuple[str, list[Path]]:
+    found: defaultdict[str | None, list[Path]] = defaultdict(list)
+    visited = {folder.resolve()}
+    for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
+        children = {Path(parent, name).resolve(): name for name in sorted(folders, reverse=True)}
+        folders[:] = sorted(
+            n for real, n in children.items() if real not in visited and is_visible(n)
+        )
+        visited.update(children)
+        for name in filter(is_visible, names):
+            found[_kind(name)].append(Path(parent, name))
+    kind = max(_SUFFIXES, key=lambda kind: len(found[kind]))
+    if not found[kind]:
+        raise QuantkitError(f"There are no samples in {folder}: it holds no {_FORMS}.")
+    return kind, sorted(found[kind])
+
+
+def _refuse_folder(error: OSError) -> None:
+    with reading(error.filename):
+        raise error
+
+
+def _kind(name: str) -> str | None:
+    if _TFRECORD_NAME.search(name.lower()):
+        return "TFRecord"
+    return _KINDS.get(Path(name).suffix.lower().removeprefix("."))
