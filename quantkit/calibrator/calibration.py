@@ -1,0 +1,149 @@
+"""Calibrate on a whole dataset, or batch by batch."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from quantkit import progress
+from quantkit.calibrator.checkpoint import Checkpoint
+from quantkit.calibrator.cluster import calibrate_on_cluster
+from quantkit.calibrator.collector import Collector, Subject
+from quantkit.calibrator.crash_notice import crash_notice
+from quantkit.calibrator.probe import usable_cores
+from quantkit.calibrator.shards import shards
+from quantkit.calibrator.statistics import Statistics
+from quantkit.data import Dataset, Sample, open_dataset
+from quantkit.errors import QuantkitError
+from quantkit.ir import Array, Model
+
+_STAGE = "Calibrating"
+
+
+def calibrate(
+    model: Model,
+    dataset: Dataset,
+    state_pairs: Mapping[str, str] | None = None,
+    custom_op_libraries: Sequence[str | PathLike[str]] = (),
+    workers: int | None = None,
+    scheduler: str | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+) -> Statistics:
+    """The statistics are the same here, on `workers` local processes, and on a Dask `scheduler`.
+
+    Progress is saved to `checkpoint` and resumed from it. That file is removed at the end.
+    """
+    if not len(dataset):
+        raise QuantkitError("There are no samples to calibrate on. Give some with --data.")
+    if workers is not None and scheduler:
+        raise QuantkitError("Give --workers for a local cluster or --scheduler, not both.")
+    if workers is not None and workers < 1:
+        raise QuantkitError(f"--workers must be at least 1, not {workers}.")
+    subject = _subject(model, state_pairs, custom_op_libraries)
+    saved = Checkpoint(None if checkpoint is None else Path(checkpoint), subject, dataset)
+    if workers or scheduler:
+        pieces = calibrate_on_cluster(subject, dataset, saved.done.copy(), workers, scheduler)
+    else:
+        pieces = _calibrate_here(subject, dataset, saved)
+    progress.report(_STAGE, saved.statistics.sample_count, len(dataset))
+    with closing(pieces):
+        for statistics, positions in pieces:
+            saved.add(statistics, positions)
+            if saved.is_due():
+                saved.save()
+            progress.report(_STAGE, saved.statistics.sample_count, len(dataset))
+    saved.discard()
+    return saved.statistics
+
+
+def _calibrate_here(
+    subject: Subject, dataset: Dataset, saved: Checkpoint
+) -> Generator[tuple[Statistics, Array], None, None]:
+    def until_due(samples: Iterator[Sample]) -> Iterator[Sample]:
+        for done, sample in enumerate(samples, saved.statistics.sample_count):
+            progress.report(_STAGE, done, len(dataset))
+            yield sample
+            if saved.is_due():
+                return
+
+    with crash_notice():
+        collector = Collector(subject, usable_cores())
+        for lead_in, positions in shards(dataset, saved.done, subject.stateful, None):
+            collector.replay(dataset.subset(lead_in))
+            samples = iter(dataset.subset(positions))
+            for first in samples:
+                collector.observe(until_due(chain([first], samples)))
+                statistics = collector.take()
+                yield statistics, positions[: statistics.sample_count]
+                positions = positions[statistics.sample_count :]
+
+
+class Calibrator:
+    """Gathers the statistics of a model from `quantkit.load`, batch by batch.
+
+    `state_pairs` maps an output's name to the input that it feeds on the next call.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        state_pairs: Mapping[str, str] | None = None,
+        custom_op_libraries: Sequence[str | PathLike[str]] = (),
+    ) -> None:
+        if not isinstance(model, Model):
+            raise QuantkitError(
+                f"Calibrator takes a loaded model, not {type(model).__name__}. Pass it"
+                " quantkit.load(path)."
+            )
+        self._subject = _subject(model, state_pairs, custom_op_libraries)
+        self._collector = Collector(self._subject, usable_cores())
+        self._statistics = self._collector.take()
+        self._sample_count = self._stream = 0
+        self._intact = True
+
+    def observe(self, batch: Any) -> None:
+        """Run the samples of a batch: an array or a dict of arrays, or any other form of data.
+
+        For a model with state, they continue the stream of the batch before.
+        """
+        self._check_intact()
+        dataset = open_dataset(batch, self._subject.model, state_pairs=self._subject.state_pairs)
+        first_index, first_stream = self._sample_count, self._stream
+        self._intact = False
+        self._collector.observe(
+            replace(sample, index=first_index + sample.index, stream=first_stream + sample.stream)
+            for sample in dataset
+        )
+        self._intact = True
+        self._sample_count += len(dataset)
+        self._stream += dataset.streams[-1]
+
+    def reset_state(self) -> None:
+        """Start a new stream: the next sample meets a freshly loaded model."""
+        self._stream += 1
+
+    def statistics(self) -> Statistics:
+        """The statistics of all samples so far. Later batches do not change the result."""
+        self._check_intact()
+        if not self._sample_count:
+            raise QuantkitError("The Calibrator has seen no samples. Call observe(batch) first.")
+        self._statistics = self._statistics.merge(self._collector.take())
+        return self._statistics
+
+    def _check_intact(self) -> None:
+        if not self._intact:
+            raise QuantkitError(
+                "An earlier observe() stopped part-way, so this Calibrator has counted part of a"
+                " sample. Start again with a new one."
+            )
+
+
+def _subject(
+    model: Model, state_pairs: Mapping[str, str] | None, libraries: Sequence[str | PathLike[str]]
+) -> Subject:
+    # Workers have a working folder of their own.
+    return Subject(model, dict(state_pairs or {}), [Path(path).absolute() for path in libraries])

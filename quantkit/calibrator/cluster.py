@@ -1,0 +1,160 @@
+"""Calibrate shards on a Dask cluster."""
+
+import logging
+import pickle
+import warnings
+from collections.abc import Generator, Iterator
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from quantkit.calibrator.collector import Collector, Subject
+from quantkit.calibrator.probe import usable_cores
+from quantkit.calibrator.shards import shards
+from quantkit.calibrator.statistics import Statistics
+from quantkit.data import Dataset
+from quantkit.errors import QuantkitError
+from quantkit.ir import Array
+
+_CONNECT_SECONDS = 10
+# How long a cluster may be without workers, and how often to look.
+_WORKERLESS_SECONDS = 60.0
+_POLL_SECONDS = 1.0
+_QUEUED_PER_WORKER = 2
+
+
+def calibrate_on_cluster(
+    subject: Subject, dataset: Dataset, done: Array, workers: int | None, scheduler: str | None
+) -> Generator[tuple[Statistics, Array], None, None]:
+    """The statistics and positions of each shard that is not done, exactly once."""
+    with _client(workers, scheduler) as client:
+        count = _await_workers(client)
+        cores = 1 if scheduler else max(usable_cores() // count, 1)
+        # As a task, unlike scattered data, the model outlives the workers that hold it.
+        shared = _submit(client, bytes, pickle.dumps(subject))
+        waiting = shards(dataset, done, subject.stateful, count)[::-1]
+        running: dict[Any, Array] = {}
+        while waiting or running:
+            while waiting and len(running) < _QUEUED_PER_WORKER * count:
+                shard = waiting.pop()
+                parts = pickle.dumps([dataset.subset(positions) for positions in shard])
+                running[_submit(client, _calibrate_shard, shared, parts, cores)] = shard.positions
+            for future in _finished(list(running)):
+                positions = running.pop(future)
+                yield _result(future, positions), positions
+            count = _await_workers(client)
+
+
+def _calibrate_shard(subject: bytes, parts: bytes, cores: int) -> Statistics | QuantkitError:
+    """Runs on a worker. The user's mistakes are returned, or Dask would log a traceback."""
+    try:
+        lead_in, samples = pickle.loads(parts)
+        collector = Collector(pickle.loads(subject), cores)
+        collector.replay(lead_in)
+        collector.observe(samples)
+        return collector.take()
+    except QuantkitError as error:
+        return error
+
+
+@contextmanager
+def _client(workers: int | None, scheduler: str | None) -> Iterator[Any]:
+    try:
+        import distributed
+    except ImportError as error:
+        raise QuantkitError(
+            "--workers and --scheduler need Dask. Run: pip install 'quantkit[distributed]'"
+        ) from error
+    with ExitStack() as stack:
+        try:
+            address = scheduler or stack.enter_context(_local_cluster(workers))
+            client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, RuntimeError, ValueError) as error:
+            if scheduler:
+                raise QuantkitError(
+                    f"Cannot reach a Dask scheduler at {scheduler}: {error}. Check the address,"
+                    " which looks like tcp://HOST:8786, and that `dask scheduler` runs there."
+                ) from error
+            raise QuantkitError(
+                f"Cannot start {workers} Dask workers: {error}. A script must make this call"
+                ' under `if __name__ == "__main__":`.'
+            ) from error
+        stack.callback(client.close)
+        yield client
+
+
+def _local_cluster(workers: int | None) -> Any:
+    from distributed import LocalCluster
+
+    return LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        memory_limit=0,
+        silence_logs=logging.CRITICAL,
+    )
+
+
+def _submit(client: Any, function: Any, *arguments: Any) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return client.submit(function, *arguments, pure=False)
+
+
+def _await_workers(client: Any) -> int:
+    """How many shards the cluster can work on at once."""
+    try:
+        if not (threads := client.nthreads()):
+            client.wait_for_workers(1, _WORKERLESS_SECONDS)
+    except TimeoutError as error:
+        raise QuantkitError(
+            f"The Dask scheduler has had no workers for {_WORKERLESS_SECONDS:g} seconds."
+            " Start some with `dask worker ADDRESS`."
+        ) from error
+    except (OSError, RuntimeError, AttributeError) as error:
+        raise _lost_scheduler() from error
+    return max(sum(threads.values()), 1)
+
+
+def _finished(futures: list[Any]) -> list[Any]:
+    from distributed import wait
+
+    try:
+        wait(futures, _POLL_SECONDS, "FIRST_COMPLETED")
+    except TimeoutError:
+        return []
+    except CancelledError as error:
+        raise _lost_scheduler() from error
+    return [future for future in futures if future.done()]
+
+
+def _result(future: Any, positions: Array) -> Statistics:
+    from distributed import KilledWorker
+
+    try:
+        result = future.result()
+    except KilledWorker as error:
+        raise QuantkitError(
+            f"Each worker that took samples {positions[0]} to {positions[-1]} died: LiteRT or a"
+            " custom op library crashed on one, or memory ran out. Check that the float model"
+            " runs on them."
+        ) from error
+    except CancelledError as error:
+        raise _lost_scheduler() from error
+    except Exception as error:
+        raise QuantkitError(
+            f"A Dask worker failed with {type(error).__name__}: {error}. Every worker needs this"
+            " version of quantkit, and the data at the same path."
+        ) from error
+    if isinstance(result, QuantkitError):
+        raise result
+    return result
+
+
+def _lost_scheduler() -> QuantkitError:
+    return QuantkitError(
+        "The Dask scheduler went away during calibration. Run again; with --checkpoint, finished"
+        " work is kept."
+    )

@@ -1,0 +1,125 @@
+"""Feed samples to probes in this process, and keep their statistics."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache, reduce
+from pathlib import Path
+
+from quantkit.calibrator.dataflow import Dataflow
+from quantkit.calibrator.fingerprint import fingerprint
+from quantkit.calibrator.probe import Probe, is_heavy
+from quantkit.calibrator.recorder import Recorder
+from quantkit.calibrator.statistics import Statistics
+from quantkit.calibrator.untaken_arms import UntakenArms
+from quantkit.data import Sample
+from quantkit.ir import Model, Tensor
+
+# More lanes than this mostly wait for Python's lock.
+_MAX_LANES = 4
+# Each lane holds the weights twice: in its file, and packed by XNNPACK.
+_LANE_WEIGHT_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, and what it takes to run it."""
+
+    model: Model
+    state_pairs: Mapping[str, str] = field(default_factory=dict)
+    custom_op_libraries: Sequence[Path] = ()
+
+    @property
+    def stateful(self) -> bool:
+        return bool(self.state_pairs) or self.model.has_state()
+
+
+class Lane:
+    """One probe, which takes samples one after another."""
+
+    def __init__(self, subject: Subject, threads: int) -> None:
+        model = subject.model
+        self._fingerprint = fingerprint(model)
+        self._probe = Probe(model, None, subject.state_pairs, subject.custom_op_libraries, threads)
+        dataflow = cache(lambda: Dataflow(model, subject.state_pairs))
+        masked = cache(lambda: dataflow().masked())
+
+        def is_masked(tensor: Tensor) -> bool:
+            return tensor in masked()
+
+        self._recorder = Recorder(is_masked)
+        self._arms = UntakenArms(model, self._probe, dataflow, is_masked, subject.stateful)
+        self._sample_count = 0
+
+    def observe(self, sample: Sample) -> None:
+        state = self._probe.state_for(sample)
+        before, call = state.copy(), self._probe.start(state)
+        self._recorder.record(self._probe.observe(sample, call), sample.index)
+        self._arms.explore(sample, before, call)
+        self._sample_count += 1
+
+    def replay(self, samples: Iterable[Sample]) -> None:
+        self._probe.end_stream()
+        last = None
+        for sample in samples:
+            state = self._probe.state_for(sample)
+            last = sample, state.copy(), self._probe.start(state)
+            deque(self._probe.observe(sample, last[2]), maxlen=0)
+        if last:
+            self._arms.explore(*last)
+            self._arms.take()
+
+    def take(self) -> Statistics:
+        count, self._sample_count = self._sample_count, 0
+        taken, trials = self._arms.take()
+        return Statistics(self._fingerprint, count, self._recorder.take(), taken, trials)
+
+
+class Collector:
+    """Spreads independent samples over lanes, which keeps the cores busy during numpy's part."""
+
+    def __init__(self, subject: Subject, cores: int) -> None:
+        count = _lane_count(subject, cores)
+        self._lanes = [Lane(subject, cores // count) for _ in range(count)]
+
+    def observe(self, samples: Iterable[Sample]) -> None:
+        if len(self._lanes) == 1:
+            for sample in samples:
+                self._lanes[0].observe(sample)
+            return
+        idle = list(self._lanes)
+
+        def work(sample: Sample) -> None:
+            lane = idle.pop()
+            try:
+                lane.observe(sample)
+            finally:
+                idle.append(lane)
+
+        # Results are awaited in order, so an error names the first bad sample.
+        running: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(len(self._lanes)) as pool:
+            for sample in samples:
+                running.append(pool.submit(work, sample))
+                if len(running) > 2 * len(self._lanes):
+                    running.popleft().result()
+            for future in running:
+                future.result()
+
+    def replay(self, lead_in: Iterable[Sample]) -> None:
+        """Start afresh, then reach the state that follows these samples without counting them."""
+        self._lanes[0].replay(lead_in)
+
+    def take(self) -> Statistics:
+        """The statistics of the samples observed since the last call."""
+        return reduce(Statistics.merge, (lane.take() for lane in self._lanes))
+
+
+def _lane_count(subject: Subject, cores: int) -> int:
+    nodes = list(subject.model.nodes())
+    ordered = subject.stateful or any(node.op == "CUSTOM" for node in nodes)
+    if ordered or not is_heavy(nodes):
+        return 1
+    weights = sum(t.data.nbytes for t in subject.model.tensors() if t.data is not None)
+    return max(1, min(cores, _MAX_LANES, _LANE_WEIGHT_BYTES // max(weights, 1)))

@@ -1,0 +1,56 @@
+"""A digest of what a model computes."""
+
+import hashlib
+import json
+import weakref
+from typing import Any
+
+import numpy as np
+
+from quantkit.ir import Array, Graph, Model, Node, Tensor
+
+# Constant data is never written in place, so an array's digest holds for as long as it lives.
+_digests: dict[int, str] = {}
+
+
+def fingerprint(model: Model) -> str:
+    """Covers ops, options, names and weights; not the batch size, which some targets fix."""
+    numbers = {graph: number for number, graph in enumerate(model.graphs)}
+    signatures = [
+        [s.key, s.inputs, s.outputs, [(t.shape or ())[1:] for t in s.graph.inputs]]
+        for s in model.signatures
+    ]
+    graphs = [
+        [
+            [_tensor(tensor) for tensor in (*graph.inputs, *graph.outputs)],
+            [_node(node, numbers) for node in graph.nodes],
+        ]
+        for graph in numbers
+    ]
+    text = json.dumps([signatures, graphs], sort_keys=True, default=_plain)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _node(node: Node, numbers: dict[Graph, int]) -> list[Any]:
+    return [
+        [node.op, node.options, node.custom_code, node.carried.get("custom_options")],
+        [tensor and _tensor(tensor) for tensor in (*node.inputs, *node.outputs)],
+        [numbers[graph] for graph in node.subgraphs],
+    ]
+
+
+def _tensor(tensor: Tensor) -> list[Any]:
+    if tensor.data is None:
+        return [tensor.name, tensor.dtype]
+    return [tensor.dtype, tensor.shape, _digest(tensor.data)]
+
+
+def _digest(data: Array) -> str:
+    if id(data) not in _digests:
+        _digests[id(data)] = hashlib.sha256(np.ascontiguousarray(data).reshape(-1)).hexdigest()
+        weakref.finalize(data, _digests.pop, id(data), None)
+    return _digests[id(data)]
+
+
+def _plain(value: Any) -> Any:
+    return value.decode("latin-1") if isinstance(value, bytes) else value.tolist()

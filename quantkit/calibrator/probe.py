@@ -1,0 +1,148 @@
+"""Run a model and see its tensors, wherever they are."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from quantkit.calibrator.call import Call
+from quantkit.calibrator.segment import Observation, ProbeError, Segment
+from quantkit.calibrator.state import State, initial_value
+from quantkit.calibrator.steps import cut, decoders
+from quantkit.data import Sample
+from quantkit.errors import QuantkitError
+from quantkit.ir import Array, Model, Node, Tensor
+
+# Below this many operand values, waking threads costs more than the ops do.
+_WORTH_THREADS = 1_000_000
+
+
+class Probe:
+    """Exposes `tensors`: by default every activation that is float or quantized.
+
+    Names that the model lacks, and constants, are passed over. `state_pairs` maps an output's name
+    to the input that it feeds on the next call.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tensors: Iterable[str] | None = None,
+        state_pairs: Mapping[str, str] | None = None,
+        custom_op_libraries: Sequence[Path] = (),
+        threads: int | None = None,
+    ) -> None:
+        self._model, self._pairs = model, dict(state_pairs or {})
+        _check_pairs(model, self._pairs)
+        self._wanted = _select(model, tensors)
+
+        def make(nodes: list[Node], kept: list[Tensor], watched: list[Tensor]) -> Segment:
+            count = (threads or usable_cores()) if is_heavy(nodes) else 1
+            return Segment(nodes, kept, watched, count, custom_op_libraries)
+
+        results = {graph: graph.outputs for node in model.nodes() for graph in node.subgraphs}
+        for signature in model.signatures:
+            paired = [t for name, t in signature.output_tensors().items() if name in self._pairs]
+            results[signature.graph] = results.get(signature.graph, []) + paired
+        self._steps = {graph: cut(graph, self._wanted, results[graph], make) for graph in results}
+        self._stream: int | None = None
+        self._state = State()
+
+    def run(self, sample: Sample) -> Iterator[tuple[str, Array]]:
+        """Each wanted tensor's name and real values, every time that its graph computes it.
+
+        The state of a fused LSTM comes once for each time step. A model with state must be run to
+        the end of each sample.
+        """
+        call = self.start(self.state_for(sample))
+        for tensor, read in self.observe(sample, call):
+            yield tensor.name, _decode(tensor, read())
+
+    def state_for(self, sample: Sample) -> State:
+        """The state that the sample's stream has reached: a fresh one if the stream is new."""
+        if sample.stream != self._stream:
+            self._stream, self._state = sample.stream, State()
+            for steps in self._steps.values():
+                for step in steps:
+                    if isinstance(step, Segment):
+                        step.forget()
+        return self._state
+
+    def end_stream(self) -> None:
+        """Make the next sample start afresh, whichever stream it is from."""
+        self._stream = None
+
+    def start(self, state: State) -> Call:
+        return Call(self._steps, self._wanted, state)
+
+    def observe(self, sample: Sample, call: Call) -> Iterator[Observation]:
+        """Like `run`, without copying or converting the values, and from any state."""
+        signature = self._model.signature(sample.signature)
+        feed = {**sample.feed, **call.state.fed_back}
+        inputs = {
+            tensor: _encode(tensor, feed[name])
+            for name, tensor in signature.input_tensors().items()
+            if name in feed
+        }
+        operands = [inputs[t] if t in inputs else initial_value(t) for t in signature.graph.inputs]
+        paired = {k: t for k, t in signature.output_tensors().items() if k in self._pairs}
+        try:
+            results = yield from call.run(signature.graph, operands, paired.values())
+        except ProbeError as error:
+            raise ProbeError(f"On sample {sample.index}: {error}") from None
+        for (name, tensor), value in zip(paired.items(), results, strict=True):
+            call.state.fed_back[self._pairs[name]] = _decode(tensor, value)
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def is_heavy(nodes: Iterable[Node]) -> bool:
+    """Whether the ops do enough work to gain from threads."""
+    operands = (tensor for node in nodes for tensor in node.operands)
+    return sum(math.prod(tensor.allocated_shape) for tensor in operands) >= _WORTH_THREADS
+
+
+def _select(model: Model, names: Iterable[str] | None) -> set[Tensor]:
+    decoded = {tensor for graph in model.graphs for tensor in decoders(graph)}
+    varying = [t for t in model.tensors() if t.data is None and t not in decoded]
+    if names is None:
+        return {t for t in varying if t.is_float or (t.quantization and "int" in t.dtype)}
+    names = set(names)
+    return {t for t in varying if t.name in names and t.dtype not in ("resource", "variant")}
+
+
+def _check_pairs(model: Model, pairs: Mapping[str, str]) -> None:
+    outputs = [name for signature in model.signatures for name in signature.outputs]
+    inputs = [name for signature in model.signatures for name in signature.inputs]
+    for kind, names, known in (("output", pairs, outputs), ("input", pairs.values(), inputs)):
+        for name in names:
+            if name not in known:
+                raise QuantkitError(
+                    f"A state pair names the {kind} {name!r}, but the model's {kind}s are {known}."
+                    " Give each pair as the output, then the input that it feeds."
+                )
+
+
+def _encode(tensor: Tensor, value: Array) -> Array:
+    if tensor.dtype == "string":
+        return np.asarray(value)
+    if (q := tensor.quantization) and value.dtype.kind == "f" and "int" in tensor.dtype:
+        limits = np.iinfo(tensor.dtype)
+        value = np.clip(np.rint(value / q.scale[0]) + q.zero_point[0], limits.min, limits.max)
+    return np.asarray(value, tensor.dtype, order="C")
+
+
+def _decode(tensor: Tensor, value: Array) -> Array:
+    """The real values, in an array of their own."""
+    q = tensor.quantization
+    if q is None or value.dtype.kind not in "iu":
+        return value.copy()
+    shape = [-1 if axis == q.axis and q.scale.size > 1 else 1 for axis in range(value.ndim)]
+    zero_point, scale = (x.astype(np.float32).reshape(shape) for x in (q.zero_point, q.scale))
+    return np.asarray((value.astype(np.float32) - zero_point) * scale)

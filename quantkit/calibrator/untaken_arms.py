@@ -1,0 +1,126 @@
+"""Calibrate the IF arms that no sample takes, by running samples again down those arms.
+
+Each sample is tried on its own, from a copy of the real state, so a trial's outcome does not
+depend on the other samples of its shard. Trials of an arm end once a sample really takes it.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from quantkit.calibrator.call import Arm, Call, Detour
+from quantkit.calibrator.dataflow import Dataflow, reached_graphs
+from quantkit.calibrator.probe import Probe
+from quantkit.calibrator.recorder import Recorder
+from quantkit.calibrator.segment import ProbeError
+from quantkit.calibrator.state import State
+from quantkit.calibrator.statistics import Route, Trial
+from quantkit.data import Sample
+from quantkit.ir import Model, Node, Tensor
+
+# A trial's loops may run this much longer than the real ones before they count as endless.
+_ITERATION_FACTOR, _EXTRA_ITERATIONS = 10, 10_000
+# A trial stops at its first failure, so naming that one would depend on the order of samples.
+_FAILED = "trying it gave an error, NaN, infinity or an endless loop"
+_CUSTOM = "trying it would run a custom op again, whose effects are unknown"
+
+
+@dataclass
+class _Progress:
+    arms: tuple[Arm, ...]
+    dependents: set[Tensor]
+    recorder: Recorder
+    obstacle: str
+
+
+class UntakenArms:
+    def __init__(
+        self,
+        model: Model,
+        probe: Probe,
+        dataflow: Callable[[], Dataflow],
+        is_masked: Callable[[Tensor], bool],
+        stateful: bool,
+    ) -> None:
+        self._probe, self._dataflow, self._is_masked = probe, dataflow, is_masked
+        self._stateful = stateful
+        arms = [Arm(node, side) for node in model.nodes() if node.op == "IF" for side in (0, 1)]
+        self._numbers = {arm: number for number, arm in enumerate(arms)}
+        custom = any(node.op in ("CUSTOM", "STABLEHLO_CUSTOM_CALL") for node in model.nodes())
+        self._obstacle = _CUSTOM if custom else ""
+        self._taken: set[Arm] = set()
+        self._trials: dict[tuple[Arm, ...], _Progress] = {}
+        # The states that the last sample's trials left, and the real state that they go with.
+        self._aftermath: list[tuple[_Progress, State]] = []
+        self._real_state: State | None = None
+
+    def explore(self, sample: Sample, before: State, real: Call) -> None:
+        """Try what the `real` call, which started from the state `before`, left out."""
+        self._taken |= real.taken
+        aftermath = self._aftermath if real.state is self._real_state else []
+        self._aftermath, self._real_state = [], real.state
+        limit = real.iterations * _ITERATION_FACTOR + _EXTRA_ITERATIONS
+        # What an arm stores is read by the next call, so that call must be seen as well.
+        for trial, state in aftermath:
+            self._attempt(trial, sample, state, {}, limit)
+        self._branch(sample, before, real, (), limit)
+
+    def take(self) -> tuple[frozenset[int], dict[Route, Trial]]:
+        """The arms really taken so far, and what the trials have seen since the last call."""
+        trials = {
+            tuple(self._numbers[arm] for arm in arms): Trial(
+                f"the {('then', 'else')[arms[-1].side]} arm of IF {arms[-1].node.name!r}",
+                frozenset(t.name for t in trial.dependents if t.is_float and t.data is None),
+                {} if trial.obstacle else trial.recorder.take(),
+                trial.obstacle,
+            )
+            for arms, trial in self._trials.items()
+        }
+        return frozenset(self._numbers[arm] for arm in self._taken), trials
+
+    def _branch(
+        self, sample: Sample, before: State, parent: Call, route: tuple[Arm, ...], limit: int
+    ) -> None:
+        """Try each arm that `parent` passed by, of the IFs inside the last arm of its `route`."""
+        nodes = list(parent.visits)
+        if route:
+            inside = {node for graph in reached_graphs(route[-1].graph) for node in graph.nodes}
+            nodes = [node for node in nodes if node in inside]
+        for arm in (Arm(node, side) for node in nodes for side in (0, 1)):
+            if arm in self._taken or arm in parent.taken:
+                continue
+            trial = self._trial((*route, arm))
+            # In a loop, one detour at a time keeps the arm on operands that really occurred.
+            last = parent.visits[arm.node] - 1
+            for visit in sorted({0, last // 2, last}):
+                detours = {**parent.detours, arm.node: Detour(arm.side, visit, visit == last)}
+                if call := self._attempt(trial, sample, before.copy(), detours, limit):
+                    if self._stateful:
+                        self._aftermath.append((trial, call.state))
+                    self._branch(sample, before, call, trial.arms, limit)
+
+    def _trial(self, arms: tuple[Arm, ...]) -> _Progress:
+        if arms not in self._trials:
+            dependents = self._dataflow().dependents(arms[-1])
+            recorder = Recorder(self._is_masked)
+            self._trials[arms] = _Progress(arms, dependents, recorder, self._obstacle)
+        return self._trials[arms]
+
+    def _attempt(
+        self,
+        trial: _Progress,
+        sample: Sample,
+        state: State,
+        detours: Mapping[Node, Detour],
+        limit: int,
+    ) -> Call | None:
+        if trial.obstacle or not self._taken.isdisjoint(trial.arms):
+            return None
+        call = self._probe.start(state)
+        call.detours, call.max_iterations = detours, limit
+        seen = (s for s in self._probe.observe(sample, call) if s[0] in trial.dependents)
+        try:
+            trial.recorder.record(seen, sample.index)
+        except ProbeError:
+            trial.obstacle = _FAILED
+            return None
+        return call
