@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
 from quantkit.ir import Array, Graph, Model, Node, Tensor
@@ -59,7 +61,7 @@ class Segment:
                 self._load()
             self._invoke(operands)
             for tensor in (*self._kept, *self.variables):
-                values[tensor] = self._interpreter.get_tensor(self._indices[tensor])
+                values[tensor] = self._reader(tensor)().copy()
         except (RuntimeError, ValueError) as error:
             self._interpreter = None
             raise ProbeError(f"LiteRT could not run {self._describe()}: {error}") from None
@@ -73,10 +75,10 @@ class Segment:
             self._interpreter = open_interpreter(content, self._threads, self._libraries)
         self._indices = {tensor: index for index, tensor in enumerate(graph.tensors())}
         self._shapes: list[tuple[int, ...]] | None = None
-        self._observations: list[Observation] = [
-            (tensor, partial(_view, self._interpreter, self._indices[tensor]))
-            for tensor in self._watched
-        ]
+        self._observations = [(tensor, self._reader(tensor)) for tensor in self._watched]
+
+    def _reader(self, tensor: Tensor) -> Callable[[], Array]:
+        return partial(_view, self._interpreter, self._indices[tensor], tensor.dtype == "string")
 
     def _invoke(self, operands: list[Array]) -> None:
         # A graph's inputs are its first tensors, so their positions are their indices.
@@ -98,8 +100,13 @@ class Segment:
         return f"the ops from {first.name!r} to {last.name!r}"
 
 
-def _view(interpreter: Any, index: int) -> Array:
+def _view(interpreter: Any, index: int, strings: bool) -> Array:
     try:
-        return interpreter.tensor(index)()
-    except ValueError:  # LiteRT gives no view of an empty tensor.
-        return interpreter.get_tensor(index)
+        # Strings are packed in the runtime's memory, so only a copy can be an array.
+        return interpreter.get_tensor(index) if strings else interpreter.tensor(index)()
+    except ValueError:
+        # LiteRT refuses to hand over an empty tensor, such as a loop's first slice of its results.
+        details = interpreter._get_tensor_details(index, 0)
+        if details["shape"].all():
+            raise
+        return np.empty(details["shape"], details["dtype"])
