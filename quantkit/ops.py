@@ -31,12 +31,21 @@ class OpSpec:
     int16_output: tuple[float, int] | None = None
     # Inputs outside this interval give the same output as its ends.
     flat_outside: tuple[float, float] | None = None
+    # The kernel gives wrong answers unless each input's scale is in this half-open interval.
+    input_scales: tuple[float, float] | None = None
+
+
+def op_names(text: str) -> list[str]:
+    """The ops in a list written with spaces between them."""
+    return text.split()
 
 
 _INF = float("inf")
 _RESCALES = OpSpec()
 _MOVES = OpSpec(same_scale=True, selects=True)
-_AVERAGES = OpSpec(same_scale=True)
+_KEEPS_SCALE = OpSpec(same_scale=True)
+# These compare real values in 24.8 fixed point, and LiteRT mishandles a multiplier of 1 or more.
+_COMPARES = OpSpec(input_scales=(2.0**-9, 1.0))
 _Q15 = (2.0**-15, 0)
 
 OPS: dict[str, OpSpec] = {
@@ -51,29 +60,33 @@ OPS: dict[str, OpSpec] = {
     "LOG_SOFTMAX": OpSpec(int8_output=(16 / 256, 127)),
     "L2_NORMALIZATION": OpSpec(int8_output=(1 / 128, 0)),
     "RELU": OpSpec(flat_outside=(0, _INF)),
-    "RELU6": OpSpec(flat_outside=(0, 6)),
+    # TFLite Micro's kernel clamps without rescaling, and does not check.
+    "RELU6": OpSpec(same_scale=True, flat_outside=(0, 6)),
     "RELU_N1_TO_1": OpSpec(flat_outside=(-1, 1)),
     "RELU_0_TO_1": OpSpec(flat_outside=(0, 1)),
     "HARD_SWISH": OpSpec(flat_outside=(-3, _INF)),
     "GELU": OpSpec(flat_outside=(-4.5, _INF)),
-    "AVERAGE_POOL_2D": _AVERAGES,
-    "RESIZE_BILINEAR": _AVERAGES,
-    "ARG_MAX": _RESCALES,
-    "ARG_MIN": _RESCALES,
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": _RESCALES,
+    **dict.fromkeys(op_names("AVERAGE_POOL_2D NEG RESIZE_BILINEAR"), _KEEPS_SCALE),
+    **dict.fromkeys(op_names("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL"), _COMPARES),
     **dict.fromkeys(
-        """ABS ADD BATCH_MATMUL DIV ELU EQUAL EXP GREATER GREATER_EQUAL LEAKY_RELU LESS LESS_EQUAL
-        LOG MEAN MUL NOT_EQUAL PRELU RSQRT SHAPE SQUARED_DIFFERENCE SUB SUM""".split(),
+        op_names(
+            """ABS ADD ARG_MAX ARG_MIN BATCH_MATMUL DIV ELU EXP LEAKY_RELU LOG MEAN MUL PRELU RANK
+            REDUCE_PROD RSQRT SHAPE SQRT SQUARED_DIFFERENCE SUB SUM UNIDIRECTIONAL_SEQUENCE_LSTM"""
+        ),
         _RESCALES,
     ),
     **dict.fromkeys(
-        """BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DEPTH_TO_SPACE DYNAMIC_UPDATE_SLICE
-        EXPAND_DIMS FILL GATHER GATHER_ND MAXIMUM MAX_POOL_2D MINIMUM MIRROR_PAD PACK PAD PADV2
-        REDUCE_MAX REDUCE_MIN RESHAPE RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2 SLICE
-        SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE
-        UNPACK""".split(),
+        op_names(
+            """BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DEPTH_TO_SPACE DYNAMIC_UPDATE_SLICE
+            EXPAND_DIMS FILL GATHER GATHER_ND MATRIX_DIAG MATRIX_SET_DIAG MAXIMUM MAX_POOL_2D
+            MINIMUM MIRROR_PAD PACK PAD PADV2 REDUCE_MAX REDUCE_MIN RESHAPE RESIZE_NEAREST_NEIGHBOR
+            REVERSE_SEQUENCE REVERSE_V2 SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH
+            SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK"""
+        ),
         _MOVES,
     ),
+    # Clipping its input would change the indices that it returns.
+    "TOPK_V2": _KEEPS_SCALE,
 }
 
 

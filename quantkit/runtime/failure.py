@@ -19,3 +19,8 @@ def require_extra(extra: str) -> None:
             f"This target needs {product}, which is not installed. "
             f'Install quantkit with its "{extra}" extra: pip install "quantkit[{extra}]".'
         )
+
+
+def one_line(text: str) -> str:
+    """A runtime's messages quote names from the model, which must not steer a terminal."""
+    return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))

@@ -15,7 +15,8 @@ from quantkit.runtime.ports import Port, Ports
 # The key under which a file with no signatures is run, by the names of its tensors.
 DEFAULT_SIGNATURE = "serving_default"
 
-_TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
+OP_NAMES = {code: name for name, code in OP_CODES.items()}
+TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Header:
     # The tensors that subgraph 0 takes and returns, in order.
     main_inputs: list[int]
     main_outputs: list[int]
-    custom_ops: list[str]
+    # Each once, by builtin name or custom code.
+    ops: list[str]
+    variable_count: int
     has_appended_constants: bool
     has_separate_constants: bool
 
@@ -58,14 +61,15 @@ def _parse(content: bytes | mmap.mmap) -> Header:
     if not declared:
         signatures[DEFAULT_SIGNATURE] = Ports(_by_name(main, inputs), _by_name(main, outputs))
         subgraphs[DEFAULT_SIGNATURE] = 0
-    codes = _items(root, "OperatorCodes")
+    codes = [_op_name(code) for code in _items(root, "OperatorCodes")]
     return Header(
         signatures,
         subgraphs,
         bool(declared),
         inputs,
         outputs,
-        [code.CustomCode().decode() for code in codes if _is_custom(code)],
+        list(dict.fromkeys(codes)),
+        _variable_count(root, codes),
         any(buffer.Offset() > 1 for buffer in _items(root, "Buffers")),
         root.ExternalBuffersLength() > 0,
     )
@@ -75,8 +79,21 @@ def _items(table: Any, field: str) -> list[Any]:
     return [getattr(table, field)(i) for i in range(getattr(table, f"{field}Length")())]
 
 
-def _is_custom(code: Any) -> bool:
-    return bool(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()) == OP_CODES["CUSTOM"])
+def _op_name(code: Any) -> str:
+    name = OP_NAMES.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "an unknown op")
+    return str(code.CustomCode().decode()) if name == "CUSTOM" else name
+
+
+def _variable_count(root: Any, codes: list[str]) -> int:
+    if "VAR_HANDLE" not in codes:
+        return 0
+    names = set()
+    for graph in _items(root, "Subgraphs"):
+        for node in _items(graph, "Operators"):
+            if codes[node.OpcodeIndex()] == "VAR_HANDLE":
+                options = fb.OperatorT.InitFromObj(node).builtinOptions
+                names.add((options.container or b"", options.sharedName))
+    return len(names)
 
 
 def _ports(root: Any, signature: Any) -> Ports:
@@ -94,7 +111,7 @@ def _by_name(graph: Any, indices: list[int]) -> dict[str, Port]:
 
 def _port(graph: Any, index: int) -> Port:
     tensor = graph.Tensors(index)
-    name = _TYPE_NAMES[tensor.Type()]
+    name = TYPE_NAMES[tensor.Type()]
     dtype = np.dtype(name if name in np.sctypeDict else object)
     shape, quantization = tuple(_items(tensor, "Shape")), tensor.Quantization()
     if quantization is None or quantization.ScaleLength() != 1:

@@ -16,7 +16,7 @@ from typing import IO, Any, Self
 
 from quantkit.ir import Array
 from quantkit.runtime import channel
-from quantkit.runtime.failure import RuntimeFailure, require_extra
+from quantkit.runtime.failure import RuntimeFailure, one_line, require_extra
 
 _PRODUCTS = {"litert": "LiteRT", "micro": "TFLite Micro"}
 _ARENA_ALIGNMENT = 16
@@ -127,7 +127,7 @@ class Isolated:
         if outcome == "explained":
             raise RuntimeFailure(value)
         doing = "loading" if method.startswith("load") else "running"
-        cause = _one_line(value if log in value else f"{value} {log}")
+        cause = one_line(value if log in value else f"{value} {log}")
         raise RuntimeFailure(f"{self._product} {outcome} while {doing} {path.name}: {cause}")
 
 
@@ -176,7 +176,7 @@ class _Child:
 
 def child_environment() -> dict[str, str]:
     """For a Python child that finds the packages that we find, and starts no BLAS threads."""
-    packages = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
+    packages = [str(Path(p).absolute()) for p in (*sys.path, str(Path(__file__).parents[2])) if p]
     return os.environ | {"PYTHONPATH": os.pathsep.join(packages), "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -192,8 +192,3 @@ def _stop(process: subprocess.Popen[bytes], files: Sequence[IO[bytes]]) -> None:
     for file in files:
         with suppress(OSError):
             file.close()
-
-
-def _one_line(text: str) -> str:
-    """A runtime's messages quote names from the model, which must not steer a terminal."""
-    return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))

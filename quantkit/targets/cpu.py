@@ -1,62 +1,49 @@
-"""LiteRT with XNNPACK: phones, desktops and servers."""
+"""LiteRT, with or without XNNPACK: phones, desktops and servers."""
 
-from quantkit.ops import OPS
-from quantkit.precision import *
+from itertools import product
+
+from quantkit.ops import OPS, op_names
+from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, INT8, INT16X8, PRECISIONS, W4A8
+from quantkit.targets.conditions import EVERYWHERE, by_op
 from quantkit.targets.costs import Costs
 from quantkit.targets.target import Target
 
-_W = frozenset("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV EMBEDDING_LOOKUP".split())
-_I8 = frozenset(OPS) - {"DIV", "EMBEDDING_LOOKUP"}
+# LiteRT loads NEG and MATRIX_DIAG in int8, but ignores the zero point.
+_NOT_INT8 = "EMBEDDING_LOOKUP MATRIX_DIAG NEG REVERSE_SEQUENCE"
+# It loads PRELU and the comparisons in int16, and gets them wrong.
+_NOT_INT16 = """ARG_MAX ARG_MIN DEPTH_TO_SPACE ELU EMBEDDING_LOOKUP EQUAL GREATER GREATER_EQUAL
+    HARD_SWISH L2_NORMALIZATION LESS LESS_EQUAL LOG_SOFTMAX NOT_EQUAL PRELU RELU_0_TO_1 RELU_N1_TO_1
+    SPACE_TO_DEPTH SQUARED_DIFFERENCE UNIDIRECTIONAL_SEQUENCE_LSTM"""
+_TYPES = ("float32", "int8", "uint8", "int16")
+
 CPU = Target(
     name="cpu",
     runtime="litert",
-    extras=(),
+    extra=None,
     precisions=tuple(PRECISIONS.values()),
-    ops=None,
-    custom_ops=None,
+    unquantized=None,
     kernels={
-        INT8: _I8,
-        INT16X8: _I8
-        - {
-            "LOG_SOFTMAX",
-            "L2_NORMALIZATION",
-            "HARD_SWISH",
-            "ELU",
-            "PRELU",
-            "SQUARED_DIFFERENCE",
-            "ARG_MAX",
-            "ARG_MIN",
-        },
-        W4A8: _W - {"TRANSPOSE_CONV", "EMBEDDING_LOOKUP"},
-        DYNAMIC_INT8: _W,
-        DYNAMIC_INT4: frozenset({"FULLY_CONNECTED", "EMBEDDING_LOOKUP"}),
+        INT8: frozenset(OPS).difference(op_names(_NOT_INT8)),
+        INT16X8: frozenset(OPS).difference(op_names(_NOT_INT16)),
+        W4A8: frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}),
+        DYNAMIC_INT8: frozenset(op for op, spec in OPS.items() if spec.weights),
+        DYNAMIC_INT4: frozenset({"EMBEDDING_LOOKUP", "FULLY_CONNECTED"}),
     },
-    conditions={
-        "FULLY_CONNECTED": (
-            lambda n, p: (
-                "blockwise int4 needs columns divisible by 32"
-                if p == DYNAMIC_INT4 and n.input(1).allocated_shape[-1] % 32
-                else None
-            ),
-        )
-    },
-    per_tensor_weights=frozenset(),
-    conversions=frozenset(
-        (a, b)
-        for a in ("float32", "int8", "uint8", "int16")
-        for b in ("float32", "int8", "uint8", "int16")
-    )
-    - {("float32", "float32"), ("uint8", "int16"), ("int16", "uint8")},
+    conditions=by_op(*EVERYWHERE),
+    per_tensor_weights={INT8: frozenset({"UNIDIRECTIONAL_SEQUENCE_LSTM"})},
+    conversions=frozenset(product(_TYPES, _TYPES)) - {("float32", "float32"), ("int16", "uint8")},
+    # XNNPACK has no int16 kernels and no int4 convolution, so those run on slow built-in ones.
     costs=Costs(
-        {INT8: 1, FLOAT: 1.6, DYNAMIC_INT8: 1.2, W4A8: 4, INT16X8: 60},
-        {INT8: 1, FLOAT: 1.6, DYNAMIC_INT8: 1.2, DYNAMIC_INT4: 1.3, W4A8: 1, INT16X8: 60},
-        {"int8": 4, "float32": 8, "int16": 100},
-        8,
-        1000,
+        convolution={INT8: 1, DYNAMIC_INT8: 1.2, FLOAT: 1.6, W4A8: 4, INT16X8: 60},
+        matrix={INT8: 1, W4A8: 1.1, DYNAMIC_INT8: 1.2, DYNAMIC_INT4: 1.3, FLOAT: 1.6, INT16X8: 60},
+        value={"int8": 4, "float32": 8, "int16": 120},
+        conversion=8,
+        conversion_overhead=1000,
     ),
     wide=FLOAT,
     placements=("inline", "appended", "separate"),
     static_shapes=False,
+    several_signatures=True,
     default_io="float32",
     variable_dtypes=("int8", "int16", "float32"),
 )

@@ -1,19 +1,17 @@
 """What a runtime can run, and at what cost."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Node, Tensor
-from quantkit.ops import OPS, weight_tensor
-from quantkit.precision import FLOAT, INT8, INT16X8, W4A8, Precision
+from quantkit.ops import OPS
+from quantkit.precision import FLOAT, INT8, W4A8, Precision
 from quantkit.runtime.failure import require_extra
+from quantkit.targets.conditions import Conditions
 from quantkit.targets.costs import Costs
-
-# Why a kernel that exists cannot take this node, or None if it can.
-Condition = Callable[[Node, Precision], str | None]
-
-_MOST_NAMED = 10
+from quantkit.targets.trial import check_runs_on_micro
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,18 +19,17 @@ class Target:
     name: str
     # The runtime that verifies its files, as `Isolated` names it.
     runtime: str
-    # The packaging extras that it needs.
-    extras: tuple[str, ...]
+    # The packaging extra that it needs.
+    extra: str | None
     # The recipes that it runs.
     precisions: tuple[Precision, ...]
-    # The ops that it has in any type, and the custom ops among them. None stands for all.
-    ops: frozenset[str] | None = field(repr=False)
-    custom_ops: frozenset[str] | None = field(repr=False)
+    # The ops that run as they were imported, custom ones by their code. None stands for all.
+    unquantized: frozenset[str] | None = field(repr=False)
     # The ops with a kernel for each static or dynamic precision.
     kernels: Mapping[Precision, frozenset[str]] = field(repr=False)
-    conditions: Mapping[str, tuple[Condition, ...]] = field(repr=False)
-    # The (op, precision) pairs whose weights take one scale, not one for each channel.
-    per_tensor_weights: frozenset[tuple[str, Precision]] = field(repr=False)
+    conditions: Conditions = field(repr=False)
+    # The ops whose weights take one scale, not one for each channel.
+    per_tensor_weights: Mapping[Precision, frozenset[str]] = field(repr=False)
     # The (from, to) types that one QUANTIZE or DEQUANTIZE converts.
     conversions: frozenset[tuple[str, str]] = field(repr=False)
     costs: Costs = field(repr=False)
@@ -40,6 +37,7 @@ class Target:
     wide: Precision
     placements: tuple[str, ...]
     static_shapes: bool
+    several_signatures: bool
     default_io: str
     variable_dtypes: tuple[str, ...]
 
@@ -49,22 +47,18 @@ class Target:
         A precision's weights matter only to an op that has some. To any other op `w4a8` is
         `int8`, and a dynamic recipe is `float`.
         """
-        if precision not in self.precisions:
+        if precision not in (FLOAT, *self.precisions, *self.kernels):
             return f"the {self.name} target does not run {precision.name}"
-        if not self._has(node):
-            return f"the {self.name} target has no kernel for it"
         precision = _as_computed(node, precision)
-        if precision in self.kernels and node.op not in self.kernels[precision]:
+        ops = self.unquantized if precision == FLOAT else self.kernels[precision]
+        if ops is not None and (node.custom_code or node.op) not in ops:
             return f"the {self.name} target has no {precision.name} kernel for it"
-        conditions = (*self.conditions.get("*", ()), *self.conditions.get(node.op, ()))
-        return next(filter(None, (condition(node, precision) for condition in conditions)), None)
+        reasons = (unmet(node, precision) for unmet in self.conditions.get(node.op, ()))
+        return next(filter(None, reasons), None)
 
     def per_channel(self, node: Node, precision: Precision) -> bool:
         """Whether the node's weights may have a scale for each output channel."""
-        return (node.op, precision) not in self.per_tensor_weights and (
-            "*",
-            precision,
-        ) not in self.per_tensor_weights
+        return node.op not in self.per_tensor_weights.get(precision, ())
 
     def converts(self, from_dtype: str, to_dtype: str) -> bool:
         return (from_dtype, to_dtype) in self.conversions
@@ -78,42 +72,54 @@ class Target:
         return self.costs.of_conversion(tensor)
 
     def check_installed(self) -> None:
-        for extra in self.extras:
-            require_extra(extra)
+        if self.extra:
+            require_extra(self.extra)
 
     def check_precision(self, precision: Precision) -> None:
+        self.check_installed()
         if precision not in self.precisions:
             names = ", ".join(known.name for known in self.precisions)
+            advice = "" if precision.static else " Those with integer activations need --data."
             raise QuantkitError(
-                f"The {self.name} target cannot run {precision.name}. Use one of: {names}."
+                f"The {self.name} target cannot run the recipe {precision.name}. "
+                f"It runs {names}.{advice}"
             )
 
     def check_model(self, model: Model) -> None:
-        """Refuse, before any long work, a model with ops that run here at no precision."""
+        """Refuse, before any long work, a model that runs here at no precision."""
         self.check_installed()
-        problems = [
-            f"{node.custom_code or node.op!r} at {node.name!r} ({reason})"
-            for node in model.nodes()
-            if (reason := self.refusal(node, FLOAT))
-            and all(self.refusal(node, precision) for precision in (INT8, INT16X8))
-        ]
-        if problems:
-            more = len(problems) - _MOST_NAMED
-            listed = "; ".join(problems[:_MOST_NAMED]) + (f"; and {more} more" if more > 0 else "")
+        if len(model.signatures) > 1 and not self.several_signatures:
+            keys = ", ".join(repr(signature.key) for signature in model.signatures)
             raise QuantkitError(
-                f"The {self.name} target cannot run {listed}. "
+                f"The {self.name} target runs one signature, and the model has {keys}. "
+                "Choose one with --signature."
+            )
+        if problems := self._ops_that_cannot_run(model):
+            raise QuantkitError(
+                f"The {self.name} target cannot run {'; '.join(problems)}. "
                 "Rebuild the model without them, or use --target cpu."
             )
+        if self.runtime == "micro":
+            check_runs_on_micro(model)
 
-    def _has(self, node: Node) -> bool:
-        if node.op == "CUSTOM":
-            return self.custom_ops is None or node.custom_code in self.custom_ops
-        return self.ops is None or node.op in self.ops
+    def _ops_that_cannot_run(self, model: Model) -> list[str]:
+        found: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for node in model.nodes():
+            reason = self.refusal(node, FLOAT)
+            quantizable = any(tensor.is_float for tensor in node.operands)
+            if reason and not (quantizable and self.refusal(node, INT8) is None):
+                op = f"the custom op {node.custom_code!r}" if node.custom_code else node.op
+                found[op, reason].append(node.name)
+        return [
+            f"{op} at {first!r}{f' and {len(others)} more' if others else ''} ({reason})"
+            for (op, reason), (first, *others) in found.items()
+        ]
 
 
 def _as_computed(node: Node, precision: Precision) -> Precision:
     """The precision of the kernel that runs."""
     spec = OPS.get(node.op)
+    has_weights = spec is not None and spec.weights is not None
     if precision.static:
-        return INT8 if precision == W4A8 and not (spec and spec.weights) else precision
-    return precision if precision.dynamic and weight_tensor(node) else FLOAT
+        return INT8 if precision == W4A8 and not has_weights else precision
+    return precision if precision.dynamic and has_weights else FLOAT

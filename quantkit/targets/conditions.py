@@ -1,0 +1,115 @@
+"""Why a kernel that exists cannot take a particular node. These hold on every runtime."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from quantkit.ir import Node
+from quantkit.ops import OPS, op_names
+from quantkit.precision import DYNAMIC_INT4, INT16X8, Precision
+
+# Gives the reason, or None if the node is fine. The precision is that of the kernel.
+Condition = Callable[[Node, Precision], str | None]
+Conditions = Mapping[str, tuple[Condition, ...]]
+
+INT4_BLOCK = 32
+_LSTM_OPTIONAL_INPUTS = {
+    "peepholes": (9, 10, 11),
+    "a projection": (16, 17),
+    "layer normalization": (20, 21, 22, 23),
+}
+
+
+def by_op(*rows: tuple[str, Condition]) -> Conditions:
+    """Index rows of op names and the condition that they share."""
+    table: defaultdict[str, tuple[Condition, ...]] = defaultdict(tuple)
+    for ops, condition in rows:
+        for op in op_names(ops):
+            table[op] += (condition,)
+    return dict(table)
+
+
+def _constant_weights(node: Node, precision: Precision) -> str | None:
+    weights = OPS[node.op].weights
+    assert weights is not None
+    if (precision.static or precision.dynamic) and node.input(weights.input).data is None:
+        return "its weights are computed at run time"
+    bias = node.optional_input(weights.bias)
+    if precision.static and bias is not None and bias.data is None:
+        return "its bias is computed at run time"
+    return None
+
+
+def _whole_blocks(node: Node, precision: Precision) -> str | None:
+    if precision != DYNAMIC_INT4:
+        return None
+    shape = node.input(1).allocated_shape
+    if len(shape) != 2 or shape[0] < 2 or shape[1] % INT4_BLOCK:
+        return (
+            f"blockwise int4 needs a matrix of several rows, each a multiple of {INT4_BLOCK} long"
+        )
+    return None
+
+
+def _divisor_clear_of_zero(node: Node, precision: Precision) -> str | None:
+    if not precision.static:
+        return None
+    divisor = node.input(1).data
+    # The kernel fails on a divisor that rounds to zero, and is coarse on one a few steps away.
+    steps = np.iinfo(precision.activations).max
+    if divisor is None or np.abs(divisor).min() * steps <= 16 * np.abs(divisor).max():
+        return f"its divisor could round to zero in {precision.activations}"
+    return None
+
+
+def _sum_fits_int32(node: Node, precision: Precision) -> str | None:
+    if not precision.static:
+        return None
+    if node.op == "AVERAGE_POOL_2D":
+        count = node.options["filter_height"] * node.options["filter_width"]
+    else:
+        source, result = (math.prod(t.allocated_shape) for t in (node.input(0), node.outputs[0]))
+        count = source // max(result, 1)
+    if count > 2 ** (16 if precision == INT16X8 else 23):
+        return f"it adds up so many values that the {precision.activations} kernel would overflow"
+    return None
+
+
+def plain_lstm(node: Node) -> str | None:
+    """What a fused LSTM has, or lacks, beyond four gates and a tanh."""
+    for feature, positions in _LSTM_OPTIONAL_INPUTS.items():
+        if any(node.optional_input(position) for position in positions):
+            return f"the LSTM has {feature}"
+    if node.optional_input(1) is None:
+        return "the LSTM has no input gate"
+    if node.activation != "TANH" or node.options.get("diagonal_recurrent_tensors"):
+        return "the LSTM has diagonal recurrent weights, or an activation other than tanh"
+    return None
+
+
+def _quantizable_lstm(node: Node, precision: Precision) -> str | None:
+    if not precision.static:
+        return None
+    if any(tensor is not None and tensor.data is None for tensor in node.inputs[1:16]):
+        return "its weights are computed at run time"
+    return plain_lstm(node)
+
+
+def _clamping_activation(node: Node, precision: Precision) -> str | None:
+    if precision.static and node.activation not in ("NONE", "RELU", "RELU6", "RELU_N1_TO_1"):
+        return f"integer kernels ignore a fused {node.activation}"
+    return None
+
+
+_MULTIPLIES = "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV"
+
+EVERYWHERE: tuple[tuple[str, Condition], ...] = (
+    (f"{_MULTIPLIES} EMBEDDING_LOOKUP", _constant_weights),
+    ("FULLY_CONNECTED EMBEDDING_LOOKUP", _whole_blocks),
+    ("DIV", _divisor_clear_of_zero),
+    ("AVERAGE_POOL_2D MEAN SUM", _sum_fits_int32),
+    ("UNIDIRECTIONAL_SEQUENCE_LSTM", _quantizable_lstm),
+    (f"{_MULTIPLIES} ADD SUB MUL DIV AVERAGE_POOL_2D MAX_POOL_2D", _clamping_activation),
+)

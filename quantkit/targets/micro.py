@@ -1,0 +1,115 @@
+"""TFLite Micro: microcontrollers.
+
+Plans are tried out on LiteRT, so an integer kernel is listed only if LiteRT has it too.
+"""
+
+from quantkit.ir import Node
+from quantkit.ops import OPS, op_names
+from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, INT16X8, W4A8, WEIGHTS_INT8, Precision
+from quantkit.runtime.micro_ops import RESOLVER_METHODS
+from quantkit.targets.conditions import EVERYWHERE, Condition, by_op, plain_lstm
+from quantkit.targets.costs import Costs
+from quantkit.targets.cpu import CPU
+from quantkit.targets.target import Target
+
+_OPS = frozenset(RESOLVER_METHODS) - {"ethos-u"}
+_FLOAT_ONLY = op_names("EXP LOG SQRT")
+_NOT_INT16 = op_names(
+    """BATCH_TO_SPACE_ND DIV FILL GATHER GATHER_ND MIRROR_PAD NEG REDUCE_MAX REDUCE_MIN
+    RESIZE_BILINEAR SPACE_TO_BATCH_ND"""
+)
+
+
+def _rank_at_most(rank: int) -> Condition:
+    def condition(node: Node, _: Precision) -> str | None:
+        too_high = len(node.input(0).allocated_shape) > rank
+        return f"TFLite Micro's kernel takes at most {rank} axes" if too_high else None
+
+    return condition
+
+
+def _constant(*positions: int) -> Condition:
+    def condition(node: Node, _: Precision) -> str | None:
+        computed = any(node.input(position).data is None for position in positions)
+        return "TFLite Micro needs its sizes and axes to be constants" if computed else None
+
+    return condition
+
+
+def _int32_indices(node: Node, _: Precision) -> str | None:
+    indices = node.outputs[0] if node.op.startswith("ARG_") else node.input(1)
+    return "TFLite Micro's kernel has no int64 indices" if indices.dtype == "int64" else None
+
+
+def _simple_masks(node: Node, _: Precision) -> str | None:
+    if node.options.get("ellipsis_mask") or node.options.get("new_axis_mask"):
+        return "TFLite Micro cannot slice with an ellipsis or a new axis"
+    return None
+
+
+def _few_inputs(node: Node, _: Precision) -> str | None:
+    return "TFLite Micro joins at most 10 tensors" if len(node.inputs) > 10 else None
+
+
+def _unpadded(node: Node, precision: Precision) -> str | None:
+    padding = node.input(2).data
+    if precision.static and (padding is None or padding.any()):
+        return "TFLite Micro's int8 kernel pads without regard to the zero point"
+    return None
+
+
+def _plain_lstm(node: Node, _: Precision) -> str | None:
+    return plain_lstm(node)
+
+
+MICRO = Target(
+    name="micro",
+    runtime="micro",
+    extra="micro",
+    precisions=(FLOAT, WEIGHTS_INT8, INT8, INT16X8, W4A8),
+    unquantized=_OPS,
+    kernels={
+        INT8: (_OPS & CPU.kernels[INT8]).difference(_FLOAT_ONLY),
+        INT16X8: (_OPS & CPU.kernels[INT16X8]).difference(_FLOAT_ONLY, _NOT_INT16),
+        W4A8: CPU.kernels[W4A8],
+        # It has no hybrid multiplication, but does look up float rows in an int8 table.
+        DYNAMIC_INT8: frozenset({"EMBEDDING_LOOKUP"}),
+    },
+    conditions=by_op(
+        *EVERYWHERE,
+        ("L2_NORMALIZATION PRELU STRIDED_SLICE", _rank_at_most(4)),
+        ("BROADCAST_TO PAD PADV2 SLICE TRANSPOSE", _rank_at_most(5)),
+        ("FILL SPLIT", _constant(0)),
+        ("BROADCAST_TO EXPAND_DIMS PAD PADV2 TRANSPOSE", _constant(1)),
+        ("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR", _constant(1)),
+        ("SPLIT_V", _constant(2)),
+        ("STRIDED_SLICE", _constant(1, 2, 3)),
+        ("STRIDED_SLICE", _simple_masks),
+        ("ARG_MAX ARG_MIN GATHER GATHER_ND PAD PADV2", _int32_indices),
+        ("CONCATENATION", _few_inputs),
+        ("SPACE_TO_BATCH_ND", _unpadded),
+        ("UNIDIRECTIONAL_SEQUENCE_LSTM", _plain_lstm),
+    ),
+    # Its DEQUANTIZE and EMBEDDING_LOOKUP use the first channel's scale for every channel.
+    per_tensor_weights={
+        **CPU.per_tensor_weights,
+        W4A8: frozenset({"FULLY_CONNECTED"}),
+        WEIGHTS_INT8: frozenset(OPS),
+        DYNAMIC_INT8: frozenset({"EMBEDDING_LOOKUP"}),
+    },
+    conversions=CPU.conversions - {("float32", "uint8"), ("uint8", "uint8"), ("uint8", "int16")},
+    # Assumed, for a Cortex-M with an FPU and SIMD integer kernels.
+    costs=Costs(
+        convolution={INT8: 1, W4A8: 1.3, INT16X8: 2, FLOAT: 6},
+        matrix={INT8: 1, W4A8: 1.3, INT16X8: 2, FLOAT: 6},
+        value={"int8": 4, "int16": 5, "float32": 6},
+        conversion=16,
+        conversion_overhead=200,
+    ),
+    wide=FLOAT,
+    placements=("inline",),
+    static_shapes=True,
+    several_signatures=False,
+    default_io="float32",
+    variable_dtypes=("int8", "int16", "float32"),
+)
