@@ -17,6 +17,7 @@ WARNING_DB = 10.0
 _CHUNK = 1 << 18
 # Half a step of an int8 softmax: what a probability that reads zero may really have been.
 _PROBABILITY_FLOOR = 1 / 512
+_SCORED = ("logits", "probabilities")
 
 
 class Grade(IntEnum):
@@ -96,7 +97,7 @@ class Tally:
         expected, actual = self.part.select(expected), self.part.select(actual)
         if not expected.size:
             return
-        width = expected.shape[-1] if self.part.kind in ("logits", "probabilities") else 1
+        width = expected.shape[-1] if self.part.kind in _SCORED else 1
         expected, actual = expected.reshape(-1, width), actual.reshape(-1, width)
         rows = max(1, _CHUNK // width)
         for start in range(0, len(expected), rows):
@@ -138,9 +139,6 @@ class Tally:
             self.agreed / self.decisions if decided and kind != "values" else None,
             self.divergence / self.decisions if decided and kind in _SCORED else None,
         )
-
-
-_SCORED = ("logits", "probabilities")
 
 
 def _divergence(expected: Array, actual: Array, kind: Kind) -> float:

@@ -1,0 +1,186 @@
+"""Why a layer loses accuracy, and the next thing to try."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from quantkit.ir import Model, Node
+from quantkit.ops import OPS
+from quantkit.planner.recipes import recipe_text, rule_text
+from quantkit.planner.request import Request
+from quantkit.precision import INT16X8
+from quantkit.report.layers import LayerRow
+from quantkit.report.wording import listed, shortened
+from quantkit.verifier import Grade, LayerError, Verification
+from quantkit.verifier.diagnosis import UNEVEN
+
+_RECIPE_FILE = "recipe.toml"
+_SMALLER = {
+    "float": "fp16",
+    "fp16": "dynamic-int8",
+    "weights-int8": "dynamic-int4",
+    "dynamic-int8": "dynamic-int4",
+    "int16x8": "int8",
+    "int8": "w4a8",
+}
+_WIDER_WEIGHTS = {"w4a8": "int8", "dynamic-int4": "dynamic-int8"}
+# A few layers are worth rules of their own if they cause this much of the error.
+_WORTH_RULES = 0.6
+_MOST_RULES = 12
+_NEGLIGIBLE_DB = 90
+
+
+@dataclass(frozen=True)
+class NextStep:
+    text: str
+    command: str | None = None
+    # The recipe file that the command names or, with no command, rules to add to the user's.
+    recipe_file: str | None = None
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """How the result was asked for. `request` is None for a file from elsewhere."""
+
+    request: Request | None
+    source: str | None
+    data: str | None
+    # Further words of the command line, which the next run needs too.
+    options: Sequence[str] = ()
+
+    def command(self, recipe: str | None, *extra: str, data: bool = True) -> str:
+        words = ["quantkit", "quantize", self.source or "MODEL", "-o", "retry.tflite"]
+        words += ["--data", self.data or "SAMPLES"] if data else []
+        words += ["--recipe", recipe] if recipe else []
+        if request := self.request:
+            words += ["--target", request.target.name] if request.target.name != "cpu" else []
+            words += ["--integer-only"] if request.integer_only else []
+            for output, fed in request.state_pairs.items():
+                words += ["--state", f"{output}={fed}"]
+        return shlex.join([*words, *self.options, *extra])
+
+
+def explanation(row: LayerRow) -> str:
+    """The main source of the error that the layer is to blame for."""
+    error = row.error
+    if error is None:
+        return ""
+    values = error.distribution
+    if error.harmed_by:
+        source = _short(error.harmed_by)
+        if error.cause == "uneven input":
+            return f"Its weights lose precision because the channels of {source} are so uneven."
+        return f"It is lost in the range of {source}, which it shares."
+    if error.harms and values and values.grid:
+        harmed = listed([_short(name) for name in error.harms])
+        if error.imposes_range:
+            return (
+                f"Its range, {values.grid.low:.3g} to {values.grid.high:.3g}, is imposed on "
+                f"{harmed}, whose far smaller values are rounded in steps of {values.grid.step:.3g}."
+            )
+        return (
+            f"{_own_cause(error)} That spread also costs the next layer's weights their precision."
+        )
+    return _own_cause(error) if min(error.added_db, error.effect_db) < _NEGLIGIBLE_DB else ""
+
+
+def _own_cause(error: LayerError) -> str:
+    values = error.distribution
+    if error.cause == "weights":
+        return "Its weights lose precision."
+    if error.cause == "uneven input":
+        return "Its weights lose precision, which a few very large input channels magnify."
+    if values is None or values.grid is None or error.cause == "kernel":
+        return "Its result differs from the float op's by more than the rounding of its output."
+    if error.cause == "clipping":
+        share = f"{values.clipped:.2%} of its values" if values.clipped >= 5e-5 else "a few values"
+        return f"Its range, {values.grid.low:.3g} to {values.grid.high:.3g}, clips {share}."
+    text = f"Its values are rounded in steps of {values.grid.step:.3g}"
+    if values.flushed < 0.2:
+        return f"{text}."
+    text += f", which turns {values.flushed:.0%} of the non-zero ones to zero."
+    spread = float(f"{values.channel_spread:.2g}")
+    return text + (
+        f" Its channels' ranges differ up to {spread:,.0f}x." if spread >= UNEVEN else ""
+    )
+
+
+def _short(name: str) -> str:
+    return shortened(name.split(";")[0])
+
+
+def next_step(
+    verification: Verification, how: Invocation, recipe: str, worst: Sequence[LayerRow]
+) -> NextStep:
+    """`worst` holds the layers to blame, if they were looked for."""
+    part = verification.worst
+    if verification.synthetic or part is None:
+        return NextStep("Give samples, so that fidelity is measured.", how.command(recipe))
+    if part.grade == Grade.GOOD:
+        return _when_good(verification, how, recipe)
+    if how.request and how.request.effort == "fast":
+        text = "Let quantkit try the methods that --effort fast skips."
+        return NextStep(text, how.command(recipe, "--effort", "standard"))
+    if sum(row.error.share for row in worst if row.error) >= _WORTH_RULES and (
+        step := _widen(verification.float_model, how, recipe, worst)
+    ):
+        return step
+    if how.request is None:
+        text = "Quantize it with quantkit, which picks ranges and rounding by output error."
+        return NextStep(text, how.command(recipe))
+    goal = max(20, math.ceil(min(p.sqnr_db or 0 for p in verification.fidelity)) + 6)
+    return NextStep(
+        "Set a budget, and quantkit widens the layers that it must to meet it.",
+        how.command(recipe, "--min-sqnr", str(goal)),
+    )
+
+
+def _when_good(verification: Verification, how: Invocation, recipe: str) -> NextStep:
+    text = "Nothing needs fixing. Check your own metric, and the latency on your device."
+    on_cpu = how.request is not None and verification.runtime == "litert"
+    if not on_cpu or recipe not in _SMALLER:
+        return NextStep(text)
+    return NextStep(f"{text} For a smaller file:", how.command(_SMALLER[recipe]))
+
+
+def _widen(
+    model: Model, how: Invocation, recipe: str, worst: Sequence[LayerRow]
+) -> NextStep | None:
+    request = how.request
+    wide = "float" if request is None else request.target.wide.name
+    wide = INT16X8.name if request and request.integer_only else wide
+    nodes = {node.name: node for node in model.nodes()}
+    chosen: dict[str, str] = {}
+    for row in worst:
+        assert row.error
+        cause = row.error.cause
+        if cause in ("weights", "uneven input") and row.precision in _WIDER_WEIGHTS:
+            chosen.setdefault(row.name, _WIDER_WEIGHTS[row.precision])
+        elif row.precision != wide:
+            # A rounded tensor stays rounded until the ops that read it are widened too.
+            readers = _readers(model, row.name) if cause in ("rounding", "clipping") else []
+            chosen |= dict.fromkeys([*row.error.harms, row.name, *(n.name for n in readers)], wide)
+    rules = [rule_text(name, to, nodes) for name, to in chosen.items() if name in nodes]
+    if not 0 < len(rules) <= _MOST_RULES:
+        return None
+    text = "Give the worst layers more bits"
+    if request and request.rules:
+        return NextStep(f"{text}: add these rules to your recipe file.", None, "\n".join(rules))
+    return NextStep(
+        f"{text}, with a recipe file.",
+        how.command(_RECIPE_FILE),
+        f"# {_RECIPE_FILE}\n{recipe_text(recipe, rules)}",
+    )
+
+
+def _readers(model: Model, name: str) -> list[Node]:
+    """The ops that read a tensor, and those that get it at the same scale through them."""
+    found: list[Node] = []
+    carriers = {name}
+    for node in model.nodes():
+        if node.op in OPS and any(tensor.name in carriers for tensor in node.operands):
+            found.append(node)
+            if OPS[node.op].same_scale:
+                carriers.update(tensor.name for tensor in node.outputs)
+    return found

@@ -1,0 +1,77 @@
+"""The report as plain data, for JSON."""
+
+from dataclasses import asdict
+from typing import Any
+
+from quantkit.ir import Tensor
+from quantkit.report.advice import explanation
+from quantkit.report.findings import Findings
+from quantkit.report.layers import LayerRow
+from quantkit.report.storage import bytes_by_kind
+
+VERSION = 1
+
+
+def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
+    measured, request, npu = findings.verification, findings.how.request, findings.npu
+    layers = [_layer(row) for row in findings.rows(analyzed)]
+    sqnrs = [part.sqnr_db for part in findings.parts if part.sqnr_db is not None]
+    return {
+        "version": VERSION,
+        "verdict": findings.verdict,
+        "recipe": findings.recipe,
+        "target": request.target.name if request else None,
+        "runtime": measured.runtime,
+        "size": measured.size,
+        "float_size": measured.float_size,
+        "latency_ms": measured.latency_ms,
+        "float_latency_ms": measured.float_latency_ms,
+        "sqnr_db": min(sqnrs, default=None),
+        "fidelity": [asdict(part) | {"grade": str(part.grade)} for part in findings.parts],
+        "samples": {
+            "count": measured.sample_count,
+            "synthetic": measured.synthetic,
+            "held_out": None if measured.synthetic else measured.held_out,
+        },
+        "io": ports(findings),
+        "arena_bytes": measured.arena_bytes,
+        "npu": npu and {"ops": npu.npu_op_count, "cpu_ops": [str(op) for op in npu.cpu_ops]},
+        "verification_peak_memory": measured.peak_memory,
+        "bytes": bytes_by_kind(measured.quantized_model, measured.size),
+        "layers": layers,
+        "worst_layers": [row.name for row in findings.worst_layers(analyzed)],
+        "trade_offs": [asdict(t) for t in findings.plan.trade_offs] if findings.plan else [],
+        "notes": findings.notes(),
+        "warnings": findings.warnings(),
+        "next_step": asdict(findings.next_step(analyzed)),
+    }
+
+
+def ports(findings: Findings) -> list[dict[str, Any]]:
+    """The file's inputs and outputs, with the scales and zero points that an app must use."""
+    return [
+        {"signature": signature.key, "role": role, "name": name, **_port(tensor)}
+        for signature in findings.verification.quantized_model.signatures
+        for role, tensors in (
+            ("input", signature.input_tensors()),
+            ("output", signature.output_tensors()),
+        )
+        for name, tensor in tensors.items()
+    ]
+
+
+def _port(tensor: Tensor) -> dict[str, Any]:
+    parameters = None if tensor.is_float else tensor.quantization
+    return {
+        "dtype": tensor.dtype,
+        "shape": None if tensor.shape is None else list(tensor.shape),
+        "scale": float(parameters.scale[0]) if parameters else None,
+        "zero_point": int(parameters.zero_point[0]) if parameters else None,
+    }
+
+
+def _layer(row: LayerRow) -> dict[str, Any]:
+    layer = asdict(row)
+    if row.error:
+        layer["error"]["explanation"] = explanation(row)
+    return layer

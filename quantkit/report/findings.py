@@ -1,0 +1,172 @@
+"""What a run found, put together once for the terminal, scripts and the page."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from quantkit.errors import QuantkitError
+from quantkit.plan import Plan
+from quantkit.precision import PRECISIONS
+from quantkit.report import wording
+from quantkit.report.advice import Invocation, NextStep, next_step
+from quantkit.report.layers import LayerRow, layer_rows
+from quantkit.verifier import Analysis, Fidelity, Grade, Verification, analyze_layers
+
+if TYPE_CHECKING:
+    from quantkit.runtime.vela import VelaResult
+
+NOT_MEASURED = "not measured"
+_VERDICTS = {
+    Grade.GOOD: "The quantized model closely follows the float one.",
+    Grade.FAIR: "The quantized model differs noticeably from float. Check it on your own metric.",
+    Grade.POOR: "The quantized model has lost much of the float one's accuracy.",
+    Grade.RUINED: "The quantized model is ruined. Do not ship it.",
+}
+# Timings of one file differ by about this much from run to run.
+_TIMING_NOISE = 1.2
+_MOST_BLAMED = 3
+
+
+class Findings:
+    """Methods that take `analyzed` run the layer analysis if it is true, once."""
+
+    def __init__(
+        self,
+        verification: Verification,
+        plan: Plan | None,
+        how: Invocation,
+        npu: "VelaResult | None",
+        notes: Sequence[str],
+        warnings: Sequence[str],
+    ) -> None:
+        self.verification, self.plan, self.how, self.npu = verification, plan, how, npu
+        self._notes = [*verification.float_model.notes, *(plan.notes if plan else ()), *notes]
+        self._warnings = [*verification.warnings, *(plan.warnings if plan else ()), *warnings]
+        self._rows: dict[bool, list[LayerRow]] = {}
+        # The planned model computes what the imported one does, in the scales of the file.
+        self._reference = plan.model if plan else verification.float_model
+        self.parts: list[Fidelity] = [] if verification.synthetic else verification.fidelity
+        self.worst_part = verification.worst if self.parts else None
+        self.verdict = str(self.worst_part.grade) if self.worst_part else NOT_MEASURED
+        self.is_poor = self.worst_part is not None and self.worst_part.grade <= Grade.POOR
+        self.needs_analysis = plan is None or self.is_poor
+
+    @property
+    def headline(self) -> str:
+        if self.worst_part:
+            return _VERDICTS[self.worst_part.grade]
+        ran = "runs on synthetic inputs" if self.verification.sample_count else "loads"
+        return f"The file {ran}. With no samples, fidelity was not measured."
+
+    @property
+    def basis(self) -> str:
+        """What fidelity was measured on."""
+        kind = {True: "held-out ", False: "calibration ", None: ""}[self.verification.held_out]
+        kind = "synthetic " if self.verification.synthetic else kind
+        return wording.counted(self.verification.sample_count, f"{kind}sample")
+
+    @cached_property
+    def recipe(self) -> str:
+        """The one asked for, or the one that a file from elsewhere looks like."""
+        if self.how.request:
+            return self.how.request.precision.name
+        rows = [row for row in self.rows(analyzed=False) if row.precision in PRECISIONS]
+        counts = Counter(row.precision for row in rows if row.precision != "float")
+        # Tools keep some layers wider than their recipe, but none narrower.
+        narrow = [name for name in ("w4a8", "dynamic-int4") if name in counts]
+        return narrow[0] if narrow else max(counts, key=counts.__getitem__, default="float")
+
+    @cached_property
+    def analysis(self) -> Analysis | None:
+        measured = self.verification
+        if not self.parts:
+            return None
+        try:
+            return analyze_layers(
+                self._reference,
+                measured.quantized_model,
+                measured.samples,
+                measured.state_pairs,
+                measured.custom_op_libraries,
+            )
+        except (QuantkitError, RuntimeError, ValueError) as error:
+            # LiteRT raises the last two. The outputs were measured, and that result stands.
+            self._warnings.append(f"The layers could not be analyzed: {error}")
+            return None
+
+    def rows(self, analyzed: bool) -> list[LayerRow]:
+        if analyzed not in self._rows:
+            errors = self.analysis.errors if analyzed and self.analysis else {}
+            planned = self.plan.layers if self.plan else {}
+            quantized = self.verification.quantized_model
+            self._rows[analyzed] = layer_rows(self._reference, quantized, planned, errors)
+        return self._rows[analyzed]
+
+    def worst_layers(self, analyzed: bool) -> list[LayerRow]:
+        shares = [(row.error.share, row) for row in self.rows(analyzed) if row.error]
+        shares.sort(key=lambda entry: -entry[0])
+        return [row for share, row in shares[:_MOST_BLAMED] if share > shares[0][0] / 10]
+
+    def next_step(self, analyzed: bool) -> NextStep:
+        return next_step(self.verification, self.how, self.recipe, self.worst_layers(analyzed))
+
+    def exceptions(self) -> dict[tuple[str, str], list[LayerRow]]:
+        """The layers that are not in the recipe's precision, by precision and reason."""
+        groups = defaultdict(list)
+        static = PRECISIONS[self.recipe].static
+        for row in self.rows(analyzed=False):
+            unexplained = self.plan is None and static and row.precision == "float"
+            if (row.reason or unexplained) and row.op != "INPUT":
+                groups[row.precision, row.reason].append(row)
+        return dict(groups)
+
+    def part_name(self, part: Fidelity) -> str:
+        several = len(self.verification.float_model.signatures) > 1
+        return f"{part.signature}/{part.label}" if several else part.label
+
+    def notes(self) -> list[str]:
+        notes = list(self._notes)
+        if self.plan is None and self.analysis and self.analysis.rescaled:
+            notes.append(
+                "The file's weights were rescaled, so its tensors were fitted to the float ones "
+                "channel by channel before the layers were compared."
+            )
+        return list(dict.fromkeys(notes))
+
+    def warnings(self) -> list[str]:
+        found = [self._fidelity_warning(), self._latency_warning(), self._npu_warning()]
+        return list(dict.fromkeys(filter(None, [*found, *self._warnings])))
+
+    def _fidelity_warning(self) -> str | None:
+        part = self.verification.worst
+        if part is None or part.grade > Grade.POOR:
+            return None
+        reads = (
+            f"{wording.shortened(self.part_name(part))} reads {', '.join(wording.figures(part))}"
+        )
+        if self.verification.synthetic:
+            return (
+                f"On synthetic inputs, output {reads}. Real inputs may fare better or worse: "
+                "give samples with --data."
+            )
+        text = f"Fidelity is {part.grade}: output {reads}."
+        if worst := self.worst_layers(analyzed=True):
+            names = wording.listed([row.label for row in worst])
+            text += f" Worst {'layers' if len(worst) > 1 else 'layer'}: {names}."
+        return f"{text} {self.next_step(analyzed=True).text}"
+
+    def _latency_warning(self) -> str | None:
+        before, after = self.verification.float_latency_ms, self.verification.latency_ms
+        if not before or not after or after < _TIMING_NOISE * before or self.recipe == "float":
+            return None
+        return (
+            f"The quantized model is {after / before:.1f}x slower than float on this host. "
+            "Measure on your device before you rely on either figure."
+        )
+
+    def _npu_warning(self) -> str | None:
+        if not self.npu or not self.npu.cpu_ops:
+            return None
+        ops = [str(op) for op in self.npu.cpu_ops]
+        return f"Falling back from the NPU to the CPU: {wording.listed(ops, 20)}."

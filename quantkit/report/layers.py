@@ -1,0 +1,116 @@
+"""One row for each layer of the float model: what became of it in the quantized file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from quantkit.ir import Model, Node, Tensor
+from quantkit.plan import Layer
+from quantkit.planner.selection import layer_names
+from quantkit.report.storage import stored_bytes, stored_constants
+from quantkit.verifier import LayerError
+from quantkit.verifier.matching import Wiring, match_tensors
+
+# Names that lowering makes up for a signature's outputs.
+_ANONYMOUS = ("StatefulPartitionedCall", "PartitionedCall", "Identity")
+_STATIC = {"int8": "int8", "uint8": "uint8", "int16": "int16x8"}
+_DYNAMIC = ("int4", "int8")
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    """A layer, or an input (op "INPUT"). `error` is None where nothing could be compared."""
+
+    name: str
+    # A shorter name, for people.
+    label: str
+    op: str
+    precision: str
+    reason: str = ""
+    methods: list[str] = field(default_factory=list)
+    # Of the constants that no earlier layer reads.
+    bytes: int = 0
+    error: LayerError | None = None
+
+
+def layer_rows(
+    model: Model, quantized: Model, planned: Mapping[Node, Layer], errors: Mapping[str, LayerError]
+) -> list[LayerRow]:
+    """In the order that the layers run, with a loop's body ahead of the loop."""
+    matched, wiring, names = match_tensors(model, quantized), Wiring(quantized), layer_names(model)
+    uncounted = stored_constants(quantized)
+    rows = [
+        LayerRow(t.name, name, "INPUT", _type_name(matched[t]), error=errors.get(t.name))
+        for signature in model.signatures
+        for name, t in signature.input_tensors().items()
+        if t.is_float and t in matched
+    ]
+    for node in _in_running_order(model):
+        if node not in planned and not any(tensor.is_float for tensor in node.outputs):
+            continue
+        twins = (wiring.producers.get(matched[t]) for t in node.outputs if t in matched)
+        other = next(twins, None)
+        constants = set(wiring.constants(other) if other else ()) & uncounted
+        uncounted -= constants
+        layer = planned.get(node)
+        found = [errors[tensor.name] for tensor in node.outputs if tensor.name in errors]
+        rows.append(
+            LayerRow(
+                node.name,
+                _label(names[node]) or node.op,
+                node.op,
+                layer.precision.name if layer else precision_of(other, wiring),
+                layer.reason if layer else "",
+                list(layer.methods) if layer else [],
+                sum(map(stored_bytes, constants)),
+                min(found, key=lambda error: (error.effect_db, error.added_db), default=None),
+            )
+        )
+    return rows
+
+
+def precision_of(node: Node | None, wiring: Wiring) -> str:
+    """The recipe that would give this op, judged by its types."""
+    if node is None:
+        return "unknown"
+    if node.subgraphs:
+        return "control flow"
+    weights = {tensor.dtype for tensor in wiring.constants(node) if _holds_reals(tensor)}
+    read = {tensor.dtype for tensor in node.operands if _holds_reals(tensor)}
+    for tensor in (*node.outputs, *(t for t in node.operands if t.data is None)):
+        if tensor.quantization and tensor.dtype in _STATIC:
+            return "w4a8" if "int4" in weights else _STATIC[tensor.dtype]
+    for dtype in _DYNAMIC:
+        if dtype in weights:
+            return f"{'dynamic' if dtype in read else 'weights'}-{dtype}"
+    return "fp16" if "float16" in weights else "float"
+
+
+def _holds_reals(tensor: Tensor) -> bool:
+    return tensor.dtype.startswith("float") or tensor.quantization is not None
+
+
+def _type_name(tensor: Tensor) -> str:
+    return "float" if tensor.is_float else tensor.dtype
+
+
+def _label(names: list[str]) -> str:
+    return next((name for name in names if not _is_anonymous(name)), "".join(names[:1]))
+
+
+def _is_anonymous(name: str) -> bool:
+    return name.startswith(_ANONYMOUS) and "/" not in name
+
+
+def _in_running_order(model: Model) -> list[Node]:
+    order: dict[Node, None] = {}
+
+    def visit(nodes: list[Node]) -> None:
+        for node in nodes:
+            if node not in order:
+                for graph in node.subgraphs:
+                    visit(graph.nodes)
+                order[node] = None
+
+    for signature in model.signatures:
+        visit(signature.graph.nodes)
+    return list(order)

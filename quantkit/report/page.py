@@ -1,0 +1,65 @@
+"""The report as one HTML page. Its script draws everything from JSON, and sets names as text."""
+
+import base64
+import hashlib
+import html
+import json
+from importlib.resources import files
+from pathlib import PurePath
+from string import Template
+from typing import Any
+
+from quantkit.report import wording
+from quantkit.report.document import document
+from quantkit.report.findings import Findings
+from quantkit.report.terminal import summary
+
+_SCRIPTS = ("dom.js", "charts.js", "table.js", "page.js")
+
+
+def page(findings: Findings) -> str:
+    data = document(findings, analyzed=True)
+    data["words"] = _words(findings)
+    script = "\n".join(map(_asset, _SCRIPTS))
+    return Template(_asset("page.html")).substitute(
+        title=html.escape(wording.printable(data["words"]["title"])),
+        style=_asset("page.css"),
+        summary=html.escape(summary(findings)),
+        # Without "<", no name can end the element that holds the data.
+        data=json.dumps(_compact(data), separators=(",", ":")).replace("<", "\\u003c"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _words(findings: Findings) -> dict[str, Any]:
+    """What is worded here, so that the page and the terminal agree."""
+    measured, part, analysis = findings.verification, findings.worst_part, findings.analysis
+    sizes = measured.float_size, measured.size
+    times = measured.float_latency_ms, measured.latency_ms
+    return {
+        "title": PurePath(findings.how.source or "").name or "Quantized model",
+        "headline": findings.headline,
+        "basis": findings.basis,
+        "analysis_basis": analysis and wording.counted(analysis.sample_count, "sample"),
+        "size": [*map(wording.size_text, sizes), wording.change_text(*sizes, "smaller", "larger")],
+        "latency": [
+            *map(wording.latency_text, times),
+            wording.change_text(*times, "faster", "slower"),
+        ],
+        "worst_part": part and [findings.part_name(part), *wording.figures(part)],
+        "part_names": [findings.part_name(part) for part in findings.parts],
+    }
+
+
+def _compact(value: Any, key: str = "") -> Any:
+    """With no more digits than the page shows, but for the scales that an app copies."""
+    if isinstance(value, dict):
+        return {name: _compact(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_compact(item) for item in value]
+    return float(f"{value:.5g}") if isinstance(value, float) and key != "scale" else value
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / name).read_text(encoding="utf-8")

@@ -1,0 +1,61 @@
+"""Where a file's bytes are."""
+
+from collections import Counter
+
+from quantkit.ir import Model, Tensor
+
+# A float32 scale and an int64 zero point.
+_BYTES_PER_CHANNEL = 12
+
+
+def bytes_by_kind(model: Model, file_size: int) -> dict[str, int]:
+    """Largest first. They add up to the file's size."""
+    kinds: Counter[str] = Counter()
+    for tensor in stored_constants(model):
+        kinds[_kind(tensor)] += stored_bytes(tensor)
+    kinds["scales"] = sum(map(_parameter_bytes, model.tensors()))
+    # A writer may store equal scales once, which the tensors do not show.
+    kinds["scales"] -= max(0, kinds.total() - file_size)
+    kinds["graph and names"] = file_size - kinds.total()
+    return {kind: size for kind, size in sorted(kinds.items(), key=_largest) if size > 0}
+
+
+def stored_constants(model: Model) -> set[Tensor]:
+    """For each buffer, the first tensor that holds it."""
+    first: dict[tuple[object, ...], Tensor] = {}
+    for tensor in model.tensors():
+        if tensor.data is not None:
+            first.setdefault(_buffer(tensor), tensor)
+    return set(first.values())
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    assert tensor.data is not None
+    return (tensor.data.size + 1) // 2 if tensor.dtype == "int4" else tensor.data.nbytes
+
+
+def _buffer(tensor: Tensor) -> tuple[object, ...]:
+    assert tensor.data is not None
+    if tensor.dtype == "int4":
+        # Unpacked when read, so each has an address of its own; a sample tells them apart.
+        flat = tensor.data.reshape(-1)
+        return flat.size, flat[:: 1 + flat.size // 4096].tobytes()
+    return tensor.data.ctypes.data, tensor.data.nbytes
+
+
+def _kind(tensor: Tensor) -> str:
+    if tensor.dtype in ("int32", "int64"):
+        return "biases" if tensor.quantization else "shapes and indices"
+    return f"{tensor.dtype} weights"
+
+
+def _parameter_bytes(tensor: Tensor) -> int:
+    parameters = tensor.quantization
+    if parameters is None:
+        return 0
+    scale = parameters.scale
+    return scale.nbytes if parameters.block_size else scale.size * _BYTES_PER_CHANNEL
+
+
+def _largest(entry: tuple[str, int]) -> tuple[int, str]:
+    return -entry[1], entry[0]

@@ -1,0 +1,121 @@
+// The table of layers. It sorts and filters all of them, and builds rows only for those shown.
+
+const ROWS_AT_ONCE = 100;
+
+function layerColumns(report) {
+  const sqnr = (title, field, size) => ({
+    title, width: 84, size: `number.${size}`, key: (l) => l.error?.[field], cell: (l) => dbText(l.error?.[field]),
+  });
+  const why = (layer) => layer.reason || layer.methods.join(", ");
+  const share = ({ error }) => error ? el("span.blame", bar(error.share), percentText(error.share)) : "–";
+  const precision = ({ precision }) => el(precision === report.recipe ? "span.chip.usual" : "span.chip", precision);
+  const analyzed = report.layers.some((layer) => layer.error);
+  return [
+    { title: "#", width: 48, size: "number.medium", key: (l) => l.index, cell: (l) => el("span.soft", l.index + 1) },
+    { title: "Layer", key: (l) => l.label, cell: (l) => el("button.link.name", { title: printable(l.name) }, l.label) },
+    { title: "Op", width: 150, size: "medium", key: (l) => l.op, cell: (l) => el("span.soft", l.op.toLowerCase()) },
+    { title: "Precision", width: 112, key: (l) => l.precision, cell: precision },
+    report.layers.some(why) && { title: "Method or reason", width: 190, size: "wide", key: (l) => why(l) || null, cell: why },
+    { title: "Size", width: 76, size: "number.medium", falling: true, key: (l) => l.bytes, cell: (l) => l.bytes ? bytesText(l.bytes) : "" },
+    analyzed && sqnr("Inherited", "inherited_db", "wide"),
+    analyzed && sqnr("Added", "added_db", "medium"),
+    analyzed && { title: "Blame", width: 110, size: "number.share", falling: true, key: (l) => l.error?.share, cell: share },
+  ].filter(Boolean);
+}
+
+function layerDetail(layer) {
+  const values = layer.error?.distribution;
+  const grid = values?.grid;
+  const description = facts([
+    ["Name", el("span.name", layer.name)],
+    ["Op", `${layer.op}, ${layer.precision}`],
+    ["Reason", layer.reason],
+    ["Methods", layer.methods.join(", ")],
+    ["Constants", layer.bytes > 0 && bytesText(layer.bytes)],
+    ["Range", grid && `${valueText(grid.low)} to ${valueText(grid.high)}, in steps of ${valueText(grid.step)}`],
+    ["Clipped", grid && `${percentText(values.clipped, 2)} of the values`],
+    ["Error", layer.error?.explanation],
+  ]);
+  if (layer.error) description.append(...errorFigures(layer.error).children);
+  const key = [["accent", "float values, log scale"], ...(grid ? [["good", "chosen range"], ["ruined", "clipped"]] : [])];
+  const picture = values ? el("div", histogram(values), legend(key)) : el("p.soft", "No values were recorded for this layer.");
+  return el("div.columns", description, picture);
+}
+
+function ordering({ key }, falling) {
+  return (a, b) => {
+    const [x, y] = [key(a), key(b)];
+    // Layers with no figure go last either way.
+    if (x == null || y == null) return (x == null) - (y == null);
+    return (x < y ? -1 : x > y ? 1 : 0) * (falling ? -1 : 1);
+  };
+}
+
+// Returns the section, and a function that shows one layer's row opened.
+function layerTable(report) {
+  const columns = layerColumns(report);
+  const view = { column: columns[0], falling: false, limit: ROWS_AT_ONCE, opened: new Set() };
+  const [body, count] = [el("tbody"), el("span.soft", { role: "status" })];
+  const restart = () => { view.limit = ROWS_AT_ONCE; render(); };
+  const search = el("input", { type: "search", placeholder: "Filter by name, op, method or reason", "aria-label": "Filter layers", oninput: restart });
+  const precisions = [...new Set(report.layers.map((layer) => layer.precision))].sort();
+  const choice = el("select", { "aria-label": "Precision", onchange: restart },
+    el("option", { value: "" }, "Any precision"), precisions.map((name) => el("option", name)));
+  const more = el("button.plain", { onclick: () => { view.limit *= 4; render(); } }, "Show more");
+  const sized = (tag, column) => (column.size ? `${tag}.${column.size}` : tag);
+  const heads = columns.map((column) => {
+    const onclick = () => {
+      view.falling = view.column === column ? !view.falling : Boolean(column.falling);
+      view.column = column;
+      restart();
+    };
+    return el(sized("th", column), { style: column.width && `width:${column.width}px` }, el("button.link", { onclick }, column.title));
+  });
+
+  function matching() {
+    const words = search.value.toLowerCase().split(/\s+/);
+    const text = (l) => [l.name, l.label, l.op, l.precision, l.reason, ...l.methods].join(" ").toLowerCase();
+    return report.layers
+      .filter((layer) => (!choice.value || layer.precision === choice.value) && words.every((word) => text(layer).includes(word)))
+      .sort(ordering(view.column, view.falling));
+  }
+
+  function rowsFor(layer) {
+    const row = el("tr.layer", { "data-index": layer.index }, columns.map((column) => el(sized("td", column), column.cell(layer))));
+    // Spanning hidden columns would make the browser add room for them.
+    const detail = () => el("tr.detail", el("td", { colspan: heads.filter((th) => th.offsetWidth).length }, layerDetail(layer)));
+    const mark = () => {
+      row.querySelector("button").setAttribute("aria-expanded", view.opened.has(layer));
+      return row.classList.toggle("open", view.opened.has(layer));
+    };
+    row.addEventListener("click", () => {
+      if (!view.opened.delete(layer)) view.opened.add(layer);
+      if (mark()) row.after(detail());
+      else row.nextSibling.remove();
+    });
+    return mark() ? [row, detail()] : [row];
+  }
+
+  function render() {
+    const layers = matching();
+    const shown = layers.slice(0, view.limit);
+    body.replaceChildren(...shown.flatMap(rowsFor));
+    count.textContent = `${shown.length.toLocaleString("en")} of ${layers.length.toLocaleString("en")} shown`;
+    more.style.display = shown.length < layers.length ? "" : "none";
+    heads.forEach((head) => head.removeAttribute("aria-sort"));
+    heads[columns.indexOf(view.column)].setAttribute("aria-sort", view.falling ? "descending" : "ascending");
+  }
+
+  function open(layer) {
+    search.value = choice.value = "";
+    view.opened.add(layer);
+    view.limit = Math.max(view.limit, matching().indexOf(layer) + 10);
+    render();
+    body.querySelector(`[data-index="${layer.index}"]`).scrollIntoView({ block: "center" });
+  }
+
+  render();
+  const section = el("section.card", { id: "layers" }, el("div.heading", el("h2", "Layers"), count),
+    el("div.filters", search, choice), el("table", el("thead", el("tr", heads)), body), more);
+  return [section, open];
+}

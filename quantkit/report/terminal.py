@@ -1,0 +1,149 @@
+"""The summary for a terminal: plain text, with names from the model escaped."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from quantkit.report import wording
+from quantkit.report.advice import explanation
+from quantkit.report.document import ports
+from quantkit.report.findings import Findings
+from quantkit.report.wording import printable, shortened
+
+_WIDTH = 100
+_MARGIN = 10
+_MOST_ROWS = 12
+
+
+def summary(findings: Findings) -> str:
+    sections = {
+        "Verdict": _wrapped(f"{findings.verdict}. {findings.headline}"),
+        **dict(zip(("Size", "Latency"), ([line] for line in _costs(findings)), strict=True)),
+        "Fidelity": _fidelity(findings),
+        "Worst": _worst(findings),
+        "I/O": _ports(findings),
+        "Layers": list(_layers(findings)),
+        "Methods": _methods(findings),
+        "Arena": _arena(findings),
+        "NPU": _npu(findings),
+        "Memory": [f"{wording.size_text(findings.verification.peak_memory)} at most, to verify"],
+    }
+    blocks = [line for title, lines in sections.items() for line in _titled(title, lines)]
+    for title, texts in (("Note", findings.notes()), ("WARNING", findings.warnings())):
+        blocks += [line for text in texts for line in _titled(title, _wrapped(text))]
+    return "\n".join([*blocks, *_titled("Next", _next_step(findings))])
+
+
+def _costs(findings: Findings) -> list[str]:
+    measured = findings.verification
+    sizes = measured.float_size, measured.size
+    times = measured.float_latency_ms, measured.latency_ms
+    runtime = "TFLite Micro" if measured.runtime == "micro" else "LiteRT"
+    speed = wording.change_text(*times, "faster", "slower than float")
+    rows = [
+        [*map(wording.size_text, sizes), wording.change_text(*sizes, "smaller", "larger")],
+        [*map(wording.latency_text, times), f"{speed} ({runtime} on this host, 1 thread)".strip()],
+    ]
+    return _table([[before, "->", after, change] for before, after, change in rows], gap=" ")
+
+
+def _fidelity(findings: Findings) -> list[str]:
+    if not findings.parts:
+        return ["not measured"]
+    parts = sorted(findings.parts, key=lambda part: part.badness())
+    rows = [[shortened(findings.part_name(part), 40), *wording.figures(part)] for part in parts]
+    return [*_limited(_table(rows), "better"), f"against float, on {findings.basis}"]
+
+
+def _worst(findings: Findings) -> list[str]:
+    lines = []
+    for row in findings.worst_layers(findings.needs_analysis):
+        assert row.error
+        lines.append(
+            printable(f"{shortened(row.label)} ({row.op}): {row.error.share:.0%} of the error")
+        )
+        lines += _wrapped(explanation(row), "  ")
+    return lines
+
+
+def _ports(findings: Findings) -> list[str]:
+    """Only where the app has something to convert."""
+    quantized = [port for port in ports(findings) if port["scale"] is not None]
+    several = len({port["signature"] for port in quantized}) > 1
+    rows = [
+        [
+            port["role"],
+            f"{port['signature']}/{port['name']}" if several else port["name"],
+            port["dtype"],
+            f"scale {port['scale']:.9g}",
+            f"zero point {port['zero_point']}",
+        ]
+        for port in quantized
+    ]
+    return [*_table(rows), "real = scale * (integer - zero point)"] if rows else []
+
+
+def _layers(findings: Findings) -> Iterator[str]:
+    counts = Counter(row.precision for row in findings.rows(analyzed=False) if row.op != "INPUT")
+    yield ", ".join(f"{count:,} {precision}" for precision, count in counts.most_common()) or "none"
+    groups = list(findings.exceptions().items())
+    for (precision, reason), rows in groups[:_MOST_ROWS]:
+        names = wording.listed([f"{row.label} ({row.op})" for row in rows])
+        yield from _wrapped(f"{precision}: {names}" + (f": {reason}" if reason else ""), hang="  ")
+    if rest := sum(len(rows) for _, rows in groups[_MOST_ROWS:]):
+        yield f"and {rest:,} more, which --report and --json list"
+
+
+def _methods(findings: Findings) -> list[str]:
+    counts = Counter(method for row in findings.rows(analyzed=False) for method in row.methods)
+    used = (f"{method} ({wording.counted(n, 'layer')})" for method, n in counts.most_common())
+    return _wrapped(", ".join(used))
+
+
+def _arena(findings: Findings) -> list[str]:
+    size = findings.verification.arena_bytes
+    return [] if size is None else [f"{size:,} bytes, on this host's TFLite Micro"]
+
+
+def _npu(findings: Findings) -> list[str]:
+    if findings.npu is None:
+        return []
+    on_npu, on_cpu = findings.npu.npu_op_count, len(findings.npu.cpu_ops)
+    return [f"{wording.counted(on_npu, 'op')} on the NPU, {on_cpu or 'none'} on the CPU"]
+
+
+def _next_step(findings: Findings) -> list[str]:
+    if findings.verdict == "good":
+        return []
+    step = findings.next_step(findings.needs_analysis)
+    # Not wrapped, so that they can be pasted.
+    to_paste = [*(step.recipe_file or "").splitlines(), *([""] if step.recipe_file else [])]
+    to_paste += [step.command] if step.command else []
+    return [*_wrapped(step.text), *(f"  {printable(line)}" for line in to_paste)]
+
+
+def _wrapped(text: str, indent: str = "", hang: str = "") -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH - _MARGIN,
+        initial_indent=indent,
+        subsequent_indent=indent + hang,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _table(rows: Sequence[Sequence[str]], gap: str = "  ") -> list[str]:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    columns = range(max(map(len, rows), default=0))
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in columns]
+    return [gap.join(map(str.ljust, row, widths)) for row in rows]
+
+
+def _limited(lines: list[str], rest: str) -> list[str]:
+    hidden = len(lines) - _MOST_ROWS
+    return [*lines[:_MOST_ROWS], f"and {hidden:,} {rest}"] if hidden > 1 else lines
+
+
+def _titled(title: str, lines: Sequence[str]) -> list[str]:
+    return [f"{'' if i else title:{_MARGIN}}{line}".rstrip() for i, line in enumerate(lines)]

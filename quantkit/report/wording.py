@@ -1,0 +1,59 @@
+"""Figures and names as people read them."""
+
+from quantkit.verifier import Fidelity
+from quantkit.verifier.fidelity import LIMIT_DB
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that a name from a model cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shortened(name: str, width: int = 60) -> str:
+    half = (width - 3) // 2
+    return name if len(name) <= width else f"{name[:half]}...{name[-half:]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: list[str], most: int = 3) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(shortened, names[:most])) + rest
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= 0.9995 * scale:
+            return f"{size / scale:.3g} {unit}"
+    return f"{size:.0f} B"
+
+
+def latency_text(ms: float | None) -> str:
+    if ms is None:
+        return "not measured"
+    return f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms"
+
+
+def change_text(before: float | None, after: float | None, less: str, more: str) -> str:
+    if not before or not after:
+        return ""
+    factor = max(before, after) / min(before, after)
+    return (
+        "about the same" if factor < 1.05 else f"{factor:.1f}x {less if after < before else more}"
+    )
+
+
+def sqnr_text(db: float) -> str:
+    return "exact" if db >= LIMIT_DB else f"{round(db, 1) + 0.0:.1f} dB"
+
+
+def figures(part: Fidelity) -> list[str]:
+    found = [] if part.sqnr_db is None else [sqnr_text(part.sqnr_db)]
+    if part.agreement is not None:
+        what = "equal" if part.kind == "indices" else "top-1 agreement"
+        found.append(f"{part.agreement:.1%} {what}")
+    if part.kl is not None:
+        found.append(f"KL {part.kl:.2g}" if part.kl >= 1e-4 else "KL < 0.0001")
+    return found or ["all zero in float"]

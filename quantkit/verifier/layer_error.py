@@ -1,0 +1,87 @@
+"""What is known of one layer's error, and which layer is to blame for it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from quantkit.ir import Tensor
+from quantkit.verifier.diagnosis import Cause, Distribution
+from quantkit.verifier.effects import Effect
+from quantkit.verifier.fidelity import LIMIT_DB, decibels
+from quantkit.verifier.matching import Wiring
+
+# A tensor that reaches no further than this into its range did not choose it.
+_UNUSED_RANGE = 1 / 8
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """Errors in one tensor as SQNR, so that lower is worse."""
+
+    sqnr_db: float
+    inherited_db: float
+    added_db: float
+    cause: Cause
+    distribution: Distribution | None = field(repr=False)
+    # What the worst part of the outputs would read if only this layer added error.
+    effect_db: float = LIMIT_DB
+    effect_estimated: bool = False
+    # The part of all layers' effects that it is to blame for.
+    share: float = 0.0
+    # Tensors whose error this one causes, and the other way round.
+    harms: tuple[str, ...] = ()
+    harmed_by: str | None = None
+    # It harms them by sharing its range, rather than by uneven channels.
+    imposes_range: bool = False
+
+
+def with_blame(
+    errors: Mapping[str, LayerError],
+    effects: Mapping[str, Effect],
+    tensors: Mapping[str, Tensor],
+    wiring: Wiring,
+) -> dict[str, LayerError]:
+    """Error may show in one layer and come from its neighbour, which is then the one to fix."""
+    result = dict(errors)
+    total = sum(effect.ratio for effect in effects.values()) or 1.0
+    shares: dict[str, float] = defaultdict(float)
+    for name, effect in effects.items():
+        tensor = tensors[name]
+        culprit = _range_setter(tensor, errors, wiring) or _uneven_input(tensor, errors, wiring)
+        shares[culprit or name] += effect.ratio / total
+        result[name] = replace(
+            result[name],
+            effect_db=decibels(1, effect.ratio),
+            effect_estimated=effect.estimated,
+            harmed_by=culprit,
+        )
+        if culprit:
+            harms, imposes = (*result[culprit].harms, name), errors[name].cause == "rounding"
+            result[culprit] = replace(result[culprit], harms=harms, imposes_range=imposes)
+    return {name: replace(error, share=shares[name]) for name, error in result.items()}
+
+
+def _range_setter(tensor: Tensor, errors: Mapping[str, LayerError], wiring: Wiring) -> str | None:
+    """For a tensor lost in its range, the nearest one downstream that shares it and needs it."""
+    own = errors[tensor.name].distribution
+    if own is None or own.grid is None or errors[tensor.name].cause != "rounding":
+        return None
+    small = _UNUSED_RANGE * max(-own.grid.low, own.grid.high)
+    sharing = [tensor] if own.peak < small else []
+    for carrier in sharing:
+        for output in (t for node in wiring.readers[carrier] for t in node.outputs):
+            values = errors[output.name].distribution if output.name in errors else None
+            if values and values.grid == own.grid and output not in sharing:
+                if values.peak >= small:
+                    return output.name
+                sharing.append(output)
+    return None
+
+
+def _uneven_input(tensor: Tensor, errors: Mapping[str, LayerError], wiring: Wiring) -> str | None:
+    """Weights that undo a spread of channels are too small to round well: the spread's fault."""
+    if errors[tensor.name].cause != "uneven input":
+        return None
+    source = wiring.activations(wiring.producers[tensor])[-1].name
+    values = errors[source].distribution if source in errors else None
+    return source if values and values.grid else None

@@ -1,0 +1,75 @@
+"""See through the per-channel rescaling that a tool may have folded into a file's weights.
+
+After equalization a tensor keeps its name but not its values, which would read as a large error
+that the next layer takes back.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from quantkit.ir import Array, Tensor
+from quantkit.verifier.fidelity import LIMIT_DB, decibels, energy
+
+_MOST_ROWS = 64
+
+
+def weights_were_rescaled(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
+    """Whether some weights differ from the float ones by more than rounding can explain.
+
+    Rounding leaves the largest weights nearly as they were, at any width.
+    """
+    for before, after in filter(None, (_real_values(*pair) for pair in pairs)):
+        large = np.abs(before) > np.abs(before).max(initial=0) / 3
+        if large.any() and np.median(np.abs(after[large] / before[large] - 1)) > 0.15:
+            return True
+    return False
+
+
+def weight_sqnr(original: Tensor, stored: Tensor) -> float:
+    """How well the stored weights match; as low as can be where they have another shape."""
+    values = _real_values(original, stored)
+    return decibels(energy(values[0]), energy(values[1] - values[0])) if values else -LIMIT_DB
+
+
+def undo_rescaling(expected: list[Array], actual: list[Array]) -> list[Array]:
+    """`actual` in the float model's scale, if a gain and offset per channel explain most of it."""
+    width = {run.shape[-1] if run.ndim else 0 for run in expected}
+    if len(width) > 1 or not (channels := width.pop()):
+        return actual
+    x, y = (np.concatenate([r.reshape(-1, channels) for r in runs]) for runs in (expected, actual))
+    stride = 1 + len(x) // 4096
+    x, y = x[::stride].astype(np.float64), y[::stride].astype(np.float64)
+    if len(x) < 4:
+        return actual
+    covariance = np.mean((x - x.mean(0)) * (y - y.mean(0)), axis=0)
+    # A channel that no longer follows the float one was lost, not rescaled.
+    follows = covariance**2 > 0.25 * x.var(0) * y.var(0) + 1e-60
+    gain = np.divide(covariance, x.var(0), out=np.ones(channels), where=follows)
+    offset = np.where(follows, y.mean(0) - gain * x.mean(0), 0)
+    left = np.sum((y - gain * x - offset) ** 2) * len(x) / (len(x) - 2)
+    if not left < np.sum((y - x) ** 2) / 2:
+        return actual
+    return [((run - offset) / gain).astype(np.float32) for run in actual]
+
+
+def _real_values(original: Tensor, stored: Tensor) -> tuple[Array, Array] | None:
+    if stored.data is None or not stored.data.ndim or stored.data.shape != original.shape:
+        return None
+    return _leading_rows(original), _leading_rows(stored)
+
+
+def _leading_rows(tensor: Tensor) -> Array:
+    """As real values. A few rows tell as much as all of a large table."""
+    assert tensor.data is not None
+    values, parameters = tensor.data[:_MOST_ROWS].astype(np.float32), tensor.quantization
+    if parameters is None:
+        return values
+    if parameters.block_size:
+        scale = parameters.scale.reshape(len(tensor.data), -1)[:_MOST_ROWS]
+        return values * np.repeat(scale, parameters.block_size, -1).reshape(values.shape)
+    shape = [-1 if axis == parameters.axis else 1 for axis in range(values.ndim)]
+    scale, zero_point = (
+        p.reshape(shape)[:_MOST_ROWS] for p in (parameters.scale, parameters.zero_point)
+    )
+    return (values - zero_point) * scale
