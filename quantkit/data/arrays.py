@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any, Protocol
 
 import numpy as np
@@ -52,15 +53,18 @@ class MemoryColumn:
 
 
 class ArraySource(Source):
-    """One signature's arrays. An `item` came from an iterable, so it may well be one sample."""
+    """One signature's arrays.
+
+    For an item of an iterable, which may well be one sample, `first` counts the samples before it.
+    """
 
     def __init__(
-        self, match: Match, columns: Mapping[str, Column], where: str, item: bool = False
+        self, match: Match, columns: Mapping[str, Column], where: str, first: int | None = None
     ) -> None:
-        self._where, self._item = where, item
+        self._where, self._first, self._item = where, first or 0, first is not None
         self._columns = {spec: _typed(columns[k], spec, where) for spec, k in match.keys.items()}
         self._labels = columns[match.label] if match.label else None
-        as_given = item and not match.entry.batched and self._labels is None
+        as_given = self._item and not match.entry.batched and self._labels is None
         self._step, self._fits = self._arrange(as_given)
         for column in self._columns.values():
             size = math.prod(self._sample_shape(column, self._step)) * column.dtype.itemsize
@@ -70,16 +74,14 @@ class ArraySource(Source):
     def read(self, rows: Sequence[int]) -> Iterator[Row]:
         starts = [row * self._step for row in rows]
         readers = {spec: self._slices(column, starts) for spec, column in self._columns.items()}
-        labels = self._slices(self._labels, starts) if self._labels else None
+        labels = self._read_labels(starts)
         for row in rows:
-            where = (
-                self._where if self._item and len(self) == 1 else f"sample {row} of {self._where}"
-            )
+            where = f"sample {self._first + row} ({self._where})"
             feed = {
                 spec.name: spec.convert(self._fits[spec].apply(next(reader)), where)
                 for spec, reader in readers.items()
             }
-            yield Row(feed, as_label(next(labels)) if labels else None)
+            yield Row(feed, next(labels))
 
     def identity(self) -> str:
         columns = [*self._columns.values(), *filter(None, [self._labels])]
@@ -91,6 +93,16 @@ class ArraySource(Source):
 
     def _slices(self, column: Column, starts: Sequence[int]) -> Iterator[Array]:
         return column.read(starts, self._step or _length(column))
+
+    def _read_labels(self, starts: Sequence[int]) -> Iterator[Any]:
+        if self._labels is None:
+            return repeat(None)
+        # A lone sample's one-hot label may lack the batch axis that its input has.
+        length = _length(self._labels) if self._item and self._rows() == 1 else self._step
+        return map(as_label, self._labels.read(starts, length or _length(self._labels)))
+
+    def _rows(self) -> int:
+        return max(map(_length, self._columns.values()))
 
     def _arrange(self, as_given: bool) -> tuple[int, dict[Input, shapes.Fit]]:
         """The first way of cutting the arrays into samples under which all of them fit."""
@@ -106,9 +118,10 @@ class ArraySource(Source):
                     return step, fits
                 best = max(best, fits, key=len)
         spec = next(spec for spec in self._columns if spec not in best)
+        expected, found = shapes.show(spec.shape), shapes.show(self._columns[spec].shape)
         raise QuantkitError(
             f"Wrong shape for input {spec.name!r} in {self._where}: expected samples of "
-            f"{shapes.show(spec.shape)}, found an array of {shapes.show(self._columns[spec].shape)}. "
+            f"{expected}, found an array of {found}. "
             "Give one sample, or samples along the first axis."
         )
 
@@ -137,12 +150,12 @@ class ArraySource(Source):
         if self._step == _WHOLE:
             return 1
         lengths = {repr(spec.name): _length(column) for spec, column in self._columns.items()}
-        if self._labels and (not self._item or max(lengths.values()) > 1):
+        if self._labels and (not self._item or self._rows() > 1):
             lengths["the labels"] = _length(self._labels)
         if len(set(lengths.values())) > 1:
             counts = ", ".join(f"{length} for {name}" for name, length in lengths.items())
             raise QuantkitError(f"The arrays in {self._where} differ in samples: {counts}.")
-        rows = max(lengths.values())
+        rows = self._rows()
         if 0 < rows < self._step and not self._item:
             raise QuantkitError(
                 f"The model takes batches of {self._step}, and {self._where} holds {rows} samples. "
@@ -152,7 +165,7 @@ class ArraySource(Source):
 
 
 def array_sources(
-    columns: Mapping[str, Column], interface: Interface, where: str, item: bool = False
+    columns: Mapping[str, Column], interface: Interface, where: str, first: int | None = None
 ) -> list[Source]:
     """A source for each signature that the arrays are for."""
     sources: list[Source] = []
@@ -163,7 +176,7 @@ def array_sources(
         if all(columns[key].shape[:1] == (0,) for key in match.keys.values()):
             continue
         try:
-            sources.append(ArraySource(match, columns, where, item))
+            sources.append(ArraySource(match, columns, where, first))
             used.update(match.keys.values())
         except QuantkitError as error:
             refusals.append((match, error))

@@ -62,7 +62,7 @@ class AudioSource(Source):
                     x = _read_window(file, window * self._hop, length, self._rate)
                     if self._spec.dtype == "int16":
                         x = np.rint(x * 32768).clip(-32768, 32767)
-                    x = self._spec.convert(x.reshape(self._shape), f"sample {window} of {path}")
+                    x = self._spec.convert(x.reshape(self._shape), f"sample {window} ({path})")
                     yield Row({self._spec.name: x}, self._labels[number])
 
     def identity(self) -> str:

@@ -38,7 +38,9 @@ class Table:
         if self._first_line is None and len(lines) > 1:
             raise unreadable(path, "its first lines hold no rows of numbers")
         above = [cells for _, cells in lines[:first] if 2 * _filled(cells) >= self.width]
-        self.header = above[-1] if above and _filled(above[-1]) >= min(2, self.width) else None
+        # Of equally full lines the first holds the names, and any below it their units.
+        fullest = max(above, key=_filled, default=[])
+        self.header = fullest if _filled(fullest) >= min(2, self.width) else None
         if self.header is None and first < len(lines) - 1 and _numbers_columns(lines[first][1]):
             self.header, self._first_line = lines[first][1], lines[first + 1][0]
         if self.header:
@@ -131,7 +133,9 @@ class Table:
         return sum(len(cells) == width > 1 and _mostly_numbers(cells) for cells in rows)
 
     def _is_data(self, cells: list[str]) -> bool:
-        return _mostly_numbers(cells) and 2 * len(cells) > self.width
+        """A short line with a number in it is a title, unless it holds nothing else."""
+        wide = 2 * len(cells) > self.width
+        return _mostly_numbers(cells) and (wide or all(is_number(c) for c in cells if c))
 
     def _padded(self, cells: list[str]) -> list[str]:
         return cells + [""] * (self.width - len(cells))

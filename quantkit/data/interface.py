@@ -61,7 +61,7 @@ class Interface:
         return Interface(entries, self.names)
 
     def sole_input(self, data: str, what: str, takes: Callable[[Input], bool]) -> tuple[str, Input]:
-        """The signature and input for files that have no names: the first that takes only `what`."""
+        """The signature and input for nameless files: the first that takes only `what`."""
         for entry in self.entries:
             if len(entry.required) == 1 and takes(entry.required[0]):
                 return entry.key, entry.required[0]
@@ -83,6 +83,11 @@ class Interface:
         if not matches:
             raise self._wrong_names(found, where)
         return matches
+
+    def wanted(self, found: Sequence[str], where: str) -> set[str]:
+        """The names that hold inputs or labels. Data often carries others, such as captions."""
+        matches = self.match(found, where)
+        return {key for match in matches for key in (*match.keys.values(), match.label) if key}
 
     def label(
         self, entry: Entry, found: Sequence[str], taken: Collection[str], where: str

@@ -102,9 +102,9 @@ def _signature_warnings(
         low, high = survey.ranges.get(name, (0, 0))
         if low >= 0 and 128 <= high <= 255 and _expects_unit_range(tensor, signature.graph):
             yield (
-                f"Input {name!r} has values from {low:g} to {high:g}, like pixels in 0-255, but the "
-                "model's first layer suggests that it expects about ±1. Normalize the data as in "
-                "training; for a folder of images, use --preset, or --mean and --std."
+                f"Input {name!r} has values from {low:g} to {high:g}, like pixels in 0-255, but "
+                "the model's first layer suggests that it expects about ±1. Normalize the data as "
+                "in training; for a folder of images, use --preset, or --mean and --std."
             )
 
 

@@ -1,6 +1,5 @@
 """Read rows of .npy and .npz files. Neither is loaded whole, nor mapped, which would count too."""
 
-import lzma
 import math
 import struct
 import tokenize
@@ -26,7 +25,6 @@ _FAILURES = (
     tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
-    lzma.LZMAError,
 )
 _CHUNK_BYTES = 1 << 20
 _FORTRAN_BLOCK_BYTES = 16 << 20
@@ -46,8 +44,9 @@ def open_numpy(path: Path, interface: Interface) -> list[Source]:
             raise unreadable(path, "it is cut short, or is not a .npy or .npz file")
         else:
             with zipfile.ZipFile(path) as archive:
-                members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
-            columns = {m.filename.removesuffix(".npy"): FileColumn(path, m) for m in members}
+                members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
+            used = interface.wanted(list(members), str(path))
+            columns = {name: FileColumn(path, m) for name, m in members.items() if name in used}
     return array_sources(columns, interface, str(path))
 
 
@@ -64,11 +63,19 @@ class FileColumn:
             start = file.tell()
             self.shape, self._fortran, self.dtype = _read_header(file)
             self._start = file.tell()
+        if self.dtype.hasobject:
+            raise QuantkitError(
+                f"Wrong type for {self._name}: expected numbers, found Python objects, which are "
+                "never loaded. For samples of varying length, save each as a file in one folder."
+            )
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         claimed = math.prod(self.shape) * self.dtype.itemsize
         held -= self._start - start
-        if not self.dtype.hasobject and (claimed > held or min(self.shape, default=0) < 0):
+        if claimed > held or min(self.shape, default=0) < 0:
             raise unreadable(self._name, f"it claims {claimed:,} bytes and holds {held:,}")
+        # zipfile checks a compressed member as it is inflated.
+        if member and not self._compressed and self._checksum(member.file_size) != member.CRC:
+            raise unreadable(self._name, "it is damaged")
 
     def read(self, starts: Sequence[int], length: int) -> Iterator[Array]:
         with reading(self._name, *_FAILURES):
@@ -95,6 +102,10 @@ class FileColumn:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_idle": []}
 
+    def __del__(self) -> None:
+        for file in self._idle:
+            file.close()
+
     @property
     def _compressed(self) -> bool:
         return self._member is not None and self._member.compress_type != zipfile.ZIP_STORED
@@ -105,6 +116,13 @@ class FileColumn:
             return size
         stored = min(member.compress_size, size - member.header_offset)
         return min(member.file_size, stored * (_MOST_EXPANSION if self._compressed else 1))
+
+    def _checksum(self, size: int) -> int:
+        checksum = 0
+        with self._open() as file:
+            while size and (chunk := file.read(min(size, _CHUNK_BYTES))):
+                checksum, size = zlib.crc32(chunk, checksum), size - len(chunk)
+        return checksum
 
     def _open(self) -> IO[bytes]:
         """A file positioned at the .npy header."""
@@ -121,8 +139,6 @@ class FileColumn:
         return file
 
     def _read_at(self, file: IO[bytes], offset: int, shape: tuple[int, ...]) -> Array:
-        if self.dtype.hasobject:
-            raise QuantkitError(f"{self._name} holds Python objects, which are never loaded.")
         if self._compressed:
             if offset < file.tell():
                 file.seek(0)

@@ -29,26 +29,24 @@ def is_batch(value: Any, interface: Interface) -> bool:
         return all(map(np.isscalar, value))
     if all(len(entry.required) > 1 for entry in interface.entries):
         return True
-    return len(value) == 2 and _labels_of(value[0].shape, value[1].shape, isinstance(value, tuple))
+    return len(value) == 2 and _labels_of(tuple(value[0].shape), tuple(value[1].shape))
 
 
-def open_batch(value: Any, interface: Interface, where: str, item: bool = False) -> list[Source]:
+def open_batch(
+    value: Any, interface: Interface, where: str, first: int | None = None
+) -> list[Source]:
     if isinstance(value, list | tuple) and _names_signature(value):
         interface, value = interface.only(value[0], where), value[1]
     named = _name_arrays(value, interface)
-    # Only what the model asks for has to be an array: batches often carry paths or captions.
-    matches = interface.match(list(named), where)
-    used = {key for match in matches for key in (*match.keys.values(), match.label) if key}
+    used = interface.wanted(list(named), where)
     columns = {key: _column(x, f"{key!r} in {where}") for key, x in named.items() if key in used}
-    return array_sources(columns, interface, where, item)
+    return array_sources(columns, interface, where, first)
 
 
 def open_iterable(values: Any, interface: Interface, where: str, most: int | None) -> Source:
     spool = Spool(where)
     for number, item in enumerate(_items(values, where, most)):
-        for source in open_batch(
-            item, interface, f"sample {len(spool)} (item {number} of {where})", True
-        ):
+        for source in open_batch(item, interface, f"item {number} of {where}", len(spool)):
             for row in source.read(range(len(source))):
                 spool.append(source.runs[0].signature, row)
                 if len(spool) == most:
@@ -134,10 +132,10 @@ def _names_signature(value: list[Any] | tuple[Any, ...]) -> bool:
     return len(value) == 2 and isinstance(value[0], str) and isinstance(value[1], Mapping)
 
 
-def _labels_of(inputs: tuple[int, ...], other: tuple[int, ...], paired: bool) -> bool:
+def _labels_of(inputs: tuple[int, ...], other: tuple[int, ...]) -> bool:
     """Whether the second of two arrays holds labels for the first, and not more samples."""
     if len(other) == 0:
         return len(inputs) > 0
     if len(inputs) == 0 or inputs[0] != other[0]:
         return False
-    return len(other) < len(inputs) or (paired and inputs[0] > 1 and inputs != other)
+    return len(other) < len(inputs) or (len(other) == 2 and inputs[0] > 1 and inputs != other)

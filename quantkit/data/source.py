@@ -76,9 +76,10 @@ def file_identity(path: Path) -> str:
 @contextmanager
 def reading(what: object, *failures: type[Exception]) -> Iterator[None]:
     """Name `what` in any failure to read it."""
+    caught: tuple[type[Exception], ...] = (OSError, EOFError, *failures)
     try:
         yield
-    except (OSError, EOFError, *failures) as error:
+    except caught as error:
         cause = getattr(error, "strerror", None) or str(error) or "it ends too early"
         raise unreadable(what, cause.rstrip(".")) from error
 

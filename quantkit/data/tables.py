@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from quantkit.errors import QuantkitError
 from quantkit.ir import Array
 
 # "x_3", "x.3", "x[3]" and "x3" are all columns of "x".
-_POSITION = re.compile(r"[-_. ]?\[?\d+\]?$")
+_POSITION = re.compile(r"[-_. ]?\[?(\d{1,9})\]?$")
 # What pandas and R call the column of row numbers that they add.
 _INDEX_NAMES = ("", "unnamed: 0", "index")
 
@@ -40,8 +40,7 @@ class _Layout:
 
     def __init__(self, table: Table, interface: Interface) -> None:
         self.table = table
-        header = table.header or [""] * table.width
-        self.entry, self._label, self._columns = _assign(header, table, interface)
+        self.entry, self._label, self._columns = _assign(table, interface)
 
     def label_texts(self) -> set[str]:
         return (
@@ -65,38 +64,49 @@ class _Layout:
         return as_label(self.table.numbers(line, cells, [self._label]))
 
 
-def _assign(
-    header: list[str], table: Table, interface: Interface
-) -> tuple[Entry, int | None, dict[Input, list[int]]]:
-    where = str(table.path)
-    groups: defaultdict[str, list[int]] = defaultdict(list)
-    for column, name in enumerate(header):
-        for group in {name, _POSITION.sub("", name)} - {""}:
-            groups[group].append(column)
-    groups.update({name: [column] for column, name in enumerate(header) if name})
-    if len(interface.entries) > 1 or len(interface.entries[0].required) != 1:
-        match = interface.match(sorted(groups), where)[0]
+def _assign(table: Table, interface: Interface) -> tuple[Entry, int | None, dict[Input, list[int]]]:
+    """The signature, the label's column and each input's columns."""
+    header, where = table.header or [], str(table.path)
+    groups = _column_groups(header, interface.names.values())
+    entry, specs = interface.entries[0], interface.entries[0].required
+    if len(interface.entries) > 1 or len(specs) != 1 or specs[0].name in interface.names:
+        match = interface.match(list(groups), where)[0]
         label = groups[match.label][0] if match.label else None
         return match.entry, label, {spec: groups[key] for spec, key in match.keys.items()}
-    (entry,) = interface.entries
-    (spec,) = entry.required
     label_name = interface.label(entry, [name for name in header if name], (), where)
     label = header.index(label_name) if label_name else None
-    if spec.name in interface.names:
-        return entry, label, {spec: groups[interface.match(sorted(groups), where)[0].keys[spec]]}
-    columns = [column for column in range(table.width) if column != label]
-    if table.header and header[0].lower() in _INDEX_NAMES and columns[0] == 0:
-        del columns[0]
-    if len(groups.get(spec.name, ())) == _width(spec):
-        columns = groups[spec.name]
+    columns = groups.get(specs[0].name, [])
+    if len(columns) != _width(specs[0]):
+        columns = _remaining_columns(table, specs[0], label)
+    return entry, label, {specs[0]: columns}
+
+
+def _column_groups(header: list[str], given: Iterable[str]) -> dict[str, list[int]]:
+    """Columns by their name, by the name that numbered ones share, and by lists like "a,b,c"."""
+    single = {name: column for column, name in enumerate(header) if name}
+    numbered: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
+    for name, column in single.items():
+        if (found := _POSITION.search(name)) and found.start():
+            numbered[name[: found.start()]].append((int(found[1]), column))
+    groups = {name: [column for _, column in sorted(pairs)] for name, pairs in numbered.items()}
+    for text in given:
+        names = [name.strip() for name in text.split(",")]
+        if all(name in single for name in names):
+            groups[text] = [single[name] for name in names]
+    return groups | {name: [column] for name, column in single.items()}
+
+
+def _remaining_columns(table: Table, spec: Input, label: int | None) -> list[int]:
+    first = int(bool(table.header and table.header[0].lower() in _INDEX_NAMES))
+    columns = [column for column in range(first, table.width) if column != label]
     if _width(spec) not in (None, len(columns)):
-        names = f": {listing([header[column] for column in columns])}" if table.header else ""
+        names = f": {listing([table.header[c] for c in columns])}" if table.header else ""
         raise QuantkitError(
-            f"Wrong shape for input {spec} in {where}: expected {_width(spec)} columns, found "
-            f"{len(columns)}{names}. Keep only the input's columns, and a column named 'label', "
-            "or name the labels' column with --data-name label=NAME."
+            f"Wrong shape for input {spec} in {table.path}: expected {_width(spec)} columns, found "
+            f"{len(columns)}{names}. Name the labels' column 'label', or choose the input's "
+            "columns with --data-name INPUT=A,B,C."
         )
-    return entry, label, {spec: columns}
+    return columns
 
 
 def _width(spec: Input) -> int | None:

@@ -109,7 +109,7 @@ class _ExampleSource(Source):
 
     def read(self, rows: Sequence[int]) -> Iterator[Row]:
         for row, example in zip(rows, self._records.read(rows), strict=True):
-            where = f"sample {row} of {self._records.name}"
+            where = f"sample {row} ({self._records.name})"
             if missing := [key for key in self._match.keys.values() if key not in example]:
                 raise QuantkitError(f"There is no {missing[0]!r} in {where}. Write it in each.")
             feed = {s.name: self._value(s, example[k], where) for s, k in self._match.keys.items()}

@@ -1,0 +1,95 @@
+import pickle
+from collections import Counter
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from quantkit.data import DataOptions, open_dataset
+from quantkit.errors import QuantkitError
+from tests.data.models import fed, labels, taking, values, with_signatures, with_state
+
+MODEL = taking(x=(1, 4))
+
+
+def indices(dataset):
+    return [sample.index for sample in dataset]
+
+
+@pytest.mark.parametrize("classes", [np.arange(200) // 40, np.arange(200) % 5])
+def test_held_out_samples_cover_sorted_and_cycling_classes(classes):
+    rest, held = open_dataset((values(200, 4), classes), MODEL).split(0.2, 64, stateful=False)
+    assert sorted(indices(rest) + indices(held)) == list(range(200))
+    counts = Counter(labels(held))
+    assert len(held) == 40
+    assert all(6 <= counts[label] <= 10 for label in range(5))
+
+
+def test_each_signature_is_held_out_up_to_the_most():
+    model = with_signatures(a=MODEL, b=taking(x=(1, 4)))
+    dataset = open_dataset({"a/x": values(30, 4), "b/x": values(300, 4)}, model)
+    assert Counter(dataset.split(0.2, 10, False)[1].signatures) == {"a": 6, "b": 10}
+
+
+def test_too_few_samples_hold_nothing_out():
+    rest, held = open_dataset(values(9, 4), MODEL).split(0.2, 64, False)
+    assert (len(rest), list(held), held.signatures) == (9, [], [])
+    assert len(pickle.loads(pickle.dumps(held))) == 0
+
+
+def test_state_holds_out_whole_streams_or_a_tail():
+    model, pairs = with_state((1, 4))
+    rest, held = open_dataset([values(10, 4)] * 10, model, state_pairs=pairs).split(0.2, 64, True)
+    assert list(Counter(held.streams).values()) == [10, 10]
+    assert not set(rest.streams) & set(held.streams)
+    _, held = open_dataset([values(50, 4)] * 2, model, state_pairs=pairs).split(0.2, 64, True)
+    assert indices(held) == list(range(80, 100))
+
+
+def test_max_samples_spreads_unless_there_is_state():
+    options = DataOptions(max_samples=4)
+    assert [i // 25 for i in indices(open_dataset(values(100, 4), MODEL, options))] == [0, 1, 2, 3]
+    model, pairs = with_state((1, 4))
+    assert indices(open_dataset(values(100, 4), model, options, pairs)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("form", "carried"), [("file", 0), ("array", 3), ("iterator", 3)])
+def test_a_pickled_shard_carries_only_what_has_no_file(tmp_path, monkeypatch, form, carried):
+    x = values(100, 2500)
+    monkeypatch.chdir(tmp_path)
+    np.savez_compressed("a.npz", x=x)
+    source = {"file": "a.npz", "array": x, "iterator": iter(x)}[form]
+    shard = open_dataset(source, taking(x=(1, 2500))).subset([5, 50, 99])
+    list(shard)
+    monkeypatch.chdir(tmp_path.parent)
+    content = pickle.dumps(shard)
+    copy = pickle.loads(content)
+    assert len(content) // x[0].nbytes == carried
+    assert_array_equal(fed(copy), x[[5, 50, 99]])
+    assert indices(pickle.loads(pickle.dumps(copy.subset([1])))) == [50]
+    assert copy.fingerprint() == shard.fingerprint()
+
+
+def test_the_fingerprint_follows_the_samples(tmp_path):
+    def fingerprint(source):
+        return open_dataset(source, MODEL).fingerprint()
+
+    for form in (np.array, iter):
+        assert fingerprint(form(values(5, 4))) == fingerprint(form(values(5, 4)))
+        assert fingerprint(form(values(5, 4))) != fingerprint(form(values(5, 4, seed=1)))
+    dataset = open_dataset(values(5, 4), MODEL)
+    assert dataset.subset([0, 1]).fingerprint() != dataset.subset([0, 2]).fingerprint()
+    np.save(tmp_path / "a.npy", values(5, 4))
+    before = fingerprint(tmp_path / "a.npy")
+    assert fingerprint(tmp_path / "a.npy") == before
+    np.save(tmp_path / "a.npy", values(5, 4).astype(np.float64))
+    assert fingerprint(tmp_path / "a.npy") != before
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"preset": "vgg"}, {"crop": "top"}, {"hop": 0}, {"std": (0, 1, 1)}, {"mean": ("a",)}],
+)
+def test_bad_options_are_named(option):
+    with pytest.raises(QuantkitError, match=next(iter(option))):
+        DataOptions(**option)
