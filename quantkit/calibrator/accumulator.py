@@ -18,15 +18,15 @@ from quantkit.ir import Array
 
 # About how many elements of one value go into its histogram, and into its means.
 _HISTOGRAM_ELEMENTS = 4096
-_MOMENT_ELEMENTS = 32768
-_LEAST_MOMENT_ROWS = 32
+_MOMENT_ELEMENTS = 16384
+_LEAST_MOMENT_ROWS = 24
 # numpy reduces a matrix fastest when its rows are about this long.
 _ROW_LENGTH = 4096
 # Folding has a fixed cost, so contributions wait until they fill this much memory.
-_PENDING_BYTES = 128 << 10
+_PENDING_BYTES = 192 << 10
 _OVERHEAD_BYTES = 512
 # Above this, a float32 sum of squares could overflow.
-_LARGE = 1e15
+_LARGE = 1e12
 
 
 class _Digest(NamedTuple):
@@ -46,8 +46,11 @@ class Accumulator:
         self._digests: list[_Digest] = []
         self._pending_bytes = 0
 
-    def add(self, values: Array) -> bool:
-        """Count float32 values, without keeping them. If any is not finite, only return False."""
+    def add(self, values: Array, extremes: tuple[Array, Array] | None = None) -> bool:
+        """Count float32 values, without keeping them. If any is not finite, only return False.
+
+        `extremes` are each channel's minimum and maximum, if they are known already.
+        """
         if not values.size:
             return True
         width = values.shape[-1] if values.ndim else 1
@@ -61,7 +64,8 @@ class Accumulator:
             self._rows.append(values.flatten())
             self._pending_bytes += values.nbytes + _OVERHEAD_BYTES
             return True
-        digest = _digest(values.reshape(-1, width))
+        matrix = values.reshape(-1, width)
+        digest = _digest(matrix, *(extremes or _extremes(matrix)))
         if digest is not None:
             self._digests.append(digest)
             self._pending_bytes += digest.channels.nbytes + digest.bins.nbytes + _OVERHEAD_BYTES
@@ -79,26 +83,25 @@ class Accumulator:
         self._rows, self._digests, self._pending_bytes = [], [], 0
 
 
-def _digest(matrix: Array) -> _Digest | None:
+def _digest(matrix: Array, low: Array, high: Array) -> _Digest | None:
     rows, width = matrix.shape
-    channels = np.empty((4, width))
-    low, high = _extremes(matrix)
-    channels[0], channels[1] = low, high
     reach = max(-float(low.min()), float(high.max()))
     if not math.isfinite(reach):
         return None
     flat = matrix.reshape(-1)
     # Seeding by content makes the subsample the same wherever and whenever this value is met.
-    seed = zlib.crc32(flat[:: flat.size // 61 + 1].tobytes(), zlib.crc32(high))
+    seed = zlib.crc32(flat[:: flat.size // 29 + 1].tobytes(), hash(reach) & 0xFFFFFFFF)
     row_stride = _stride(rows, max(_MOMENT_ELEMENTS // width, _LEAST_MOMENT_ROWS))
-    picked = matrix[seed % row_stride :: row_stride]
+    # One copy brings the rows into the cache for all that follows.
+    picked = np.ascontiguousarray(matrix[seed % row_stride :: row_stride])
+    stride = _stride(picked.size, _HISTOGRAM_ELEMENTS)
+    bins = bins_of(picked.reshape(-1)[seed // row_stride % stride :: stride])
     if reach > _LARGE:
         picked = picked.astype(np.float64)
-    channels[2], channels[3] = np.einsum("ij->j", picked), np.einsum("ij,ij->j", picked, picked)
+    sums, squares = np.einsum("ij->j", picked), np.einsum("ij,ij->j", picked, picked)
+    channels = np.array([low, high, sums, squares])
     channels[2:] *= row_stride
-    stride = _stride(flat.size, _HISTOGRAM_ELEMENTS)
-    bins = bins_of(flat[seed % stride :: stride])
-    return _Digest(flat.size, channels, len(picked) * row_stride, bins, stride)
+    return _Digest(flat.size, channels, len(picked) * row_stride, bins, row_stride * stride)
 
 
 def _extremes(matrix: Array) -> tuple[Array, Array]:

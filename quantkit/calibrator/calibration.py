@@ -1,5 +1,6 @@
 """Calibrate on a whole dataset, or batch by batch."""
 
+from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -112,6 +113,8 @@ class Calibrator:
         """
         self._check_intact()
         dataset = open_dataset(batch, self._subject.model, state_pairs=self._subject.state_pairs)
+        # Reading checks the values, so bad data is refused before any of the batch is counted.
+        deque(dataset, maxlen=0)
         first_index, first_stream = self._sample_count, self._stream
         self._intact = False
         self._collector.observe(

@@ -13,7 +13,7 @@ from quantkit.calibrator.state import STATE_OPS, State, initial_value
 from quantkit.calibrator.steps import FUSED_LSTM, Step
 from quantkit.ir import Graph, Node, Tensor
 
-MAX_ITERATIONS = 250_000
+MAX_ITERATIONS = 100_000
 
 # Yields observations, and returns the results of a graph or an op.
 Run = Generator[Observation, None, list[Any]]
@@ -61,7 +61,8 @@ class Call:
     taken: set[Arm] = field(default_factory=set)
 
     def run(self, graph: Graph, operands: list[Any], results: Iterable[Tensor]) -> Run:
-        values = _Values(zip(graph.inputs, operands, strict=True))
+        values = _Values(self.state.variable_tensors)
+        values.update(zip(graph.inputs, operands, strict=True))
         yield from self._observe(graph.inputs, values)
         for step in self.steps[graph]:
             if isinstance(step, Node):
@@ -75,13 +76,11 @@ class Call:
         return [values[tensor] for tensor in results]
 
     def _observe(self, tensors: Iterable[Tensor], values: _Values) -> Iterator[Observation]:
-        return ((t, partial(np.asarray, values[t])) for t in tensors if t in self.wanted)
+        return (Observation(t, partial(np.asarray, values[t])) for t in tensors if t in self.wanted)
 
     def _segment(self, segment: Segment, values: _Values) -> Iterator[Observation]:
-        stored = self.state.variable_tensors
-        values.update((t, stored[t]) for t in segment.variables if t in stored)
         observations = segment.run(values)
-        stored.update((t, values[t]) for t in segment.variables)
+        self.state.variable_tensors.update((t, values[t]) for t in segment.variables)
         yield from observations
         yield from self._observe(segment.variables, values)
 
@@ -98,7 +97,7 @@ class Call:
         pieces = []
         for frame in np.split(sequence, sequence.shape[axis], axis):
             values[source] = np.ascontiguousarray(frame)
-            yield from (seen for seen in self._segment(segment, values) if seen[0] is not output)
+            yield from (x for x in self._segment(segment, values) if x.tensor is not output)
             pieces.append(values[output])
         values[source], values[output] = sequence, np.concatenate(pieces, axis)
         yield from self._observe([output], values)

@@ -35,6 +35,7 @@ def calibrate_on_cluster(
         waiting = shards(dataset, done, subject.stateful, count)[::-1]
         running: dict[Any, Array] = {}
         while waiting or running:
+            count = _await_workers(client)
             while waiting and len(running) < _QUEUED_PER_WORKER * count:
                 shard = waiting.pop()
                 parts = pickle.dumps([dataset.subset(positions) for positions in shard])
@@ -42,7 +43,6 @@ def calibrate_on_cluster(
             for future in _finished(list(running)):
                 positions = running.pop(future)
                 yield _result(future, positions), positions
-            count = _await_workers(client)
 
 
 def _calibrate_shard(subject: bytes, parts: bytes, cores: int) -> Statistics | QuantkitError:

@@ -41,7 +41,9 @@ class Lane:
     def __init__(self, subject: Subject, threads: int) -> None:
         model = subject.model
         self._fingerprint = fingerprint(model)
-        self._probe = Probe(model, None, subject.state_pairs, subject.custom_op_libraries, threads)
+        self._probe = Probe(
+            model, None, subject.state_pairs, subject.custom_op_libraries, threads, reduces=True
+        )
         dataflow = cache(lambda: Dataflow(model, subject.state_pairs))
         masked = cache(lambda: dataflow().masked())
 

@@ -14,6 +14,7 @@ from quantkit.ir import Graph, Model, Node, Tensor
 _UNMASKING_OPS = frozenset(
     {"SOFTMAX", "EXP", "LOGISTIC", "LOG_SOFTMAX", "MAXIMUM", "MAX_POOL_2D", "REDUCE_MAX"}
 )
+# No mask gets past these.
 _MASK_ENDS = frozenset({"SOFTMAX", "EXP", "LOGISTIC", "FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D"})
 # The sum of two masks this large overflows.
 _MASK_SIZE = 1e38
@@ -46,11 +47,8 @@ class Dataflow:
         for node in self._model.nodes():
             if node.op in ("IF", "WHILE"):
                 condition = node.input(0) if node.op == "IF" else node.subgraphs[0].outputs[0]
-                edges[condition] += [*node.outputs, *self._written(node)]
-                if node.op == "WHILE":
-                    edges[condition] += [t for graph in node.subgraphs for t in graph.inputs]
-                else:
-                    edges[condition] += [t for graph in node.subgraphs for t in graph.tensors()]
+                entered = [tensor for graph in node.subgraphs for tensor in graph.inputs]
+                edges[condition] += [*entered, *node.outputs, *self._written(node)]
         return {point for point in _reach(edges, sources) if isinstance(point, Tensor)}
 
     def masked(self) -> set[Tensor]:
@@ -63,12 +61,13 @@ class Dataflow:
                 backward[target].append(source)
         takers = [t for node in nodes if node.op in _UNMASKING_OPS for t in node.operands]
         ahead = {point for point in _reach(backward, takers) if isinstance(point, Tensor)}
-        return ahead & _reach(forward, filter(_is_mask, ahead))
+        return ahead & _reach(forward, [tensor for tensor in ahead if _is_mask(tensor)])
 
     def _graph(self, passes: Callable[[Node], bool]) -> Edges:
         edges: Edges = defaultdict(list)
-        for source, target in [link[1:] for link in self._links if passes(link[0])]:
-            edges[source].append(target)
+        for node, source, target in self._links:
+            if passes(node):
+                edges[source].append(target)
         for source, target in self._fed_back:
             edges[source].append(target)
         return edges

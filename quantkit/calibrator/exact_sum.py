@@ -6,8 +6,10 @@ import numpy as np
 
 from quantkit.ir import Array
 
-_BITS_PER_LEVEL = 8
-_PRECISION = 24
+# A term's level is the first 8 of the 11 bits of its float64 exponent.
+LEVELS = 256
+_LEVEL_SHIFT = 55
+_STEPS_PER_UNIT = np.ldexp(1.0, np.minimum(23 + 1023 - 8 * np.arange(LEVELS), 1023))
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +26,13 @@ class ExactSum:
 
     @classmethod
     def of(cls, terms: Array) -> "ExactSum":
-        """Sum a float64 matrix, of fewer than 2**22 rows, down its columns."""
-        level = np.frexp(terms)[1] // _BITS_PER_LEVEL
-        integers = np.rint(np.ldexp(terms, _PRECISION - _BITS_PER_LEVEL * level))
+        """Sum a matrix, of fewer than 2**21 rows, down its columns."""
+        terms = terms.astype(np.float64, copy=False)
+        # Zeros go with the ones, so that they do not stretch the span of levels.
+        level = (np.abs(terms) + (terms == 0)).view(np.int64) >> _LEVEL_SHIFT
+        integers = np.rint(terms * _STEPS_PER_UNIT.take(level))
         first, columns = int(level.min()), terms.shape[1]
-        cells = (level - first) * columns + np.arange(columns)
+        cells = level * columns + np.arange(-first * columns, (1 - first) * columns)
         size = (int(level.max()) - first + 1) * columns
         totals = np.bincount(cells.ravel(), integers.ravel(), size)
         return cls(first, totals.astype(np.int64).reshape(-1, columns))
@@ -44,5 +48,5 @@ class ExactSum:
     def total(self) -> Array:
         total = np.zeros(self.levels.shape[1])
         for level, integers in enumerate(self.levels, self.first):
-            total += np.ldexp(integers.astype(np.float64), _BITS_PER_LEVEL * level - _PRECISION)
+            total += integers / _STEPS_PER_UNIT[level]
         return total

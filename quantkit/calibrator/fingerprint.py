@@ -47,7 +47,8 @@ def _tensor(tensor: Tensor) -> list[Any]:
 
 def _digest(data: Array) -> str:
     if id(data) not in _digests:
-        _digests[id(data)] = hashlib.sha256(np.ascontiguousarray(data).reshape(-1)).hexdigest()
+        raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        _digests[id(data)] = hashlib.sha256(raw.data).hexdigest()
         weakref.finalize(data, _digests.pop, id(data), None)
     return _digests[id(data)]
 

@@ -9,14 +9,13 @@ from quantkit.ir import Array
 
 # Sign, exponent and six bits of mantissa stay, so a bin is 0.8% to 1.6% as wide as its values.
 _DROPPED_BITS = 17
-BIN_COUNT = 1 << (32 - _DROPPED_BITS)
-_HALF = BIN_COUNT // 2
+_HALF = 1 << (31 - _DROPPED_BITS)
 # The bins of each sign that lie below infinity.
 _FINITE = 0x7F800000 >> _DROPPED_BITS
 
 
 def bins_of(values: Array) -> Array:
-    return (values.view(np.uint32) >> _DROPPED_BITS).astype(np.uint16)
+    return (np.ascontiguousarray(values).view(np.uint32) >> _DROPPED_BITS).astype(np.uint16)
 
 
 @dataclass(frozen=True, eq=False)

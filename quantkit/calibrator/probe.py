@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from quantkit import numerics
 from quantkit.calibrator.call import Call
-from quantkit.calibrator.segment import Observation, ProbeError, Segment
+from quantkit.calibrator.segment import Observation, ProbeError, Segment, Settings
 from quantkit.calibrator.state import State, initial_value
 from quantkit.calibrator.steps import cut, decoders
 from quantkit.data import Sample
@@ -23,7 +24,7 @@ class Probe:
     """Exposes `tensors`: by default every activation that is float or quantized.
 
     Names that the model lacks, and constants, are passed over. `state_pairs` maps an output's name
-    to the input that it feeds on the next call.
+    to the input that it feeds on the next call. `reduces` adds reductions to observations.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Probe:
         state_pairs: Mapping[str, str] | None = None,
         custom_op_libraries: Sequence[Path] = (),
         threads: int | None = None,
+        reduces: bool = False,
     ) -> None:
         self._model, self._pairs = model, dict(state_pairs or {})
         _check_pairs(model, self._pairs)
@@ -40,7 +42,7 @@ class Probe:
 
         def make(nodes: list[Node], kept: list[Tensor], watched: list[Tensor]) -> Segment:
             count = (threads or usable_cores()) if is_heavy(nodes) else 1
-            return Segment(nodes, kept, watched, count, custom_op_libraries)
+            return Segment(nodes, kept, watched, Settings(count, custom_op_libraries, reduces))
 
         results = {graph: graph.outputs for node in model.nodes() for graph in node.subgraphs}
         for signature in model.signatures:
@@ -57,7 +59,7 @@ class Probe:
         the end of each sample.
         """
         call = self.start(self.state_for(sample))
-        for tensor, read in self.observe(sample, call):
+        for tensor, read, _ in self.observe(sample, call):
             yield tensor.name, _decode(tensor, read())
 
     def state_for(self, sample: Sample) -> State:
@@ -133,8 +135,7 @@ def _encode(tensor: Tensor, value: Array) -> Array:
     if tensor.dtype == "string":
         return np.asarray(value)
     if (q := tensor.quantization) and value.dtype.kind == "f" and "int" in tensor.dtype:
-        limits = np.iinfo(tensor.dtype)
-        value = np.clip(np.rint(value / q.scale[0]) + q.zero_point[0], limits.min, limits.max)
+        value = numerics.quantize(value, q.scale[0], int(q.zero_point[0]), tensor.dtype)
     return np.asarray(value, tensor.dtype, order="C")
 
 

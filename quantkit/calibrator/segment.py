@@ -1,10 +1,12 @@
 """A straight line of ops, run on LiteRT as a model of its own."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +15,27 @@ from quantkit.exporter import export
 from quantkit.ir import Array, Graph, Model, Node, Tensor
 from quantkit.runtime.litert import open_interpreter
 
-# A tensor, and a way to read it. What is read may be the runtime's own memory: drop it before
-# asking for the next observation.
-Observation = tuple[Tensor, Callable[[], Array]]
-
+_REDUCTIONS = ("REDUCE_MIN", "REDUCE_MAX", "SUM")
+_WORTH_REDUCING = 8192
 # Opening the first interpreter redirects stderr for a moment, which two threads must not both do.
 _OPENING = threading.Lock()
+
+
+class Observation(NamedTuple):
+    """What is read may be the runtime's own memory: drop it before the next observation."""
+
+    tensor: Tensor
+    read: Callable[[], Array]
+    # Read each channel's minimum, maximum and sum, if the runtime has computed them.
+    reductions: Sequence[Callable[[], Array]] = ()
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    libraries: Sequence[Path]
+    # Have the runtime reduce large tensors, which it does while they are still in the cache.
+    reduces: bool
 
 
 class ProbeError(QuantkitError):
@@ -37,8 +54,7 @@ class Segment:
         nodes: list[Node],
         kept: list[Tensor],
         watched: list[Tensor],
-        threads: int,
-        libraries: Sequence[Path],
+        settings: Settings,
     ) -> None:
         self.nodes = nodes
         written = {tensor for node in nodes for tensor in node.outputs}
@@ -46,13 +62,14 @@ class Segment:
         self.inputs = [t for t in operands if t not in written and t.data is None]
         self.variables = [tensor for tensor in self.inputs if tensor.is_variable]
         self._kept, self._watched = kept, watched
-        self._threads, self._libraries = threads, libraries
+        self._settings = settings
         self._interpreter: Any = None
+        self._observations: list[Observation] = []
 
     def forget(self) -> None:
         """Lose whatever the ops themselves remember."""
         if any(node.op == "CUSTOM" for node in self.nodes):
-            self._interpreter = None
+            self._interpreter, self._observations = None, []
 
     def run(self, values: dict[Tensor, Any]) -> Iterator[Observation]:
         operands = [values[tensor] for tensor in self.inputs]
@@ -64,18 +81,26 @@ class Segment:
                 values[tensor] = self._reader(tensor)().copy()
         except (RuntimeError, ValueError) as error:
             self._interpreter = None
-            raise ProbeError(f"LiteRT could not run {self._describe()}: {error}") from None
+            raise self._failure(error) from None
         return iter(self._observations)
 
     def _load(self) -> None:
-        outputs = list(dict.fromkeys(self._kept + self._watched))
-        graph = Graph("probe", self.inputs, outputs, self.nodes)
+        settings = self._settings
+        reducers = {t: _reducers(t) if settings.reduces else [] for t in self._watched}
+        reduced = {t: [node.outputs[0] for node in nodes] for t, nodes in reducers.items()}
+        graph = Graph("probe", self.inputs, list(dict.fromkeys(self._kept + self._watched)))
+        for node in self.nodes:
+            graph.nodes += [node, *(n for t in node.outputs for n in reducers.get(t, []))]
+            graph.outputs += [result for t in node.outputs for result in reduced.get(t, [])]
         content = export(Model.of(graph)).to_bytes()
         with _OPENING:
-            self._interpreter = open_interpreter(content, self._threads, self._libraries)
+            self._interpreter = open_interpreter(content, settings.threads, settings.libraries)
         self._indices = {tensor: index for index, tensor in enumerate(graph.tensors())}
         self._shapes: list[tuple[int, ...]] | None = None
-        self._observations = [(tensor, self._reader(tensor)) for tensor in self._watched]
+        self._observations = [
+            Observation(tensor, self._reader(tensor), [self._reader(t) for t in results])
+            for tensor, results in reduced.items()
+        ]
 
     def _reader(self, tensor: Tensor) -> Callable[[], Array]:
         return partial(_view, self._interpreter, self._indices[tensor], tensor.dtype == "string")
@@ -93,11 +118,31 @@ class Segment:
                 self._interpreter.set_tensor(index, operand)
         self._interpreter.invoke()
 
-    def _describe(self) -> str:
+    def _failure(self, error: Exception) -> ProbeError:
         first, last = self.nodes[0], self.nodes[-1]
+        ops = f"the ops from {first.name!r} to {last.name!r}"
         if first is last:
-            return f"{first.custom_code or first.op} {first.name!r}"
-        return f"the ops from {first.name!r} to {last.name!r}"
+            ops = f"{first.custom_code or first.op} {first.name!r}"
+        cause = " ".join(str(error).split()).rstrip(".")
+        remedy = "Check that the float model runs on this sample."
+        if "unresolved custom op" in cause:
+            codes = sorted({node.custom_code for node in self.nodes if node.custom_code})
+            cause = f"it lacks the custom op {' or '.join(map(repr, codes))}"
+            remedy = "Give a library that provides it with --custom-op-library."
+        return ProbeError(f"LiteRT could not run {ops}: {cause}. {remedy}")
+
+
+def _reducers(tensor: Tensor) -> list[Node]:
+    shape = tensor.shape or ()
+    if not tensor.is_float or -1 in shape[1:] or len(shape) > 5:
+        return []
+    if math.prod(shape[1:]) < _WORTH_REDUCING or math.prod(shape[1:-1]) < 2:
+        return []
+    axes = Tensor.constant(f"{tensor.name}/axes", np.arange(len(shape) - 1, dtype=np.int32))
+    return [
+        Node(op, [tensor, axes], [Tensor(f"{tensor.name}/{op}", "float32", shape[-1:])])
+        for op in _REDUCTIONS
+    ]
 
 
 def _view(interpreter: Any, index: int, strings: bool) -> Array:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantkit.calibrator.exact_sum import ExactSum
+from quantkit.calibrator.exact_sum import LEVELS, ExactSum
 from quantkit.calibrator.histogram import Histogram
 from quantkit.ir import Array
 
@@ -111,6 +111,7 @@ def unflatten(facts: dict[str, float], arrays: list[Array]) -> TensorStatistics:
         sound &= lows.shape == highs.shape == sums.shape[1:] == squares.shape[1:] == (lows.size,)
         sound &= facts["rows"] > 0
         moments = ExactSum(int(facts["sums"]), sums), ExactSum(int(facts["squares"]), squares)
+        sound &= all(m.first >= 0 and m.first + len(m.levels) <= LEVELS for m in moments)
         channels = Channels(lows, highs, int(facts["rows"]), *moments)
     if not sound:
         raise ValueError("a tensor's statistics contradict each other")

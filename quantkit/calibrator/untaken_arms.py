@@ -117,7 +117,7 @@ class UntakenArms:
             return None
         call = self._probe.start(state)
         call.detours, call.max_iterations = detours, limit
-        seen = (s for s in self._probe.observe(sample, call) if s[0] in trial.dependents)
+        seen = (s for s in self._probe.observe(sample, call) if s.tensor in trial.dependents)
         try:
             trial.recorder.record(seen, sample.index)
         except ProbeError:
