@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from ai_edge_litert.interpreter import OpResolverType
 
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
@@ -93,8 +94,17 @@ class Segment:
             graph.nodes += [node, *(n for t in node.outputs for n in reducers.get(t, []))]
             graph.outputs += [result for t in node.outputs for result in reduced.get(t, [])]
         content = export(Model.of(graph)).to_bytes()
+        # XNNPACK never writes a graph output that is the DEQUANTIZE of a constant.
+        resolver = OpResolverType.AUTO
+        if not self.inputs:
+            resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         with _OPENING:
-            self._interpreter = open_interpreter(content, settings.threads, settings.libraries)
+            self._interpreter = open_interpreter(
+                content,
+                settings.threads,
+                settings.libraries,
+                experimental_op_resolver_type=resolver,
+            )
         self._indices = {tensor: index for index, tensor in enumerate(graph.tensors())}
         self._shapes: list[tuple[int, ...]] | None = None
         self._observations = [

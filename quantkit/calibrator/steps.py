@@ -38,7 +38,7 @@ def cut(
     handed_over = read_later | stepped_reads
     nodes = [n for n in nodes if n not in unpacking or n.outputs[0] in handed_over]
     steps: list[Step] = []
-    for line in reversed(_lines(nodes)):
+    for line in reversed(_lines(nodes, unpacking)):
         if line[0].op in _STEPPED_OPS:
             steps.append(line[0])
             read_later.update(line[0].operands)
@@ -61,8 +61,8 @@ def _live_nodes(graph: Graph, needed: set[Tensor]) -> list[Node]:
     return live[::-1]
 
 
-def _lines(nodes: list[Node]) -> list[list[Node]]:
-    # A delegate may reorder the ops of one model, so each custom op starts a new one; unless
+def _lines(nodes: list[Node], unpacking: set[Node]) -> list[list[Node]]:
+    # A delegate may reorder the ops of one model, so each custom op gets its own; unless
     # they pass each other values that only the runtime can hold.
     opaque = any(
         tensor.dtype in ("variant", "resource")
@@ -73,7 +73,7 @@ def _lines(nodes: list[Node]) -> list[list[Node]]:
     lines: list[list[Node]] = []
     previous_alone = True
     for node in nodes:
-        alone = node.op in _STEPPED_OPS or node.op == FUSED_LSTM
+        alone = node.op in _STEPPED_OPS or node.op == FUSED_LSTM or node in unpacking
         alone |= node.op == "CUSTOM" and not opaque
         if alone or previous_alone:
             lines.append([])
