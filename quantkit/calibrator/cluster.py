@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import time
 import warnings
 from collections.abc import Generator, Iterator
 from concurrent.futures import CancelledError
@@ -17,9 +18,8 @@ from quantkit.errors import QuantkitError
 from quantkit.ir import Array
 
 _CONNECT_SECONDS = 10
-# How long a cluster may be without workers, and how often to look.
 _WORKERLESS_SECONDS = 60.0
-_POLL_SECONDS = 1.0
+_PATIENCE_SECONDS, _POLL_SECONDS = 1.0, 0.01
 _QUEUED_PER_WORKER = 2
 
 
@@ -98,9 +98,14 @@ def _local_cluster(workers: int | None) -> Any:
 
 
 def _submit(client: Any, function: Any, *arguments: Any) -> Any:
+    from distributed.client import ClosedClientError
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
-        return client.submit(function, *arguments, pure=False)
+        try:
+            return client.submit(function, *arguments, pure=False)
+        except (CancelledError, ClosedClientError) as error:
+            raise _lost_scheduler() from error
 
 
 def _await_workers(client: Any) -> int:
@@ -119,14 +124,10 @@ def _await_workers(client: Any) -> int:
 
 
 def _finished(futures: list[Any]) -> list[Any]:
-    from distributed import wait
-
-    try:
-        wait(futures, _POLL_SECONDS, "FIRST_COMPLETED")
-    except TimeoutError:
-        return []
-    except CancelledError as error:
-        raise _lost_scheduler() from error
+    """Gives up after a while, so that the caller can notice a cluster with no workers left."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not any(future.done() for future in futures) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
     return [future for future in futures if future.done()]
 
 
@@ -137,9 +138,9 @@ def _result(future: Any, positions: Array) -> Statistics:
         result = future.result()
     except KilledWorker as error:
         raise QuantkitError(
-            f"Each worker that took samples {positions[0]} to {positions[-1]} died: LiteRT or a"
-            " custom op library crashed on one, or memory ran out. Check that the float model"
-            " runs on them."
+            f"Each worker that took calibration samples {positions[0]} to {positions[-1]} died:"
+            " LiteRT or a custom op library crashed, or memory ran out. Check that the float"
+            " model runs by itself."
         ) from error
     except CancelledError as error:
         raise _lost_scheduler() from error
