@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.options import CpuOptions, Options
 
@@ -34,11 +35,13 @@ class CompiledSession(BaseSession):
                 self._shapes[signature, name] = value.shape
         inputs = {name: model.create_input_buffer_by_name(signature, name) for name in feed}
         for name, value in feed.items():
-            inputs[name].write(value)
+            # As bytes, because the Python buffers have no int16.
+            inputs[name].write(value.reshape(-1).view(np.uint8))
         outputs = {n: model.create_output_buffer_by_name(signature, n) for n in ports.outputs}
         model.run_by_name(signature, inputs, outputs)
         results = {}
         for name, buffer in outputs.items():
-            shape = buffer.get_tensor_details()["shape"]
-            results[name] = buffer.read(math.prod(shape), ports.outputs[name].dtype).reshape(shape)
+            shape, dtype = buffer.get_tensor_details()["shape"], ports.outputs[name].dtype
+            raw = buffer.read(math.prod(shape) * dtype.itemsize, np.uint8)
+            results[name] = raw.view(dtype).reshape(shape)
         return results

@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import load_delegate
 
 from quantkit.errors import QuantkitError
 
-_DELEGATE_ENTRY = "tflite_plugin_create_delegate"
+_DELEGATE_ENTRIES = ("tflite_plugin_create_delegate", "tflite_plugin_destroy_delegate")
 # void RegisterSelectedOps(tflite::MutableOpResolver*), with C linkage and with C++'s.
 _REGISTERER_ENTRIES = (
     "RegisterSelectedOps",
@@ -24,12 +24,12 @@ def load_custom_ops(paths: Sequence[Path]) -> tuple[list[Callable[[int], None]],
         library = _open(path)
         if entry := next((name for name in _REGISTERER_ENTRIES if hasattr(library, name)), None):
             registerers.append(ctypes.CFUNCTYPE(None, ctypes.c_void_p)((entry, library)))
-        elif hasattr(library, _DELEGATE_ENTRY):
+        elif all(hasattr(library, name) for name in _DELEGATE_ENTRIES):
             delegates.append(_create_delegate(path))
         else:
             raise QuantkitError(
                 f"The custom-op library {path} exports neither {_REGISTERER_ENTRIES[0]} nor "
-                f"{_DELEGATE_ENTRY}. Add one of them; docs/targets.md gives their signatures."
+                f"{' with '.join(_DELEGATE_ENTRIES)}. See custom ops in docs/targets.md."
             )
     return list(registerers), delegates
 
@@ -48,6 +48,6 @@ def _open(path: Path) -> ctypes.CDLL:
 def _create_delegate(path: Path) -> Any:
     try:
         return load_delegate(str(Path(path).resolve()))
-    except (AttributeError, ValueError) as error:
+    except ValueError as error:
         cause = " ".join(str(error).split())
         raise QuantkitError(f"The custom-op library {path} did not start: {cause}") from error

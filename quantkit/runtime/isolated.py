@@ -128,6 +128,8 @@ class Isolated:
             raise RuntimeFailure(value)
         doing = "loading" if method.startswith("load") else "running"
         cause = one_line(value if log in value else f"{value} {log}")
+        if "unresolved custom op" in cause:
+            cause += " Give a library that provides it with --custom-op-library."
         raise RuntimeFailure(f"{self._product} {outcome} while {doing} {path.name}: {cause}")
 
 

@@ -12,6 +12,7 @@ from ai_edge_litert.interpreter import Interpreter, InterpreterWithCustomOps
 from quantkit.ir import Array
 from quantkit.runtime.base import BaseSession
 from quantkit.runtime.custom_ops import load_custom_ops
+from quantkit.runtime.failure import RuntimeFailure
 from quantkit.runtime.stderr import captured_stderr
 
 
@@ -25,6 +26,10 @@ class Session(BaseSession):
         super().__init__(source)
 
     def _load(self) -> None:
+        if self.header.has_separate_constants:
+            raise RuntimeFailure(
+                "Only LiteRT's CompiledModel loads constants from a separate file."
+            )
         # Free the old interpreter first: two would hold two copies of the packed weights.
         self._runners: dict[str, Any] = {}
         self._interpreter: Any = None
