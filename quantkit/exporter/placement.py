@@ -1,8 +1,10 @@
 """Lay a file out: the flatbuffer's tables, then the constants where they were asked for."""
 
 import struct
+import zlib
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
@@ -59,6 +61,10 @@ class Exported:
                 "A model with separate constants is two files. Save it, or use inline constants."
             )
         return b"".join(self._model.pieces)
+
+    def checksum(self) -> int:
+        """The CRC-32 of `to_bytes()`, without making those bytes."""
+        return reduce(lambda crc, piece: zlib.crc32(piece, crc), self._model.pieces, 0)
 
     def write(self, path: Path) -> None:
         """Write in place, with separate constants in `weights_path(path)`."""

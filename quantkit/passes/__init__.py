@@ -1,5 +1,8 @@
 """Float-to-float graph passes. Each edits a model and returns whether it changed anything."""
 
+from quantkit.passes.constants import fold_constants
 from quantkit.passes.dead_code import prune
+from quantkit.passes.shapes import propagate_shapes
+from quantkit.passes.variables import freeze_variables
 
-__all__ = ["prune"]
+__all__ = ["fold_constants", "freeze_variables", "propagate_shapes", "prune"]

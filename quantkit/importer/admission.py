@@ -1,0 +1,87 @@
+"""Refuse a model that is not a sound float model, before any pass relies on its being one."""
+
+from quantkit.errors import QuantkitError
+from quantkit.importer.refusals import (
+    already_quantized_error,
+    fake_quant_error,
+    tensorflow_ops_error,
+)
+from quantkit.ir import Model, Node, Tensor, check
+from quantkit.ir.check import MalformedModelError
+
+_NEED_NO_INPUT = frozenset(
+    {"CALL_ONCE", "CUSTOM", "HASHTABLE", "STABLEHLO_CUSTOM_CALL", "STABLEHLO_IOTA", "VAR_HANDLE"}
+)
+_NEED_NO_OUTPUT = frozenset(
+    {"ASSIGN_VARIABLE", "CALL_ONCE", "CUSTOM", "HASHTABLE_IMPORT", "IF", "STABLEHLO_CUSTOM_CALL"}
+)
+_TWO_INPUTS = (
+    "ADD ASSIGN_VARIABLE BATCH_MATMUL DIV EMBEDDING_LOOKUP GATHER MAXIMUM MEAN MINIMUM MUL PAD "
+    "PRELU SPLIT SQUARED_DIFFERENCE SUB SUM TRANSPOSE"
+)
+_WEIGHT_RANKS = {"CONV_2D": 4, "DEPTHWISE_CONV_2D": 4, "FULLY_CONNECTED": 2, "TRANSPOSE_CONV": 4}
+_INPUT_COUNTS = dict.fromkeys([*_TWO_INPUTS.split(), *_WEIGHT_RANKS], 2) | {"TRANSPOSE_CONV": 3}
+
+
+def check_sound(model: Model, source: object) -> None:
+    """The runtime checks each op in full. These are the rules that our own code leans on."""
+    problem = next(filter(None, map(_node_problem, model.nodes())), None)
+    try:
+        check(model, after="reading it")
+    except MalformedModelError as error:
+        problem = problem or str(error)
+    for signature in model.signatures:
+        if not signature.outputs and not any(node.has_effects() for node in signature.graph.nodes):
+            problem = problem or f"signature {signature.key!r} has no outputs"
+    if problem:
+        raise QuantkitError(f"{source} is corrupt: {problem}. Export or copy it again.")
+
+
+def check_float(model: Model, source: object) -> None:
+    flex_ops = {}
+    for node in model.nodes():
+        if (node.custom_code or "").startswith("Flex"):
+            flex_ops.setdefault(str(node.custom_code).removeprefix("Flex"), node.name)
+    if flex_ops:
+        raise tensorflow_ops_error(source, flex_ops)
+    quantized = [tensor for tensor in model.tensors() if _is_quantized(tensor)]
+    if any(node.op == "FAKE_QUANT" for node in model.nodes()) or _only_simulates(model, quantized):
+        raise fake_quant_error(source)
+    if quantized:
+        evidence = f"tensor {quantized[0].name!r} is {quantized[0].dtype}"
+        raise already_quantized_error(source, evidence)
+
+
+def _is_quantized(tensor: Tensor) -> bool:
+    return tensor.quantization is not None and "int" in tensor.dtype
+
+
+def _only_simulates(model: Model, quantized: list[Tensor]) -> bool:
+    """FakeQuant lowers to a QUANTIZE that only a DEQUANTIZE reads."""
+    integers = set(quantized)
+    makers = {n.op for n in model.nodes() if integers.intersection(n.outputs)}
+    readers = {n.op for n in model.nodes() if integers.intersection(n.operands)}
+    return (makers, readers) == ({"QUANTIZE"}, {"DEQUANTIZE"})
+
+
+def _node_problem(node: Node) -> str | None:
+    needed = 0 if node.op in _NEED_NO_INPUT else _INPUT_COUNTS.get(node.op, 1)
+    if any(node.optional_input(index) is None for index in range(needed)):
+        return f"{node.op} {node.name!r} lacks an input"
+    if not node.outputs and node.op not in _NEED_NO_OUTPUT:
+        return f"{node.op} {node.name!r} has no output"
+    rank = _WEIGHT_RANKS.get(node.op)
+    if rank and (shape := node.input(1).shape) is not None and len(shape) != rank:
+        return f"{node.op} {node.name!r} has weights of shape {list(shape)}"
+    if node.op == "SHAPE" and node.outputs[0].dtype not in ("int32", "int64"):
+        return f"SHAPE {node.name!r} returns {node.outputs[0].dtype}"
+    if node.op in ("IF", "WHILE") and not _fits_subgraphs(node):
+        return f"{node.op} {node.name!r} does not match the subgraphs that it calls"
+    return None
+
+
+def _fits_subgraphs(node: Node) -> bool:
+    passed, returned = len(node.operands) - (node.op == "IF"), len(node.outputs)
+    wanted = [(passed, 1), (passed, passed)] if node.op == "WHILE" else [(passed, returned)] * 2
+    found = [(len(graph.inputs), len(graph.outputs)) for graph in node.subgraphs]
+    return found == wanted and found[1][1] == returned

@@ -1,0 +1,117 @@
+"""From a path to a float model that is ready to calibrate."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from quantkit.errors import QuantkitError
+from quantkit.importer import admission
+from quantkit.importer.input_shapes import choose_signatures, resolve
+from quantkit.importer.lowering.job import Job
+from quantkit.importer.lowering.parent import lower
+from quantkit.importer.source import identify
+from quantkit.importer.tflite import read_tflite
+from quantkit.ir import Model, check, make_names_unique
+from quantkit.passes import fold_constants, freeze_variables, propagate_shapes, prune
+from quantkit.runtime import RuntimeFailure
+
+
+def load_model(
+    path: str | Path,
+    signatures: Sequence[str] = (),
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    layout: str | None = None,
+    static: bool = False,
+) -> Model:
+    """A float model: folded, pruned to `signatures`, and with unique tensor names.
+
+    With `static`, an unknown batch size becomes 1, and any other unknown size is an error.
+    """
+    path, kind = identify(Path(path))
+    given = {name: [int(size) for size in sizes] for name, sizes in (input_shapes or {}).items()}
+    if kind == "onnx":
+        # Importing onnx takes a while.
+        from quantkit.importer.onnx import import_onnx
+
+        model = import_onnx(path, input_shapes, layout, static)
+        _keep_signatures(model, signatures, path)
+        prune(model)
+    else:
+        if kind == "tflite":
+            model = _load_tflite(path, signatures, given, static)
+        else:
+            model = lower(Job(str(path), kind, list(signatures), given, static))
+            admission.check_float(model, path)
+        _simplify(model, path)
+        if layout:
+            model.notes.append("--layout changed nothing: it applies to ONNX models only.")
+    make_names_unique(model)
+    check(model, after="import")
+    return model
+
+
+def _load_tflite(
+    path: Path, signatures: Sequence[str], given: Mapping[str, Sequence[int]], static: bool
+) -> Model:
+    model = read_tflite(path)
+    _keep_signatures(model, signatures, path)
+    # An NPU's compiled program reads scratch tensors, and is better called quantized than corrupt.
+    admission.check_float(model, path)
+    admission.check_sound(model, path)
+    _drop_unnamed_outputs(model)
+    prune(model)
+    _fix_input_shapes(model, given, static, path)
+    return model
+
+
+def _keep_signatures(model: Model, wanted: Sequence[str], path: Path) -> None:
+    keys = choose_signatures([signature.key for signature in model.signatures], wanted, path)
+    model.signatures = [model.signature(key) for key in keys]
+
+
+def _drop_unnamed_outputs(model: Model) -> None:
+    called = {graph for node in model.nodes() for graph in node.subgraphs}
+    for graph in {signature.graph for signature in model.signatures} - called:
+        signatures = [signature for signature in model.signatures if signature.graph is graph]
+        named = sorted({position for s in signatures for position in s.outputs.values()})
+        graph.outputs = [graph.outputs[position] for position in named]
+        moved = {old: new for new, old in enumerate(named)}
+        for signature in signatures:
+            signature.outputs = {name: moved[at] for name, at in signature.outputs.items()}
+
+
+def _fix_input_shapes(
+    model: Model, given: Mapping[str, Sequence[int]], static: bool, path: Path
+) -> None:
+    inputs = {signature.key: signature.input_tensors() for signature in model.signatures}
+    declared = {key: {name: t.shape for name, t in named.items()} for key, named in inputs.items()}
+    shapes, notes = resolve(declared, given, static, path)
+    model.notes += notes
+    if shapes == declared:
+        return
+    for key, named in inputs.items():
+        for name, tensor in named.items():
+            if shapes[key][name] != tensor.shape:
+                tensor.shape, tensor.default_shape = shapes[key][name], None
+    if any(node.op == "CUSTOM" for node in model.nodes()):
+        model.notes.append(
+            "The model has custom ops, so the sizes inside it are left for the runtime to work out."
+        )
+        return
+    try:
+        propagate_shapes(model)
+    except RuntimeFailure as error:
+        raise QuantkitError(
+            f"{path} does not run at these input shapes, so check --input-shape. {error}"
+        ) from error
+
+
+def _simplify(model: Model, path: Path) -> None:
+    for step in (freeze_variables, fold_constants, prune):
+        step(model)
+        check(model, after=step.__name__)
+    for tensor in model.tensors():
+        if "sparsity" in tensor.carried:
+            raise QuantkitError(
+                f"In {path}, LiteRT cannot expand the sparse tensor {tensor.name!r}. "
+                "Export the model without sparse weights."
+            )

@@ -1,0 +1,138 @@
+"""The process that runs TensorFlow: `python -m quantkit.importer.lowering.child FOLDER`."""
+
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quantkit.errors import QuantkitError
+from quantkit.importer import input_shapes
+from quantkit.importer.input_shapes import Shapes
+from quantkit.importer.lowering import converter
+from quantkit.importer.lowering.job import ANSWER_FILE, FLATBUFFER_FILE, JOB_FILE, Answer, Job
+
+if TYPE_CHECKING:
+    from quantkit.importer.lowering.saved_model import SavedModel
+
+_LOOP_NEEDS_BATCH = "TFLite needs it fixed for this model's loop"
+
+
+def serve(folder: Path) -> None:
+    job = Job(**json.loads((folder / JOB_FILE).read_text()))
+    try:
+        answer = (
+            _lower_saved_model(job, folder)
+            if job.kind == "saved_model"
+            else _lower_keras(job, folder)
+        )
+    except converter.NativeConverterMissingError:
+        answer = Answer(needs_public_api=True)
+    except QuantkitError as error:
+        answer = Answer(error=str(error))
+    except Exception as error:  # TensorFlow and Keras raise every kind, the base class included.
+        answer = Answer(error=_explain(job, error, folder))
+    (folder / ANSWER_FILE).write_text(json.dumps(asdict(answer)))
+
+
+def _lower_saved_model(job: Job, folder: Path) -> Answer:
+    if not job.public_api:
+        converter.skip_python_api()
+    from quantkit.importer.lowering.saved_model import SavedModel
+
+    model = SavedModel(Path(job.path), job.path)
+    keys = input_shapes.choose_signatures(
+        model.keys(), job.signatures or model.default_keys(), job.path
+    )
+    notes = _lower(job, folder, model.input_shapes(keys), lambda _: model)
+    return Answer({key: model.names(key) for key in keys}, notes)
+
+
+def _lower_keras(job: Job, folder: Path) -> Answer:
+    from quantkit.importer.lowering.keras_file import read_keras_file
+
+    (key,) = input_shapes.choose_signatures(["serving_default"], job.signatures, job.path)
+    file = read_keras_file(Path(job.path), job.kind)
+    # Only now is the file known to be worth the seconds that these imports take.
+    from quantkit.importer.lowering.keras_export import load_network, save_network
+    from quantkit.importer.lowering.saved_model import SavedModel
+
+    network = load_network(file, folder)
+    names: list[dict[str, str]] = []
+
+    def export(shapes: Shapes) -> SavedModel:
+        saved = Path(tempfile.mkdtemp(dir=folder))
+        names[:] = save_network(network, shapes[key], saved)
+        return SavedModel(saved, job.path)
+
+    declared = {key: {name: shape for name, (shape, _) in network.inputs.items()}}
+    notes = _lower(job, folder, declared, export, needs_batch=file.has_recurrent_layers())
+    return Answer({key: names}, notes)
+
+
+def _lower(
+    job: Job,
+    folder: Path,
+    declared: Shapes,
+    source: Callable[[Shapes], "SavedModel"],
+    needs_batch: bool = False,
+) -> list[str]:
+    """Write the flatbuffer, keeping an unknown batch size if that can be done. Return notes."""
+    shapes, notes = input_shapes.resolve(declared, job.input_shapes, job.static, job.path)
+    single, single_notes = input_shapes.with_batch_of_one(shapes, _LOOP_NEEDS_BATCH)
+    content = None
+    if not (needs_batch and single_notes):
+        model = source(shapes)
+        can_retry = bool(single_notes) and model.has_tensor_lists()
+        try:
+            content = _convert(job, folder, model, shapes)
+        except (QuantkitError, converter.NativeConverterMissingError):
+            raise
+        except Exception:
+            if not can_retry:
+                raise
+        if can_retry and content and b"FlexTensorList" in content:
+            content = None
+    if content is None:
+        content, notes = _convert(job, folder, source(single), single), notes + single_notes
+    (folder / FLATBUFFER_FILE).write_bytes(content)
+    return notes
+
+
+def _convert(job: Job, folder: Path, model: "SavedModel", shapes: Shapes) -> bytes:
+    model.check()
+    copy = Path(tempfile.mkdtemp(dir=folder)) / "model"
+    model.write_copy(
+        copy, shapes if job.kind == "saved_model" else model.input_shapes(list(shapes))
+    )
+    convert = converter.convert_publicly if job.public_api else converter.convert_natively
+    return convert(copy, model.tags, list(shapes))
+
+
+def _explain(job: Job, error: Exception, folder: Path) -> str:
+    """One line from a message that may run to pages of stack traces and MLIR."""
+    text = re.sub(r"\x1b\[\d*m", "", str(error))
+    text = re.sub(rf"{re.escape(str(folder))}/\w+/model", lambda _: job.path, text)
+    if unknown := re.search(r"Op type not registered '(\w+)'", text):
+        return (
+            f"{job.path} needs the op {unknown[1]!r}, which neither TensorFlow nor TFLite has. "
+            "Convert it with that op's library and allow_custom_ops, and give the float .tflite."
+        )
+    lines = [line.strip() for line in text.splitlines() if line.strip()] or [repr(error)]
+    complaint = next((line for line in lines if "error: " in line), " ".join(lines[:3]))
+    cause = re.sub(r".*error: (loc\(.*\): )?", "", complaint)[:400].rstrip(".")
+    cause = "".join(c if c.isprintable() else "?" for c in cause)
+    return (
+        f"TensorFlow could not read or lower {job.path}: {cause}. If the model is not truncated "
+        "or corrupt, check --input-shape, or convert it to a float .tflite and give that."
+    )
+
+
+if __name__ == "__main__":
+    serve(Path(sys.argv[1]))
+    # TensorFlow takes a while to shut down, and nothing is left to flush.
+    os._exit(0)

@@ -1,0 +1,135 @@
+"""Get a SavedModel or Keras file lowered, from the cache or by a child process."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from quantkit import limits, progress
+from quantkit.errors import QuantkitError
+from quantkit.exporter import export
+from quantkit.importer.lowering import cache
+from quantkit.importer.lowering.job import (
+    ANSWER_FILE,
+    FLATBUFFER_FILE,
+    JOB_FILE,
+    OUTPUT_MARKER,
+    Answer,
+    Job,
+)
+from quantkit.importer.tflite import read_tflite
+from quantkit.ir import Graph, Model, Signature
+from quantkit.passes import propagate_shapes
+from quantkit.runtime import RuntimeFailure
+from quantkit.runtime.isolated import child_environment, describe_exit
+
+_NOTES = "quantkit_import_notes"
+_CHILD_SETTINGS = {
+    # With a GPU in sight, Keras would trace cuDNN's recurrent ops, which TFLite lacks.
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "KERAS_BACKEND": "tensorflow",
+    "PYTHONHASHSEED": "0",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    "TF_USE_LEGACY_KERAS": "0",
+}
+
+
+def lower(job: Job) -> Model:
+    files = _source_files(Path(job.path))
+    size = sum(file.stat().st_size for file in files)
+    limits.enforce(job.path, "bytes", size, limits.MAX_MODEL_BYTES)
+    key = cache.cache_key(job, files)
+    if entry := cache.find(key):
+        model = read_tflite(entry, job.path)
+    else:
+        progress.report("Lowering with TensorFlow")
+        model = _lower_in_child(job)
+        if job.input_shapes or json.loads(model.metadata[_NOTES]):
+            # The converter does not carry fixed sizes into loops. If the model cannot run,
+            # later steps say why.
+            with suppress(RuntimeFailure):
+                propagate_shapes(model)
+        cache.store(key, export(model))
+    model.notes = json.loads(model.metadata[_NOTES])
+    # What is left is the converter's, not the user's.
+    model.metadata = {}
+    return model
+
+
+def _source_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    parts = [*path.glob("saved_model.pb*"), *path.glob("variables/*"), *path.glob("assets/**/*")]
+    return sorted(part for part in parts if part.is_file())
+
+
+def _lower_in_child(job: Job) -> Model:
+    with tempfile.TemporaryDirectory(prefix="quantkit-") as name:
+        folder = Path(name)
+        answer = _ask(job, folder)
+        # The mapping outlives the file.
+        model = (
+            None
+            if answer.error or answer.needs_public_api
+            else read_tflite(folder / FLATBUFFER_FILE, job.path)
+        )
+    if answer.error:
+        raise QuantkitError(answer.error)
+    if model is None:
+        return _lower_in_child(replace(job, public_api=True))
+    model.signatures = [
+        _restore(model.signature(key), *names) for key, names in answer.names.items()
+    ]
+    model.metadata = {_NOTES: json.dumps(answer.notes).encode()}
+    return model
+
+
+def _ask(job: Job, folder: Path) -> Answer:
+    (folder / JOB_FILE).write_text(json.dumps(asdict(job)))
+    with (folder / "log").open("wb+") as log:
+        status = subprocess.run(
+            # -P: modules in the working folder must not stand in for ours.
+            [sys.executable, "-P", "-m", "quantkit.importer.lowering.child", folder],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=child_environment() | _CHILD_SETTINGS | {"TMPDIR": str(folder)},
+            check=False,
+        ).returncode
+        log.seek(max(0, log.seek(0, 2) - 4000))
+        lines = log.read().decode(errors="replace").splitlines()
+    if status == 0:
+        return Answer(**json.loads((folder / ANSWER_FILE).read_text()))
+    said = next((line for line in reversed(lines) if "Check failed" in line or "Error" in line), "")
+    raise QuantkitError(
+        f"TensorFlow crashed while lowering {job.path}: {describe_exit(status)} "
+        + (f"It said {said[-300:]!r}. " if said else "")
+        + "If the model is not corrupt, convert it to a float .tflite and give that."
+    )
+
+
+def _restore(signature: Signature, inputs: dict[str, str], outputs: dict[str, str]) -> Signature:
+    """Give the signature its source's names, and put the graph's ends in their order."""
+    graph, given, returned = signature.graph, signature.input_tensors(), signature.output_tensors()
+    graph.inputs = [given[lowered] for lowered in inputs]
+    graph.outputs = [returned[lowered] for lowered in outputs]
+    for lowered, name in inputs.items():
+        if lowered != name:
+            given[lowered].name = name
+    _remove_markers(graph)
+    positions = ({name: i for i, name in enumerate(side.values())} for side in (inputs, outputs))
+    return Signature(signature.key, graph, *positions)
+
+
+def _remove_markers(graph: Graph) -> None:
+    markers = {
+        node: node.input(0)
+        for node in graph.nodes
+        if node.custom_code in (OUTPUT_MARKER, f"Flex{OUTPUT_MARKER}")
+        if node.outputs[0] in graph.outputs
+    }
+    graph.nodes = [node for node in graph.nodes if node not in markers]
+    graph.replace_uses({node.outputs[0]: source for node, source in markers.items()})

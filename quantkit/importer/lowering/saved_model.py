@@ -1,0 +1,160 @@
+"""Read a SavedModel's graph, and write an edited copy of it for the converter."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+from tensorflow.core.framework import types_pb2
+from tensorflow.core.protobuf import saved_model_pb2
+
+from quantkit.errors import QuantkitError
+from quantkit.importer.input_shapes import Shape, Shapes
+from quantkit.importer.lowering.job import OUTPUT_MARKER
+from quantkit.importer.refusals import fake_quant_error, tensorflow_ops_error
+
+# Restoring variables runs part of the graph, so these are refused before anything runs.
+_HOST_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless", "ReadFile", "WriteFile"})
+
+
+class SavedModel:
+    """`label` is the path that the user gave, which for a Keras file is not `folder`."""
+
+    def __init__(self, folder: Path, label: str) -> None:
+        self.folder, self.label = folder, label
+        graphs = self._parse().meta_graphs
+        if not graphs:
+            raise self._corrupt("it holds no graph")
+        self.graph = min(graphs, key=lambda graph: list(graph.meta_info_def.tags) != ["serve"])
+        self.tags = list(self.graph.meta_info_def.tags)
+
+    def keys(self) -> list[str]:
+        """The signatures, with `serving_default` first."""
+        keys = [key for key in self.graph.signature_def if not key.startswith("__saved_model_")]
+        if not keys:
+            raise QuantkitError(
+                f"{self.label} has no signatures. Save it again with "
+                "tf.saved_model.save(..., signatures=...), or with Keras's model.export()."
+            )
+        return sorted(keys, key=lambda key: (key != "serving_default", key))
+
+    def default_keys(self) -> list[str]:
+        """Keras's `export` lists its `serve` endpoint a second time as `serving_default`."""
+        objects = self.graph.object_graph_def.nodes
+        children = {child.local_name for child in objects[0].children} if objects else set()
+        keys = self.keys()
+        exported = {"serve", "_all_variables"} <= children and "serving_default" in keys
+        return [key for key in keys if not (exported and key == "serve")]
+
+    def input_shapes(self, keys: Sequence[str]) -> Shapes:
+        signatures = self.graph.signature_def
+        return {
+            key: {name: _shape(info) for name, info in sorted(signatures[key].inputs.items())}
+            for key in keys
+        }
+
+    def names(self, key: str) -> list[dict[str, str]]:
+        """A SavedModel keeps names in maps, which have no order of their own."""
+        signature = self.graph.signature_def[key]
+        sides = signature.inputs, signature.outputs
+        return [{name: name for name in sorted(side)} for side in sides]
+
+    def check(self) -> None:
+        ops = {node.op for node in _nodes(self.graph)}
+        if any(op.startswith(("FakeQuant", "QuantizeAndDequantize")) for op in ops):
+            raise fake_quant_error(self.label)
+        if ops & _HOST_OPS:
+            raise tensorflow_ops_error(self.label, dict.fromkeys(sorted(ops & _HOST_OPS), ""))
+        has_variables = bool(ops & {"VarHandleOp", "VariableV2"})
+        if has_variables and not (self.folder / "variables" / "variables.index").is_file():
+            raise self._corrupt("variables/variables.index is missing")
+
+    def has_tensor_lists(self) -> bool:
+        return any(node.op.startswith("TensorList") for node in _nodes(self.graph))
+
+    def write_copy(self, folder: Path, shapes: Shapes) -> None:
+        """With only the signatures in `shapes`, at those shapes, and with marked outputs."""
+        copy = saved_model_pb2.SavedModel(saved_model_schema_version=1, meta_graphs=[self.graph])
+        graph = copy.meta_graphs[0]
+        for key in set(self.keys()) - set(shapes):
+            del graph.signature_def[key]
+        # An optimizer's slots are of no use here, and only Keras 2 can restore them in Python.
+        for entry in graph.object_graph_def.nodes:
+            entry.ClearField("slot_variables")
+        nodes = {node.name: node for node in graph.graph_def.node}
+        declared = self.input_shapes(list(shapes))
+        for key, inputs in shapes.items():
+            signature = graph.signature_def[key]
+            for name, shape in inputs.items():
+                if shape is not None and shape != declared[key][name]:
+                    info = signature.inputs[name]
+                    _set_shape(info, nodes[info.name.partition(":")[0]], shape)
+            for _, info in sorted(signature.outputs.items()):
+                _mark_output(graph.graph_def, info)
+        batches = {shape[0] for inputs in shapes.values() for shape in inputs.values() if shape}
+        if shapes != declared and len(batches) == 1 and -1 not in batches:
+            _set_loop_batch(graph, batches.pop())
+        folder.mkdir()
+        (folder / "saved_model.pb").write_bytes(copy.SerializeToString(deterministic=True))
+        for part in ("variables", "assets"):
+            if (self.folder / part).exists():
+                (folder / part).symlink_to((self.folder / part).resolve())
+
+    def _parse(self) -> Any:
+        model, binary = saved_model_pb2.SavedModel(), self.folder / "saved_model.pb"
+        try:
+            if binary.exists():
+                model.ParseFromString(binary.read_bytes())
+            else:
+                text_format.Parse(binary.with_suffix(".pbtxt").read_text(), model)
+        except (DecodeError, text_format.ParseError, UnicodeError) as error:
+            raise self._corrupt("saved_model.pb cannot be parsed") from error
+        return model
+
+    def _corrupt(self, cause: str) -> QuantkitError:
+        return QuantkitError(
+            f"{self.label} is truncated or corrupt: {cause}. Export or copy it again."
+        )
+
+
+def _nodes(graph: Any) -> Iterator[Any]:
+    yield from graph.graph_def.node
+    for function in graph.graph_def.library.function:
+        yield from function.node_def
+
+
+def _shape(info: Any) -> Shape:
+    shape = info.tensor_shape
+    return None if shape.unknown_rank else tuple(max(dim.size, -1) for dim in shape.dim)
+
+
+def _set_shape(info: Any, placeholder: Any, shape: Sequence[int]) -> None:
+    info.tensor_shape.Clear()
+    for size in shape:
+        info.tensor_shape.dim.add(size=size)
+    if placeholder.op.startswith("Placeholder"):
+        placeholder.attr["shape"].shape.CopyFrom(info.tensor_shape)
+    placeholder.attr.pop("_output_shapes", None)
+
+
+def _set_loop_batch(graph: Any, batch: int) -> None:
+    """Keras bakes the unknown batch size into the element shape of a loop's arrays, as -1."""
+    functions = graph.graph_def.library.function
+    for nodes in (graph.graph_def.node, *(function.node_def for function in functions)):
+        readers = (node for node in nodes if node.op.startswith("TensorList"))
+        operands = {name.partition(":")[0] for node in readers for name in node.input}
+        for node in nodes:
+            if node.op == "Const" and node.name in operands and "element_shape" in node.name:
+                value = node.attr["value"].tensor
+                if value.dtype == types_pb2.DT_INT32 and value.tensor_content[:4] == b"\xff" * 4:
+                    value.tensor_content = struct.pack("<i", batch) + value.tensor_content[4:]
+
+
+def _mark_output(graph_def: Any, info: Any) -> None:
+    marker = graph_def.node.add(
+        name=f"quantkit_output_{len(graph_def.node)}", op=OUTPUT_MARKER, input=[info.name]
+    )
+    marker.attr["T"].type = info.dtype
+    info.name = f"{marker.name}:0"

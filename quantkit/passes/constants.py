@@ -1,0 +1,107 @@
+"""Compute now what does not depend on a model's inputs."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from quantkit.ir import Array, Graph, Model, Node, Tensor
+from quantkit.passes.dead_code import prune
+from quantkit.passes.evaluate import Evaluator, evaluator
+from quantkit.runtime import RuntimeFailure
+
+# A result may outgrow its operands up to this many values. A larger FILL or TILE stays an op.
+_MAX_GROWTH = 1 << 16
+_NUMERIC = frozenset(
+    {"bool", "complex64", "float16", "float32", "int8", "int16", "int32", "int64", "uint8"}
+)
+
+
+def fold_constants(model: Model) -> bool:
+    """Also widens fp16 constants and makes sparse ones dense. Folded tensors keep their names."""
+    changed = False
+    with evaluator() as runtime:
+        for graph in model.graphs:
+            _densify_operands(graph)
+            changed |= _substitute(graph, _without_running(graph))
+            changed |= _substitute(graph, _by_running(graph, runtime))
+    if changed:
+        prune(model)
+    return changed
+
+
+def _densify_operands(graph: Graph) -> None:
+    """Put a DENSIFY between a sparse constant and each op that reads it as it is."""
+    added = []
+    for node in graph.nodes:
+        for index, tensor in enumerate(node.inputs):
+            if tensor and "sparsity" in tensor.carried and node.op != "DENSIFY":
+                node.inputs[index] = dense = Tensor(tensor.name, tensor.dtype, tensor.shape)
+                added.append(Node("DENSIFY", [tensor], [dense]))
+    graph.nodes[:0] = added
+
+
+def _without_running(graph: Graph) -> dict[Tensor, Array]:
+    """The two common cases, which need no child process."""
+    values = {}
+    for node in graph.nodes:
+        if node.op not in ("DEQUANTIZE", "SHAPE"):
+            continue
+        source, result = node.input(0), node.outputs[0]
+        if node.op == "SHAPE" and source.shape is not None and -1 not in source.shape:
+            values[result] = np.array(source.shape, result.dtype)
+        elif node.op == "DEQUANTIZE" and source.data is not None and source.dtype == "float16":
+            values[result] = source.data.astype(np.float32)
+    return values
+
+
+def _by_running(graph: Graph, runtime: Evaluator) -> dict[Tensor, Array]:
+    # For each result, how many values it may hold.
+    room: dict[Tensor, int] = {}
+    nodes, needed = [], []
+    for node in graph.nodes:
+        known = node.operands and all(t.data is not None or t in room for t in node.operands)
+        limit = max(_MAX_GROWTH, sum(map(_size, node.operands))) if known else 0
+        if (
+            known
+            and _is_foldable(node, limit)
+            and not any(t in graph.outputs for t in node.outputs)
+        ):
+            nodes.append(node)
+            room |= dict.fromkeys(node.outputs, limit)
+        else:
+            needed += [tensor for tensor in node.operands if tensor in room]
+    if not needed:
+        return {}
+    needed = list(dict.fromkeys(needed))
+    try:
+        values = runtime.run(Graph(graph.name, [], needed, nodes))
+    except RuntimeFailure:
+        # The ops stay. If they ever run, the verifier reports the failure.
+        return {}
+    return {t: value for t, value in zip(needed, values, strict=True) if value.size <= room[t]}
+
+
+def _is_foldable(node: Node, limit: int) -> bool:
+    tensors = *node.operands, *node.outputs
+    return (
+        not (node.subgraphs or node.has_effects())
+        and all(t.dtype in _NUMERIC and t.quantization is None for t in tensors)
+        and all(_size(tensor) <= limit for tensor in node.outputs)
+    )
+
+
+def _size(tensor: Tensor) -> int:
+    return math.prod(tensor.allocated_shape)
+
+
+def _substitute(graph: Graph, values: Mapping[Tensor, Array]) -> bool:
+    """A graph's outputs stay the results of ops, as delegates expect."""
+    constants = {
+        tensor: Tensor.constant(tensor.name, value)
+        for tensor, value in values.items()
+        if tensor not in graph.outputs
+    }
+    graph.replace_uses(constants)
+    graph.nodes = [n for n in graph.nodes if not n.outputs or set(n.outputs) - constants.keys()]
+    return bool(constants)
