@@ -57,12 +57,14 @@ class Dataset:
         sources: Sequence[Source],
         run_streams: Sequence[int] | None = None,
         notes: Sequence[str] = (),
+        stateful: bool = False,
     ) -> None:
         self._catalog = _Catalog(sources)
         self._run_streams = run_streams or [run.stream for run in self._catalog.runs]
         self._indices = np.arange(self._catalog.source_starts[-1])
         # What was assumed while opening the data, which the user should hear of.
         self.notes = list(notes)
+        self.stateful = stateful
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -116,4 +118,5 @@ class Dataset:
             "_indices": indices,
             "_run_streams": self._run_streams,
             "notes": self.notes,
+            "stateful": self.stateful,
         }

@@ -44,7 +44,10 @@ class Interface:
 
     @classmethod
     def of(cls, model: Model, names: Mapping[str, str], fed: Collection[str]) -> "Interface":
-        entries = tuple(_entry(signature, fed) for signature in model.signatures)
+        # A signature without inputs, such as one that resets the state, takes no data.
+        entries = tuple(_entry(s, fed) for s in model.signatures if s.inputs)
+        if not entries:
+            raise QuantkitError("The model has no inputs, so it takes no data. Leave the data out.")
         known = [spec.name for entry in entries for spec in entry.inputs]
         if unknown := [name for name in names if name not in (*known, LABEL)]:
             raise QuantkitError(

@@ -60,20 +60,17 @@ class _Survey:
 def data_warnings(dataset: Dataset, model: Model) -> list[str]:
     """Reads a few hundred samples at most, however many there are."""
     counts = Counter(dataset.signatures)
-    streamed = model.has_state() or len(set(dataset.streams)) > 1
     warnings = list(dataset.notes)
     for signature in model.signatures:
         if not signature.inputs:
             continue
-        found = list(_signature_warnings(dataset, signature, counts[signature.key], streamed))
+        found = list(_signature_warnings(dataset, signature, counts[signature.key]))
         prefix = f"Signature {signature.key!r}: " if len(model.signatures) > 1 else ""
         warnings += [prefix + warning for warning in found]
     return warnings
 
 
-def _signature_warnings(
-    dataset: Dataset, signature: Signature, count: int, streamed: bool
-) -> Iterator[str]:
+def _signature_warnings(dataset: Dataset, signature: Signature, count: int) -> Iterator[str]:
     if not count:
         yield (
             f"The data has no samples for it. Add arrays named {signature.key + '/INPUT'!r}, or "
@@ -86,7 +83,9 @@ def _signature_warnings(
             "Give 100 or more that cover real use."
         )
     survey = _survey(dataset, signature.key)
-    tolerated = survey.count * (_TOLERATED_SHARE_OF_STREAM if streamed else _TOLERATED_SHARE)
+    tolerated = survey.count * (
+        _TOLERATED_SHARE_OF_STREAM if dataset.stateful else _TOLERATED_SHARE
+    )
     if len(survey.constant) > tolerated:
         yield (
             f"{len(survey.constant)} of the {survey.count} samples examined are constant, such as "

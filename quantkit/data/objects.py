@@ -82,7 +82,10 @@ def _name_arrays(value: Any, interface: Interface) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return {str(name): x for name, x in value.items()}
     counts = {len(specs) for entry in interface.entries for specs in (entry.required, entry.inputs)}
-    if not isinstance(value, list | tuple) or (counts == {1} and is_plain(value)):
+    if not isinstance(value, list | tuple):
+        return {positional_name(0): value}
+    # Nested lists of numbers are one array, unless a label stands beside them.
+    if 1 in counts and is_plain(value) and np.isscalar(value[0]) == np.isscalar(value[-1]):
         return {positional_name(0): value}
     label = interface.names.get(LABEL, LABEL)
     nested = len(value) == 2 and isinstance(value[0], Mapping | list | tuple)

@@ -43,7 +43,7 @@ def open_dataset(
         raise QuantkitError(f"There are no samples in {where}. Give at least one.")
     check_sample_count(count, where)
     streams = _number_streams(groups) if stateful else [0 for s in sources for _ in s.runs]
-    dataset = Dataset(sources, streams, list(dict.fromkeys(notes)))
+    dataset = Dataset(sources, streams, list(dict.fromkeys(notes)), stateful)
     if options.max_samples is None:
         return dataset
     return dataset.subset(at_most(dataset.signatures, options.max_samples, stateful))

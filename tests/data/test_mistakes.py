@@ -3,7 +3,7 @@ import pytest
 
 from quantkit.data import data_warnings, open_dataset
 from quantkit.ir import GraphBuilder, Model
-from tests.data.models import taking, values, with_signatures
+from tests.data.models import taking, values, with_signatures, with_state
 
 MODEL = taking(x=(1, 4))
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 4, 4, 3), np.uint8)
@@ -33,6 +33,13 @@ def test_good_data_gives_no_warning():
 def test_usual_mistakes(data, text):
     (warning,) = warnings(data)
     assert text in warning
+
+
+def test_a_stream_may_hold_silence():
+    x = np.concatenate([np.zeros((30, 4)), values(70, 4)])
+    model, pairs = with_state((1, 4))
+    assert data_warnings(open_dataset(x, model, state_pairs=pairs), model) == []
+    assert len(warnings(x)) == 1
 
 
 def test_a_signature_without_samples():

@@ -52,6 +52,7 @@ def test_every_form_gives_the_same_samples_twice(source):
         ({"x": X}, Y),
         [[X[:4], Y[:4]], [X[4:], Y[4:]]],
         list(zip(X, Y.tolist(), strict=True)),
+        list(zip(X.tolist(), Y.tolist(), strict=True)),
         [({"x": x}, y) for x, y in zip(X, Y, strict=True)],
         [{"x": x, "label": y} for x, y in zip(X, Y, strict=True)],
     ],
@@ -124,6 +125,11 @@ def test_each_source_in_a_list_is_a_stream(tmp_path):
     assert streams([frames[:2], frames[:3]]) == [0, 0, 1, 1, 1]
     assert streams(frames) == streams(iter([X[:3], X[3:]])) == [0] * 6
     assert open_dataset([tmp_path / "a.npz"] * 2, MODEL).streams == [0] * 4
+
+
+def test_a_signature_without_inputs_takes_no_data():
+    model = with_signatures(main=taking(a=(1, 4), b=(1, 4)), reset=taking())
+    assert open_dataset([X, X], model).signatures == ["main"] * 6
 
 
 def test_max_samples_ends_an_endless_iterable():
