@@ -1,0 +1,57 @@
+"""From a loaded ONNX model to a lean float model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from quantkit.errors import QuantkitError
+from quantkit.importer.onnx import edges
+from quantkit.importer.onnx.fusion import fuse
+from quantkit.importer.onnx.layout import arrange
+from quantkit.importer.onnx.loading import OnnxModel
+from quantkit.importer.onnx.naming import name_tensors
+from quantkit.importer.onnx.scope import Scope
+from quantkit.importer.onnx.values import Layout, Unsupported, Value, plain
+from quantkit.importer.onnx.walker import Walker
+from quantkit.ir import Model, Signature, check
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A model, and how its tensors correspond to the ONNX graph's."""
+
+    model: Model
+    inputs: dict[str, Value]
+    output_layouts: dict[str, Layout]
+    # By ONNX name. Fusion drops some of these tensors, but never changes what one holds.
+    values: dict[str, Value]
+
+
+def convert(
+    source: OnnxModel,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    nhwc: bool = False,
+    static: bool = False,
+) -> Conversion:
+    walker, layouts = Walker(source), {}
+    with Scope("main").entered() as scope:
+        inputs = edges.declare_inputs(source, input_shapes or {}, nhwc, static)
+        images_in = any(x.layout != plain(x.rank) for x in inputs.values())
+        for info, x in zip(source.proto.graph.output, walker.run(inputs), strict=True):
+            if info.name not in layouts:
+                layouts[info.name] = edges.output_layout(x, nhwc, images_in)
+                try:
+                    scope.graph.outputs.append(scope.local(arrange(x, layouts[info.name])))
+                except Unsupported as error:
+                    message = f"Output {info.name!r} cannot be converted: {error}."
+                    raise QuantkitError(message) from error
+    positions = ({name: i for i, name in enumerate(names)} for names in (inputs, layouts))
+    model = Model([Signature("serving_default", scope.graph, *positions)], notes=scope.shared.notes)
+    check(model, "translation from ONNX")
+    fuse(model, scope.shared.names)
+    bodies = {node.subgraphs[1] for node in model.nodes() if node.op == "WHILE"}
+    for graph in model.graphs:
+        edges.separate_outputs(graph, scope.shared.names, graph in bodies)
+    name_tensors(model)
+    check(model, "naming the tensors")
+    values = {name: x for name, x in walker.environment.items() if isinstance(x, Value)}
+    return Conversion(model, inputs, layouts, values)

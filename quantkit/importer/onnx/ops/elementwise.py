@@ -1,0 +1,165 @@
+"""Arithmetic, comparisons and casts."""
+
+import math
+from functools import partial, reduce
+
+import numpy as np
+
+from quantkit.importer.onnx.arithmetic import add, cast, clip, div, elementwise, mul, sub, where
+from quantkit.importer.onnx.call import Call, tensor_type, translates
+from quantkit.importer.onnx.values import Unsupported, Value
+
+_SAME_MEANING = {
+    "Abs": "ABS",
+    "Add": "ADD",
+    "And": "LOGICAL_AND",
+    "Ceil": "CEIL",
+    "Cos": "COS",
+    "Equal": "EQUAL",
+    "Exp": "EXP",
+    "Floor": "FLOOR",
+    "Greater": "GREATER",
+    "GreaterOrEqual": "GREATER_EQUAL",
+    "Less": "LESS",
+    "LessOrEqual": "LESS_EQUAL",
+    "Log": "LOG",
+    "Mul": "MUL",
+    "Neg": "NEG",
+    "Not": "LOGICAL_NOT",
+    "Or": "LOGICAL_OR",
+    "Round": "ROUND",
+    "Sigmoid": "LOGISTIC",
+    "Sign": "SIGN",
+    "Sin": "SIN",
+    "Sqrt": "SQRT",
+    "Sub": "SUB",
+    "Tanh": "TANH",
+    "Xor": "NOT_EQUAL",
+}
+_FOLDS = {"Max": "MAXIMUM", "Min": "MINIMUM", "Sum": "ADD"}
+# erf(x) = tanh(x * p(x * x)) to within 6e-8, by a minimax fit on |x| <= 4.5. Highest power first.
+_ERF = (
+    1.58963428e-7,
+    -5.9857435e-6,
+    8.97128894e-5,
+    -6.25720315e-4,
+    -1.84382908e-4,
+    0.102765481,
+    1.12837971,
+)
+
+exp, log, sqrt = (partial(elementwise, op) for op in ("EXP", "LOG", "SQRT"))
+
+
+@translates(*_SAME_MEANING)
+def _direct(call: Call) -> Value:
+    return elementwise(_SAME_MEANING[call.op], *call.operands)
+
+
+@translates(*_FOLDS)
+def _fold(call: Call) -> Value:
+    return reduce(partial(elementwise, _FOLDS[call.op]), call.operands)
+
+
+@translates("Mean")
+def _mean(call: Call) -> Value:
+    return div(reduce(add, call.operands), len(call.operands))
+
+
+@translates("Div")
+def _div(call: Call) -> Value:
+    return div(call[0], call[1])
+
+
+@translates("Reciprocal")
+def _reciprocal(call: Call) -> Value:
+    return div(1, call[0])
+
+
+@translates("Mod")
+def _mod(call: Call) -> Value:
+    a, b = call[0], call[1]
+    if not call.attribute("fmod"):
+        return elementwise("FLOOR_MOD", a, b)
+    size = elementwise("FLOOR_MOD", elementwise("ABS", a), elementwise("ABS", b))
+    return mul(size, elementwise("SIGN", a))
+
+
+@translates("Pow", limits="an integer base needs a small constant exponent")
+def _pow(call: Call) -> Value:
+    x, exponent = call[0], call[1].scalar
+    if exponent in (1, 2, 3, 4) and call[1].rank <= x.rank:
+        return reduce(mul, [x] * int(exponent))
+    if x.dtype != "float32":
+        raise Unsupported("an integer base needs a constant exponent from 1 to 4")
+    if exponent in (0.5, -0.5) and call[1].rank <= x.rank:
+        return elementwise("SQRT" if exponent > 0 else "RSQRT", x)
+    return elementwise("POW", x, cast(call[1], "float32"))
+
+
+@translates("Erf", limits="outside a GELU, a polynomial that is exact to float32 precision")
+def _erf(call: Call) -> Value:
+    x = clip(call[0], -4.5, 4.5)
+    square = mul(x, x)
+    series = add(mul(square, _ERF[0]), _ERF[1])
+    for coefficient in _ERF[2:]:
+        series = add(mul(series, square), coefficient)
+    return elementwise("TANH", mul(x, series))
+
+
+@translates("Tan")
+def _tan(call: Call) -> Value:
+    return div(elementwise("SIN", call[0]), elementwise("COS", call[0]))
+
+
+@translates("Atan")
+def _atan(call: Call) -> Value:
+    # ATAN2 does not broadcast, so the ones are made in the shape and layout of the input.
+    return elementwise("ATAN2", call[0], clip(call[0], 1, 1))
+
+
+@translates("Asin", "Acos")
+def _arcsine(call: Call) -> Value:
+    x = call[0]
+    other = sqrt(mul(sub(1, x), add(1, x)))
+    return elementwise("ATAN2", *((x, other) if call.op == "Asin" else (other, x)))
+
+
+@translates("Cosh")
+def _cosh(call: Call) -> Value:
+    return add(exp(sub(call[0], math.log(2))), exp(sub(-math.log(2), call[0])))
+
+
+@translates("Sinh")
+def _sinh(call: Call) -> Value:
+    # The difference of two exponentials would lose all precision near zero.
+    return mul(elementwise("TANH", call[0]), _cosh(call))
+
+
+@translates("IsNaN")
+def _is_nan(call: Call) -> Value:
+    return elementwise("NOT_EQUAL", call[0], call[0])
+
+
+@translates("IsInf")
+def _is_inf(call: Call) -> Value:
+    # Nothing equals NaN.
+    high = np.inf if call.attribute("detect_positive") else np.nan
+    low = -np.inf if call.attribute("detect_negative") else np.nan
+    return elementwise("LOGICAL_OR", *(elementwise("EQUAL", call[0], end) for end in (high, low)))
+
+
+@translates("Where")
+def _where(call: Call) -> Value:
+    return where(call[0], call[1], call[2])
+
+
+@translates("Clip")
+def _clip(call: Call) -> Value:
+    return clip(call[0], call.optional(1), call.optional(2))
+
+
+@translates("Cast", "CastLike")
+def _cast(call: Call) -> Value:
+    call.ignore("saturate", "round_mode")  # They apply to float8, which is refused as a type.
+    return cast(call[0], tensor_type(call.attribute("to")) if call.op == "Cast" else call[1].dtype)
