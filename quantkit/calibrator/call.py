@@ -55,7 +55,7 @@ class Call:
     wanted: Collection[Tensor]
     state: State
     detours: Mapping[Node, Detour] = field(default_factory=dict)
-    max_iterations: int = MAX_ITERATIONS
+    max_iterations: int = field(default_factory=lambda: MAX_ITERATIONS)
     iterations: int = 0
     visits: Counter[Node] = field(default_factory=Counter)
     taken: set[Arm] = field(default_factory=set)

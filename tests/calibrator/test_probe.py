@@ -67,11 +67,11 @@ def test_sees_only_the_arm_taken():
     assert firsts(values["if"]) == [3, -5, 6]
 
 
-def test_an_endless_loop_is_an_error():
+def test_an_endless_loop_is_an_error(monkeypatch):
     model = model_of(lambda b, x: loop(b, x, 2**31 - 1, times(1, "same"), "y"))
-    probe = Probe(model, [])
-    with pytest.raises(QuantkitError, match=rf"WHILE 'y/0'.*{call.MAX_ITERATIONS:,} iterations"):
-        seen(probe, sample(x=ONES))
+    monkeypatch.setattr(call, "MAX_ITERATIONS", 1000)
+    with pytest.raises(QuantkitError, match=r"WHILE 'y/0'.*1,000 iterations"):
+        seen(Probe(model, []), sample(x=ONES))
 
 
 def test_variables_carry_over_until_the_stream_changes():
