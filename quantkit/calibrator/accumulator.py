@@ -26,7 +26,7 @@ _ROW_LENGTH = 4096
 _PENDING_BYTES = 192 << 10
 _OVERHEAD_BYTES = 512
 # Above this, a float32 sum of squares could overflow.
-_LARGE = 1e12
+_LARGE = 2.0**40
 
 
 class _Digest(NamedTuple):
@@ -46,10 +46,10 @@ class Accumulator:
         self._digests: list[_Digest] = []
         self._pending_bytes = 0
 
-    def add(self, values: Array, extremes: tuple[Array, Array] | None = None) -> bool:
+    def add(self, values: Array, reductions: Array | None = None) -> bool:
         """Count float32 values, without keeping them. If any is not finite, only return False.
 
-        `extremes` are each channel's minimum and maximum, if they are known already.
+        `reductions` are each channel's minimum, maximum and sum, if the runtime found them.
         """
         if not values.size:
             return True
@@ -64,8 +64,7 @@ class Accumulator:
             self._rows.append(values.flatten())
             self._pending_bytes += values.nbytes + _OVERHEAD_BYTES
             return True
-        matrix = values.reshape(-1, width)
-        digest = _digest(matrix, *(extremes or _extremes(matrix)))
+        digest = _digest(values.reshape(-1, width), reductions)
         if digest is not None:
             self._digests.append(digest)
             self._pending_bytes += digest.channels.nbytes + digest.bins.nbytes + _OVERHEAD_BYTES
@@ -83,20 +82,26 @@ class Accumulator:
         self._rows, self._digests, self._pending_bytes = [], [], 0
 
 
-def _digest(matrix: Array, low: Array, high: Array) -> _Digest | None:
+def _digest(matrix: Array, reductions: Array | None) -> _Digest | None:
     rows, width = matrix.shape
-    reach = max(-float(low.min()), float(high.max()))
-    if not math.isfinite(reach):
-        return None
+    # The runtime's minimum and maximum pass over NaN, but its sum does not.
+    if reductions is not None and np.abs(reductions).max() < _LARGE:
+        (low, high, _), large = reductions.reshape(3, width), False
+    else:
+        low, high = _extremes(matrix)
+        reach = max(-float(low.min()), float(high.max()))
+        if not math.isfinite(reach):
+            return None
+        large = reach >= _LARGE
     flat = matrix.reshape(-1)
     # Seeding by content makes the subsample the same wherever and whenever this value is met.
-    seed = zlib.crc32(flat[:: flat.size // 29 + 1].tobytes(), hash(reach) & 0xFFFFFFFF)
+    seed = zlib.crc32(flat[:: flat.size // 29 + 1].tobytes(), hash(float(high[0])) & 0xFFFFFFFF)
     row_stride = _stride(rows, max(_MOMENT_ELEMENTS // width, _LEAST_MOMENT_ROWS))
     # One copy brings the rows into the cache for all that follows.
     picked = np.ascontiguousarray(matrix[seed % row_stride :: row_stride])
     stride = _stride(picked.size, _HISTOGRAM_ELEMENTS)
     bins = bins_of(picked.reshape(-1)[seed // row_stride % stride :: stride])
-    if reach > _LARGE:
+    if large:
         picked = picked.astype(np.float64)
     sums, squares = np.einsum("ij->j", picked), np.einsum("ij,ij->j", picked, picked)
     channels = np.array([low, high, sums, squares])

@@ -1,14 +1,14 @@
 """Gather observations into statistics, refusing values that are not finite."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from quantkit.calibrator.accumulator import Accumulator
 from quantkit.calibrator.segment import Observation, ProbeError
 from quantkit.calibrator.tensor_statistics import TensorStatistics
-from quantkit.ir import Array, Tensor
+from quantkit.ir import Tensor
 
 
 class Recorder:
@@ -21,7 +21,7 @@ class Recorder:
     def record(self, observations: Iterable[Observation], sample_index: int) -> None:
         for tensor, read, reductions in observations:
             accumulator = self._accumulators[tensor]
-            if not tensor.is_float or accumulator.add(read(), _extremes(reductions)):
+            if not tensor.is_float or accumulator.add(read(), reductions and reductions()):
                 continue
             has_nan = np.isnan(read()).any()
             if has_nan or not self._is_masked(tensor):
@@ -37,11 +37,3 @@ class Recorder:
         found = {tensor.name: a.statistics() for tensor, a in self._accumulators.items()}
         self._accumulators.clear()
         return {name: tensor for name, tensor in found.items() if tensor}
-
-
-def _extremes(reductions: Sequence[Callable[[], Array]]) -> tuple[Array, Array] | None:
-    if not reductions:
-        return None
-    low, high, total = (read() for read in reductions)
-    # The runtime's minimum and maximum pass over NaN, but its sum does not.
-    return (low, high) if np.isfinite(total).all() else None

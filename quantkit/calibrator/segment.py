@@ -13,7 +13,7 @@ from ai_edge_litert.interpreter import OpResolverType
 
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
-from quantkit.ir import Array, Graph, Model, Node, Tensor
+from quantkit.ir import Array, Graph, GraphBuilder, Model, Node, Tensor
 from quantkit.runtime.litert import open_interpreter
 
 _REDUCTIONS = ("REDUCE_MIN", "REDUCE_MAX", "SUM")
@@ -27,8 +27,8 @@ class Observation(NamedTuple):
 
     tensor: Tensor
     read: Callable[[], Array]
-    # Read each channel's minimum, maximum and sum, if the runtime has computed them.
-    reductions: Sequence[Callable[[], Array]] = ()
+    # Reads rows of each channel's minimum, maximum and sum, if the runtime has computed them.
+    reductions: Callable[[], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,11 @@ class Segment:
     def _load(self) -> None:
         settings = self._settings
         reducers = {t: _reducers(t) if settings.reduces else [] for t in self._watched}
-        reduced = {t: [node.outputs[0] for node in nodes] for t, nodes in reducers.items()}
+        reduced = {t: nodes[-1].outputs[0] for t, nodes in reducers.items() if nodes}
         graph = Graph("probe", self.inputs, list(dict.fromkeys(self._kept + self._watched)))
         for node in self.nodes:
             graph.nodes += [node, *(n for t in node.outputs for n in reducers.get(t, []))]
-            graph.outputs += [result for t in node.outputs for result in reduced.get(t, [])]
+        graph.outputs += reduced.values()
         content = export(Model.of(graph)).to_bytes()
         # XNNPACK never writes a graph output that is the DEQUANTIZE of a constant.
         resolver = OpResolverType.AUTO
@@ -108,8 +108,8 @@ class Segment:
         self._indices = {tensor: index for index, tensor in enumerate(graph.tensors())}
         self._shapes: list[tuple[int, ...]] | None = None
         self._observations = [
-            Observation(tensor, self._reader(tensor), [self._reader(t) for t in results])
-            for tensor, results in reduced.items()
+            Observation(t, self._reader(t), self._reader(reduced[t]) if t in reduced else None)
+            for t in self._watched
         ]
 
     def _reader(self, tensor: Tensor) -> Callable[[], Array]:
@@ -148,11 +148,11 @@ def _reducers(tensor: Tensor) -> list[Node]:
         return []
     if math.prod(shape[1:]) < _WORTH_REDUCING or math.prod(shape[1:-1]) < 2:
         return []
-    axes = Tensor.constant(f"{tensor.name}/axes", np.arange(len(shape) - 1, dtype=np.int32))
-    return [
-        Node(op, [tensor, axes], [Tensor(f"{tensor.name}/{op}", "float32", shape[-1:])])
-        for op in _REDUCTIONS
-    ]
+    b = GraphBuilder()
+    axes, ones = np.arange(len(shape) - 1, dtype=np.int32), [1] * (len(shape) - 2)
+    rows = [b.add(op, [tensor, axes], (1, *ones, shape[-1]), keep_dims=True) for op in _REDUCTIONS]
+    b.add("CONCATENATION", rows, (len(rows), *ones, shape[-1]), axis=0)
+    return b.graph.nodes
 
 
 def _view(interpreter: Any, index: int, strings: bool) -> Array:
