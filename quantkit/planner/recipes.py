@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +43,9 @@ class Recipe:
     rules: tuple[Rule, ...] = ()
 
 
-def load_recipe(name_or_file: str | Path) -> Recipe:
+def load_recipe(name_or_file: str | PathLike[str]) -> Recipe:
     """A built-in recipe by name, or a recipe file."""
-    name = str(name_or_file)
+    name = fspath(name_or_file)
     if isinstance(name_or_file, str) and name.lower() in PRECISIONS:
         return Recipe(name, PRECISIONS[name.lower()])
     document = _read(Path(name))

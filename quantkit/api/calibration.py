@@ -1,0 +1,77 @@
+"""Gather statistics, or take those that were gathered before."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+
+from quantkit.api.feeding import Feeding, paths_in
+from quantkit.api.outputs import check_outputs
+from quantkit.api.source import InputShapes, PathArgument, load
+from quantkit.calibrator import Statistics, calibrate
+from quantkit.data import DataOptions, data_warnings
+from quantkit.errors import QuantkitError
+from quantkit.ir import Model
+from quantkit.targets import Target
+
+
+def calibrate_to_file(
+    model: Path,
+    data: object,
+    output: Path,
+    *,
+    target: str,
+    signatures: Sequence[str],
+    input_shapes: InputShapes,
+    layout: str | None,
+    data_options: DataOptions,
+    state_pairs: Mapping[str, str],
+    custom_op_libraries: Sequence[Path],
+    workers: int | None,
+    scheduler: str | None,
+    checkpoint: Path | None,
+) -> tuple[Statistics, list[str]]:
+    """Save the statistics, and return them with any warnings. An interrupted run resumes."""
+    checkpoint = checkpoint or Path(f"{output}.checkpoint")
+    check_outputs([output, checkpoint], paths_in(model, data, custom_op_libraries))
+    check_cluster(workers, scheduler)
+    feeding = Feeding.of(data_options, state_pairs, custom_op_libraries)
+    loaded = load(
+        model, signatures=signatures, input_shapes=input_shapes, layout=layout, target=target
+    )
+    feeding.check(loaded)
+    samples = feeding.open(data, loaded)
+    warnings = data_warnings(samples, loaded)
+    stats = calibrate(
+        loaded, samples, state_pairs, feeding.custom_op_libraries, workers, scheduler, checkpoint
+    )
+    stats.save(output)
+    return stats, warnings + stats.warnings
+
+
+def check_cluster(workers: int | None, scheduler: str | None) -> None:
+    if workers is not None and scheduler:
+        raise QuantkitError("Give --workers for a local cluster or --scheduler, not both.")
+    if workers is not None and (not isinstance(workers, int) or workers < 1):
+        raise QuantkitError(f"--workers must be a whole number above 0, not {workers!r}.")
+
+
+def open_statistics(stats: Statistics | PathArgument | None) -> Statistics | None:
+    if isinstance(stats, str | PathLike):
+        return Statistics.load(stats)
+    if not isinstance(stats, Statistics | None):
+        raise QuantkitError(
+            f"stats must be a path or Calibrator.statistics(), not {type(stats).__name__}."
+        )
+    return stats
+
+
+def check_statistics(stats: Statistics, model: Model, target: Target) -> None:
+    try:
+        stats.check_matches(model)
+    except QuantkitError as error:
+        if not target.static_shapes:
+            raise
+        raise QuantkitError(
+            f"{error} The {target.name} target fixes shapes, which can change the graph: give "
+            "that target to `calibrate` or `quantkit.load` too."
+        ) from error

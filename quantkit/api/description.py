@@ -1,0 +1,95 @@
+"""What a model holds, as plain data."""
+
+import math
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from quantkit.api.source import Source
+from quantkit.errors import QuantkitError
+from quantkit.importer.tflite import read_tflite
+from quantkit.ir import Graph, Model, Node, Tensor
+from quantkit.planner.selection import layer_names
+
+
+def describe(source: Source) -> dict[str, Any]:
+    """A float model as quantkit imports it, so with the names that rules match."""
+    model = _open(source)
+    names = layer_names(model)
+    constants = {t.data.ctypes.data: t for t in model.tensors() if t.data is not None}
+    weights: Counter[str] = Counter()
+    for tensor in filter(_is_weight, constants.values()):
+        weights[tensor.dtype] += math.prod(tensor.shape or ())
+    return {
+        "model": str(source.path),
+        "size": source.path.stat().st_size if source.path.is_file() else None,
+        "quantized": _is_quantized(model),
+        "has_state": model.has_state(),
+        "parameters": dict(weights.most_common()),
+        "ops": dict(Counter(node.custom_code or node.op for node in model.nodes()).most_common()),
+        "metadata": list(model.metadata),
+        "signatures": [
+            {
+                "key": signature.key,
+                "inputs": [_port(*item) for item in signature.input_tensors().items()],
+                "outputs": [_port(*item) for item in signature.output_tensors().items()],
+            }
+            for signature in model.signatures
+        ],
+        "layers": [_layer(node, g, names[node]) for g in model.graphs for node in g.nodes],
+        "notes": model.notes,
+    }
+
+
+def _open(source: Source) -> Model:
+    """A .tflite that is quantized, or that cannot be imported, is shown as it is."""
+    as_written = None
+    if source.path.is_file():
+        with suppress(QuantkitError):
+            as_written = read_tflite(source.path)
+    if as_written is None or any(source.flags()):
+        return source.load(static=False)
+    if not _is_quantized(as_written):
+        try:
+            return source.load(static=False)
+        except QuantkitError as refusal:
+            as_written.notes.append(f"It cannot be quantized: {refusal}")
+    return as_written
+
+
+def _is_quantized(model: Model) -> bool:
+    return any(t.quantization or t.dtype == "float16" for t in model.tensors())
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    real = tensor.quantization is not None or tensor.dtype.startswith("float")
+    return real and tensor.data is not None
+
+
+def _port(name: str, tensor: Tensor) -> dict[str, Any]:
+    return {"name": name, **_tensor(tensor)}
+
+
+def _tensor(tensor: Tensor) -> dict[str, Any]:
+    parameters = tensor.quantization
+    one = parameters if parameters and parameters.scale.size == 1 else None
+    scale = one.scale.item() if one else math.nan
+    return {
+        "dtype": tensor.dtype,
+        "shape": None if tensor.shape is None else [int(size) for size in tensor.shape],
+        "scale": scale if math.isfinite(scale) else None,
+        "zero_point": one.zero_point.item(0) if one and one.zero_point.size else None,
+    }
+
+
+def _layer(node: Node, graph: Graph, names: list[str]) -> dict[str, Any]:
+    weights = [tensor for tensor in node.operands if _is_weight(tensor)]
+    largest = max(weights, key=lambda tensor: math.prod(tensor.shape or ()), default=None)
+    return {
+        "name": node.name,
+        "names": names,
+        "op": node.custom_code or node.op,
+        "graph": graph.name,
+        "output": _tensor(node.outputs[0]) if node.outputs else None,
+        "weights": _tensor(largest) if largest else None,
+    }

@@ -1,0 +1,114 @@
+"""How samples reach a model, and which of them are kept back to judge the result."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from os import PathLike
+from pathlib import Path
+
+from quantkit import progress
+from quantkit.api.source import PathArgument
+from quantkit.data import DataOptions, Dataset, data_warnings, open_dataset
+from quantkit.errors import QuantkitError
+from quantkit.ir import Model
+from quantkit.verifier.interface import same_shape
+
+# The share held out, and the most samples for a model without state and for a stream.
+_TO_VERIFY = 0.1, 32, 512
+# A budget is a promise, so it is confirmed on more.
+_TO_CONFIRM = 0.25, 256, 2048
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The user's data, divided. Either part is None rather than empty."""
+
+    fitted: Dataset | None = None
+    held: Dataset | None = None
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Feeding:
+    options: DataOptions
+    state_pairs: Mapping[str, str]
+    custom_op_libraries: tuple[Path, ...]
+
+    @classmethod
+    def of(
+        cls,
+        options: DataOptions | None,
+        state_pairs: Mapping[str, str] | None,
+        libraries: Sequence[PathArgument],
+    ) -> "Feeding":
+        if not isinstance(options, DataOptions | None):
+            raise QuantkitError("data_options must be a quantkit.DataOptions.")
+        if not isinstance(state_pairs, Mapping | None):
+            raise QuantkitError("state_pairs maps outputs to inputs, as in {'h_out': 'h_in'}.")
+        paths = paths_in(libraries)
+        for path in paths:
+            if not path.is_file():
+                raise QuantkitError(f"There is no custom op library {path}. Check the path.")
+        absolute = tuple(path.absolute() for path in paths)
+        return cls(options or DataOptions(), dict(state_pairs or {}), absolute)
+
+    def check(self, model: Model) -> None:
+        """Refuse state pairs that the model does not have."""
+        inputs = {n: t for s in model.signatures for n, t in s.input_tensors().items()}
+        outputs = {n: t for s in model.signatures for n, t in s.output_tensors().items()}
+        for output, fed in self.state_pairs.items():
+            pair = f"The state pair {output}={fed}"
+            if output not in outputs or fed not in inputs:
+                raise QuantkitError(
+                    f"{pair} must be OUTPUT=INPUT. The model has outputs {list(outputs)} and "
+                    f"inputs {list(inputs)}."
+                )
+            new, old = outputs[output], inputs[fed]
+            if new.dtype != old.dtype or not same_shape(new, old):
+                raise QuantkitError(
+                    f"{pair} joins {new.dtype} {list(new.shape or ())} to {old.dtype} "
+                    f"{list(old.shape or ())}. Pair each output with the input that it feeds."
+                )
+        if len(set(self.state_pairs.values())) < len(self.state_pairs):
+            raise QuantkitError("Two state pairs feed the same input. Give each its own.")
+
+    def open(self, data: object, model: Model) -> Dataset:
+        progress.report("Reading samples")
+        return open_dataset(data, model, self.options, self.state_pairs)
+
+    def is_stateful(self, model: Model) -> bool:
+        return bool(self.state_pairs) or model.has_state()
+
+    def divide(self, data: object, model: Model, fits: bool, budget: bool) -> Samples:
+        """Hold some samples out, unless there are too few; all of them if nothing `fits` to any."""
+        samples = self.open(data, model)
+        warnings = data_warnings(samples, model)
+        if not fits:
+            return Samples(None, samples, warnings)
+        fraction, most, most_steps = _TO_CONFIRM if budget else _TO_VERIFY
+        stateful = self.is_stateful(model)
+        fitted, held = samples.split(fraction, most_steps if stateful else most, stateful)
+        return Samples(fitted, held or None, warnings)
+
+    def flags(self) -> Iterator[str]:
+        """Not for the state pairs, which the report takes from the request."""
+        for library in self.custom_op_libraries:
+            yield from ("--custom-op-library", str(library))
+        for name, name_in_data in self.options.names.items():
+            yield from ("--data-name", f"{name}={name_in_data}")
+        for option in fields(self.options):
+            value, flag = getattr(self.options, option.name), f"--{option.name.replace('_', '-')}"
+            if option.name != "names" and value != option.default:
+                text = ",".join(map(str, value)) if isinstance(value, tuple) else value
+                yield flag if value is True else f"{flag}={text}"
+
+
+def paths_in(*arguments: object) -> list[Path]:
+    """The paths among arguments that may also be lists, arrays or None."""
+    items = (item for x in arguments for item in (x if isinstance(x, list | tuple) else [x]))
+    return [Path(item) for item in items if isinstance(item, str | PathLike)]
+
+
+def data_for_advice(data: object) -> tuple[str | None, list[str]]:
+    """The first path in `data`, and the flags for the others."""
+    names = [str(path) for path in paths_in(data)]
+    return next(iter(names), None), [word for name in names[1:] for word in ("--data", name)]

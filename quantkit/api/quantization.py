@@ -1,0 +1,150 @@
+"""The main job: load, read data, plan, rewrite, export, verify."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from quantkit import progress
+from quantkit.api.budgets import Limits
+from quantkit.api.calibration import check_cluster, check_statistics, open_statistics
+from quantkit.api.delivery import Delivery
+from quantkit.api.feeding import Feeding, Samples, data_for_advice, paths_in
+from quantkit.api.metrics import Metric
+from quantkit.api.result import Result
+from quantkit.api.settings import Settings, precisions_in
+from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
+from quantkit.calibrator import Statistics, calibrate
+from quantkit.data import DataOptions
+from quantkit.errors import QuantkitError
+from quantkit.exporter import Exported
+from quantkit.planner import make_plan
+from quantkit.report import build_report
+from quantkit.rewriter import rewrite
+from quantkit.verifier import verify
+
+_NO_CLUSTER = "No Dask cluster was used, since there was nothing to calibrate."
+
+
+def quantize(
+    model: PathArgument | LoadedModel,
+    data: object = None,
+    *,
+    recipe: PathArgument | None = None,
+    target: str = "cpu",
+    effort: str = "standard",
+    stats: Statistics | PathArgument | None = None,
+    plan: PathArgument | None = None,
+    io: str | None = None,
+    input_type: str | None = None,
+    output_type: str | None = None,
+    integer_only: bool = False,
+    min_sqnr: float | None = None,
+    max_drop: float | None = None,
+    eval_data: object = None,
+    metric: Metric | None = None,
+    evaluate: Callable[[Path], float] | None = None,
+    max_size: int | None = None,
+    max_arena: int | None = None,
+    optimize: str | None = None,
+    signatures: Sequence[str] = (),
+    input_shapes: InputShapes | None = None,
+    layout: str | None = None,
+    data_options: DataOptions | None = None,
+    state_pairs: Mapping[str, str] | None = None,
+    custom_op_libraries: Sequence[PathArgument] = (),
+    accelerator: str | None = None,
+    constants: str | None = None,
+    reset_signature: bool = False,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Result:
+    """Quantize a float model, and verify the file on the target's runtime.
+
+    `model` is a SavedModel, a .keras, .h5, .tflite or .onnx file, or the result of `load`. `data`
+    is a file, a folder, arrays or any iterable of samples. With it the recipe defaults to "int8",
+    and without to "dynamic-int8". docs/api.md describes every option. Whatever the caller can put
+    right raises `QuantkitError`.
+    """
+    # Everything that can be refused without the model is refused first.
+    delivery = Delivery.of(target, accelerator, constants, reset_signature)
+    feeding = Feeding.of(data_options, state_pairs, custom_op_libraries)
+    settings = Settings(recipe, plan, effort, input_type or io, output_type or io, integer_only)
+    limits = Limits(min_sqnr, max_drop, eval_data, metric, evaluate, max_size, max_arena, optimize)
+    limits.check(delivery.target, has_data=data is not None)
+    rules, precision = settings.settle(delivery.target, data is not None or stats is not None)
+    check_cluster(workers, scheduler)
+    inputs = paths_in(data, eval_data, stats, recipe, plan, custom_op_libraries)
+    stats = open_statistics(stats)
+
+    loaded = open_model(model, signatures, input_shapes, layout, delivery.target.static_shapes)
+    delivery.check(loaded)
+    feeding.check(loaded)
+    if stats is not None:
+        check_statistics(stats, loaded, delivery.target)
+    request = settings.request(rules, precision, delivery.target, loaded, feeding)
+
+    used = precisions_in(rules, precision)
+    fits = limits.given or any(each.static or each.dynamic for each in used)
+    samples = Samples() if data is None else feeding.divide(data, loaded, fits, limits.given)
+    # Statistics from elsewhere may have seen the samples that we hold out.
+    held_out = None if stats is not None and samples.held else bool(samples.held)
+    notes = limits.notes()
+    with ExitStack() as resources:
+        budget = limits.budget(loaded, feeding, delivery.target, resources)
+        request = replace(request, budget=budget, held_out=samples.held)
+        if (workers or scheduler) and stats is None and samples.fitted:
+            libraries = feeding.custom_op_libraries
+            stats = calibrate(loaded, samples.fitted, state_pairs, libraries, workers, scheduler)
+        elif workers or scheduler:
+            notes.append(_NO_CLUSTER)
+        decided = make_plan(loaded, request, samples.fitted, stats)
+
+    progress.report("Writing")
+    exported = delivery.export(rewrite(decided))
+    limits.check_size(exported.size)
+
+    with _on_disk(exported) as path:
+        npu = delivery.compile(path)
+        verification = verify(
+            loaded,
+            path,
+            samples.held or samples.fitted,
+            runtime=delivery.target.runtime,
+            state_pairs=feeding.state_pairs,
+            custom_op_libraries=feeding.custom_op_libraries,
+            held_out=held_out,
+        )
+        data_name, flags = data_for_advice(data)
+        flags += [
+            word for part in (loaded.source, feeding, settings, delivery) for word in part.flags()
+        ]
+        report = build_report(
+            verification,
+            plan=decided,
+            request=request,
+            npu=npu,
+            source=str(loaded.source.path),
+            data=data_name,
+            options=flags,
+            notes=notes,
+            warnings=[*samples.warnings, *(stats.warnings if stats else ()), *limits.warnings()],
+        )
+    inputs.append(loaded.source.path)
+    return Result(report, exported, decided, verification, npu, delivery, inputs)
+
+
+@contextmanager
+def _on_disk(exported: Exported) -> Iterator[Path]:
+    """Runtimes map a file, where bytes would be one more copy of the model in memory."""
+    with tempfile.TemporaryDirectory(prefix="quantkit-") as folder:
+        path = Path(folder) / "quantized.tflite"
+        try:
+            exported.write(path)
+        except OSError as error:
+            raise QuantkitError(
+                f"Cannot write the model for verification in {Path(folder).parent}: "
+                f"{error.strerror}. Set TMPDIR to a folder with more room."
+            ) from error
+        yield path

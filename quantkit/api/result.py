@@ -1,0 +1,77 @@
+"""A verified model, ready to save."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantkit.api.delivery import Delivery, vela_path
+from quantkit.api.outputs import check_outputs
+from quantkit.api.source import PathArgument
+from quantkit.errors import QuantkitError
+from quantkit.exporter import Exported
+from quantkit.exporter.c_source import c_sources
+from quantkit.files import atomic_output
+from quantkit.plan import Plan
+from quantkit.report import Report
+from quantkit.runtime.vela import VelaResult
+from quantkit.verifier import Verification
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """What `quantize` returns. Nothing is written until `save`."""
+
+    report: Report
+    _exported: Exported
+    _plan: Plan
+    _verification: Verification
+    _npu: VelaResult | None
+    _delivery: Delivery
+    _inputs: Sequence[Path]
+
+    def save(
+        self,
+        path: PathArgument,
+        *,
+        report: PathArgument | None = None,
+        c_source: PathArgument | None = None,
+        plan: PathArgument | None = None,
+    ) -> list[Path]:
+        """Write the .tflite file and, if asked, the HTML report, C source and plan.
+
+        Returns every path written, with the weights file and Vela's file where there is one.
+        No file is replaced until all have been written in full.
+        """
+        path = Path(path)
+        report, c_source, plan = (None if p is None else Path(p) for p in (report, c_source, plan))
+        paths = self._delivery.paths(path, c_source, report, plan)
+        check_outputs(paths, self._inputs)
+        texts = self._c_sources(c_source) if c_source else {}
+        if report:
+            texts[report] = self.report.to_html()
+        with ExitStack() as outputs:
+            for destination, text in texts.items():
+                outputs.enter_context(atomic_output(destination)).write_text(text, "utf-8")
+            if self._npu:
+                outputs.enter_context(atomic_output(vela_path(path))).write_bytes(self._npu.content)
+            if plan:
+                from quantkit.planner.plan_file import save_plan
+
+                save_plan(self._plan, outputs.enter_context(atomic_output(plan)))
+            self._exported.save(path)
+        return list(paths)
+
+    def to_bytes(self) -> bytes:
+        """The .tflite file's content, as an interpreter's `model_content` takes it."""
+        return self._exported.to_bytes()
+
+    def __repr__(self) -> str:
+        return self.report.to_text()
+
+    def _c_sources(self, path: Path) -> dict[Path, str]:
+        npu, vector = self._npu, self._verification.test_vector
+        arena = npu.arena_bytes if npu else self._verification.arena_bytes
+        if vector is None or arena is None:
+            raise QuantkitError("C source holds a test call, and none was run. Give --data.")
+        return c_sources(path, npu.content if npu else self.to_bytes(), arena, *vector)

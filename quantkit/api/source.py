@@ -1,0 +1,100 @@
+"""Where a float model comes from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+
+from quantkit import progress
+from quantkit.api.choices import LAYOUTS, check_choice
+from quantkit.errors import QuantkitError
+from quantkit.importer import load_model
+from quantkit.ir import Model
+from quantkit.targets import TARGETS
+
+PathArgument = str | PathLike[str]
+InputShapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file or folder, and how to import it."""
+
+    path: Path
+    signatures: Sequence[str] = ()
+    input_shapes: InputShapes = field(default_factory=dict)
+    layout: str | None = None
+
+    def load(self, static: bool) -> "LoadedModel":
+        progress.report("Loading")
+        model = load_model(self.path, self.signatures, self.input_shapes, self.layout, static)
+        return LoadedModel(**vars(model), source=self)
+
+    def flags(self) -> Iterator[str]:
+        for key in self.signatures:
+            yield from ("--signature", key)
+        for name, shape in self.input_shapes.items():
+            yield from ("--input-shape", f"{name}={','.join(map(str, shape))}")
+        if self.layout:
+            yield from ("--layout", self.layout)
+
+
+@dataclass(eq=False)
+class LoadedModel(Model):
+    """A float model that remembers its source, to name it in advice and never to overwrite it."""
+
+    source: Source = field(kw_only=True)
+
+    def __repr__(self) -> str:
+        keys = ", ".join(signature.key for signature in self.signatures)
+        return f"<model {self.source.path}: {sum(1 for _ in self.nodes())} ops, signatures {keys}>"
+
+
+def load(
+    path: PathArgument,
+    *,
+    signatures: Sequence[str] = (),
+    input_shapes: InputShapes | None = None,
+    layout: str | None = None,
+    target: str = "cpu",
+) -> LoadedModel:
+    """Import a SavedModel, or a float .keras, .h5, .tflite or .onnx file.
+
+    The result is a handle for `quantize`, `compare` and `Calibrator`. For a `target` that needs
+    fixed shapes, an unknown batch size becomes 1.
+    """
+    check_choice("target", target, TARGETS)
+    return open_model(path, signatures, input_shapes, layout, TARGETS[target].static_shapes)
+
+
+def open_model(
+    model: object,
+    signatures: Sequence[str],
+    input_shapes: InputShapes | None,
+    layout: str | None,
+    static: bool,
+) -> LoadedModel:
+    """A path or a loaded model, with fixed shapes if `static`."""
+    if isinstance(model, LoadedModel):
+        if signatures or input_shapes or layout:
+            raise QuantkitError(
+                "The model is already loaded. Give signatures, input_shapes and layout to "
+                "quantkit.load instead."
+            )
+        return model.source.load(static) if static and _has_unknown_sizes(model) else model
+    if not isinstance(model, str | PathLike):
+        raise QuantkitError(
+            f"The model must be a path or the result of quantkit.load, not {type(model).__name__}. "
+            "Save it first, as with model.export('saved_model') for Keras or torch.onnx.export."
+        )
+    if layout is not None:
+        check_choice("layout", layout, LAYOUTS)
+    if not isinstance(input_shapes, Mapping | None):
+        raise QuantkitError("input_shapes maps names to shapes, as in {'ids': (1, 64)}.")
+    keys = [signatures] if isinstance(signatures, str) else list(signatures)
+    return Source(Path(model), keys, dict(input_shapes or {}), layout).load(static)
+
+
+def _has_unknown_sizes(model: Model) -> bool:
+    inputs = (tensor for signature in model.signatures for tensor in signature.graph.inputs)
+    return any(tensor.shape is None or -1 in tensor.shape for tensor in inputs)

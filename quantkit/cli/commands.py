@@ -1,0 +1,170 @@
+"""The four commands. Each imports the library only once it runs."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from quantkit.cli import options
+from quantkit.cli.options import PATH
+from quantkit.cli.terminal import Commands, say, working
+from quantkit.escaping import printable
+
+
+@click.group(
+    "quantkit",
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="quantkit", prog_name="quantkit")
+def main() -> None:
+    """Post-training quantization to verified .tflite files.
+
+    \b
+    quantkit quantize saved_model -o model.tflite --data samples.npz
+    """
+
+
+@options.command(
+    options.output("OUT.tflite"),
+    options.data(required=False),
+    *options.RECIPE,
+    options.TARGET,
+    options.REPORT,
+    options.JSON,
+    *options.FILE,
+    *options.BUDGET,
+    *options.IMPORT,
+    *options.RUN,
+    *options.READING,
+    *options.CLUSTER,
+)
+@click.argument("model", type=PATH)
+def quantize(
+    output: Path,
+    report: Path | None,
+    c_source: Path | None,
+    save_plan: Path | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Quantize a model and verify the result.
+
+    MODEL is a SavedModel folder, or a float .keras, .h5, .tflite or .onnx file.
+    """
+    with working():
+        from quantkit.api import quantization
+        from quantkit.api.delivery import Delivery
+        from quantkit.api.feeding import paths_in
+        from quantkit.api.outputs import check_outputs
+
+        delivery = Delivery.of(
+            given["target"], given["accelerator"], given["constants"], given["reset_signature"]
+        )
+        paths = delivery.paths(output, c_source, report, save_plan)
+        check_outputs(paths, _paths_among(given) + paths_in(given["recipe"]))
+        result = quantization.quantize(**_arguments(given))
+        summary = result.report.to_dict() if as_json else result.report.to_text()
+        written = result.save(output, report=report, c_source=c_source, plan=save_plan)
+    _show(summary, written, result.report.warnings)
+
+
+@options.command(
+    options.output("STATS"),
+    options.data(required=True),
+    options.TARGET,
+    options.CHECKPOINT,
+    options.JSON,
+    *options.IMPORT,
+    *options.RUN,
+    *options.READING,
+    *options.CLUSTER,
+)
+@click.argument("model", type=PATH)
+def calibrate(as_json: bool, **given: Any) -> None:
+    """Save statistics that serve any recipe, for `--stats`."""
+    with working():
+        from quantkit.api.calibration import calibrate_to_file
+
+        stats, warnings = calibrate_to_file(**_arguments(given))
+    counts = {"samples": stats.sample_count, "tensors": len(stats)}
+    lines = [_line(title.title(), f"{count:,}") for title, count in counts.items()]
+    lines += [_line("WARNING", warning) for warning in warnings]
+    summary = counts | {"warnings": warnings} if as_json else "\n".join(lines)
+    _show(summary, [given["output"]], warnings)
+
+
+@options.command(
+    options.data(required=True),
+    options.TARGET,
+    options.REPORT,
+    options.JSON,
+    *options.IMPORT,
+    *options.RUN,
+    *options.READING,
+)
+@click.argument("float_model", type=PATH)
+@click.argument("quantized", type=PATH, metavar="QUANTIZED.tflite")
+def compare(report: Path | None, as_json: bool, **given: Any) -> None:
+    """Find where any tool's quantized file loses accuracy."""
+    with working():
+        from quantkit.api import comparison
+        from quantkit.api.outputs import check_outputs
+        from quantkit.files import atomic_output
+
+        written = [report] if report else []
+        check_outputs(written, _paths_among(given))
+        found = comparison.compare(**_arguments(given))
+        if report:
+            with atomic_output(report) as temporary:
+                temporary.write_text(found.to_html(), "utf-8")
+    _show(found.to_dict() if as_json else found.to_text(), written, found.warnings)
+
+
+@options.command(options.JSON, *options.IMPORT)
+@click.argument("path", type=PATH, metavar="MODEL")
+def inspect(as_json: bool, **given: Any) -> None:
+    """List a float or quantized model's inputs, outputs and layers."""
+    with working():
+        from quantkit.api.description import describe
+        from quantkit.api.source import Source
+        from quantkit.cli.listing import listing
+
+        description = describe(Source(**given))
+    click.echo(json.dumps(description, indent=2) if as_json else listing(description))
+
+
+for _command in (quantize, calibrate, compare, inspect):
+    main.add_command(_command)
+
+
+def _arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """The options as the Python functions take them."""
+    from quantkit.data import DataOptions
+
+    arguments = dict(given)
+    reading = {name: arguments.pop(name) for option in options.READING if (name := option.name)}
+    for name in arguments.keys() & {"data", "eval_data"}:
+        paths = arguments[name]
+        arguments[name] = list(paths) if len(paths) > 1 else next(iter(paths), None)
+    return arguments | {"data_options": DataOptions(**reading)}
+
+
+def _paths_among(given: dict[str, Any]) -> list[Path]:
+    values = (x for v in given.values() for x in (v if isinstance(v, tuple) else [v]))
+    return [value for value in values if isinstance(value, Path)]
+
+
+def _show(summary: str | dict[str, Any], written: list[Path], warnings: list[str]) -> None:
+    if isinstance(summary, str):
+        click.echo("\n".join([summary, *(_line("Wrote", str(path)) for path in written)]))
+        return
+    click.echo(json.dumps(summary | {"files": list(map(str, written))}, indent=2))
+    # A script that reads only the figures must not hide these from the person who runs it.
+    for warning in warnings:
+        say(f"Warning: {warning}")
+
+
+def _line(title: str, text: str) -> str:
+    return f"{title:10}{printable(text)}"

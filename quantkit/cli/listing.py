@@ -1,0 +1,72 @@
+"""`quantkit inspect`, for people."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from quantkit.escaping import printable
+from quantkit.report.wording import size_text
+
+
+def listing(description: dict[str, Any]) -> str:
+    traits = ["quantized" if description["quantized"] else "float"]
+    traits += [size_text(description["size"])] if description["size"] else []
+    traits += ["with state"] if description["has_state"] else []
+    facts = [
+        ["Model", f"{description['model']} ({', '.join(traits)})"],
+        ["Weights", _counts(description["parameters"])],
+        ["Ops", _counts(description["ops"])],
+        *([["Metadata", ", ".join(description["metadata"])]] if description["metadata"] else []),
+        *(["Note", note] for note in description["notes"]),
+    ]
+    lines = list(_table(facts))
+    for signature in description["signatures"]:
+        ports = [
+            [role, port["name"], _type(port), _parameters(port)]
+            for role in ("input", "output")
+            for port in signature[f"{role}s"]
+        ]
+        lines += ["", printable(f"Signature {signature['key']}"), *_table(ports, "  ")]
+    for graph, layers in groupby(description["layers"], lambda layer: layer["graph"]):
+        rows = [[x["op"], _type(x["output"]), _type(x["weights"]), _names(x)] for x in layers]
+        header = ["op", "output", "weights", "names, as rules match them"]
+        lines += ["", printable(f"Graph {graph}"), *_table([header, *rows], "  ")]
+    return "\n".join(lines)
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items()) or "none"
+
+
+def _type(tensor: dict[str, Any] | None) -> str:
+    if tensor is None:
+        return ""
+    shape = tensor["shape"]
+    sizes = "..." if shape is None else ",".join("?" if n < 0 else str(n) for n in shape)
+    return f"{tensor['dtype']}[{sizes}]"
+
+
+def _parameters(port: dict[str, Any]) -> str:
+    if port["scale"] is None:
+        return ""
+    return f"scale {port['scale']:.9g}, zero point {port['zero_point']}"
+
+
+def _names(layer: dict[str, Any]) -> str:
+    """The first name whole, and of the others only the scopes that add something."""
+    shown: list[str] = layer["names"][:1]
+    for name in layer["names"][1:]:
+        scope = name.rpartition("/")[0] or name
+        if not any(_within(seen, scope) or _within(scope, seen) for seen in shown):
+            shown.append(scope)
+    return "; ".join(shown)
+
+
+def _within(name: str, scope: str) -> bool:
+    return f"{name}/".startswith(f"{scope}/")
+
+
+def _table(rows: Sequence[Sequence[str]], indent: str = "") -> Iterator[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells)

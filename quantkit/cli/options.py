@@ -1,0 +1,159 @@
+"""The options, in the groups that commands share. Each is named as its Python argument is."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import click
+
+from quantkit.api import choices
+from quantkit.cli import values
+from quantkit.precision import PRECISIONS
+
+# Existence is checked where a file is read, which knows what it should hold.
+PATH = click.Path(path_type=Path, readable=False)
+
+
+class Option(click.Option):
+    """Listed under a heading in the help."""
+
+    heading = "Options"
+
+
+class Command(click.Command):
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(context):
+            if record := isinstance(parameter, click.Option) and parameter.get_help_record(context):
+                heading = parameter.heading if isinstance(parameter, Option) else Option.heading
+                sections.setdefault(heading, []).append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+
+
+def command(*options: Option) -> Callable[[Callable[..., None]], click.Command]:
+    return click.command(cls=Command, params=list(options), no_args_is_help=True)
+
+
+def _option(names: str, text: str, metavar: str | None = None, **more: Any) -> Option:
+    return Option(names.split(), help=text, metavar=metavar, **more)
+
+
+def _choice(names: str, known: Collection[str], text: str, default: str | None = None) -> Option:
+    kind = click.Choice(list(known), case_sensitive=False)
+    return _option(names, text, type=kind, default=default, show_default=True)
+
+
+def _pairs(names: str, text: str, metavar: str, read: Any = values.pairs) -> Option:
+    return _option(names, f"{text} Repeatable.", metavar, multiple=True, callback=read)
+
+
+def _group(heading: str, *options: Option) -> tuple[Option, ...]:
+    for option in options:
+        option.heading = heading
+    return options
+
+
+def output(metavar: str) -> Option:
+    return _option("-o --output", "The file to write.", metavar, type=PATH, required=True)
+
+
+def data(required: bool) -> Option:
+    text = (
+        "Samples: .npz, .npy, CSV, TFRecord, or a folder of images or WAV files. Repeatable; for a "
+        "model with state, each is a stream."
+    )
+    return _option("--data", text, "PATH", type=PATH, multiple=True, required=required)
+
+
+JSON = _option("--json as_json", "Print the result as JSON.", is_flag=True)
+TARGET = _choice("--target", choices.TARGET_NAMES, "Where the model will run.", "cpu")
+REPORT = _option("--report", "Write a report, as one offline page.", "FILE.html", type=PATH)
+CHECKPOINT = _option(
+    "--checkpoint",
+    "Progress is saved here, and an interrupted run resumes from it.  [default: STATS.checkpoint]",
+    "FILE",
+    type=PATH,
+)
+RECIPE = (
+    _option(
+        "--recipe",
+        f"{', '.join(PRECISIONS)}, or a .toml file.  [default: int8 with data, else dynamic-int8]",
+        "NAME_OR_FILE",
+    ),
+    _choice("--effort", choices.EFFORTS, "How long to work on accuracy.", "standard"),
+    _option("--stats", "Statistics from `quantkit calibrate`.", "FILE", type=PATH),
+)
+FILE = _group(
+    "The file",
+    _choice(
+        "--io",
+        choices.IO_TYPES,
+        "The type of inputs and outputs.  [default: float, or integer on an NPU]",
+    ),
+    _choice("--input-type", choices.IO_TYPES, "As --io, for the inputs alone."),
+    _choice("--output-type", choices.IO_TYPES, "As --io, for the outputs alone."),
+    _option("--integer-only", "Make any float op an error.", is_flag=True),
+    _option("--reset-signature", "Add a signature that resets the variables.", is_flag=True),
+    _choice(
+        "--constants",
+        choices.CONSTANTS,
+        "Where the weights go.  [default: inline, appended past 2 GiB]",
+    ),
+    _option("--accelerator", "For ethos-u: u55, u65, u85, or with MACs, as u55-128.", "NPU"),
+    _option("--c-source", "Write C source for TFLite Micro.", "FILE.cc", type=PATH),
+)
+BUDGET = _group(
+    "Budgets",
+    _option("--min-sqnr", "The least SQNR of any output.", "DB", type=float),
+    _option("--max-drop", "The most top-1 accuracy to lose.", "POINTS", type=float),
+    _option("--eval-data", "Labelled samples for --max-drop.", "PATH", type=PATH, multiple=True),
+    _option("--max-size", "The file's size, as 4000000 or 4MB.", "BYTES", callback=values.size),
+    _option("--max-arena", "TFLite Micro's arena, as 64KiB.", "BYTES", callback=values.size),
+    _choice("--optimize", choices.GOALS, "What to minimize within the budget.  [default: latency]"),
+    _option("--save-plan", "Write each layer's precision, to edit.", "FILE", type=PATH),
+    _option("--plan", "Apply a saved plan in place of a recipe.", "FILE", type=PATH),
+)
+IMPORT = _group(
+    "The model",
+    _option("--signature signatures", "Keep this signature. Repeatable.", "KEY", multiple=True),
+    _pairs("--input-shape input_shapes", "Fix unknown sizes.", "NAME=1,64", values.shapes),
+    _choice("--layout", choices.LAYOUTS, "Make an ONNX model's images channels-last."),
+)
+RUN = _group(
+    "The model",
+    _pairs("--state state_pairs", "This output is that input on the next call.", "OUTPUT=INPUT"),
+    _option(
+        "--custom-op-library custom_op_libraries",
+        "A shared library of custom ops. Repeatable.",
+        "PATH",
+        type=PATH,
+        multiple=True,
+    ),
+)
+# The fields of DataOptions.
+READING = _group(
+    "Reading data",
+    _option(
+        "--preset",
+        "Image preprocessing: raw, unit, signed, imagenet, mobilenet, efficientnet-lite, caffe "
+        "or clip.",
+        "NAME",
+        type=str.lower,
+    ),
+    _option("--resize", "An image's shorter side, before the crop.", "PIXELS", type=int),
+    _choice("--crop", ("center", "none"), "With none, images are stretched.", "center"),
+    _option("--mean", "Subtracted from pixels.", "R,G,B", callback=values.numbers),
+    _option("--std", "Pixels are then divided by this.", "R,G,B", callback=values.numbers),
+    _option("--bgr", "The model takes blue first.", is_flag=True),
+    _option("--sample-rate", "Resample WAV files to this.", "HZ", type=int),
+    _option("--hop", "The step between windows of a WAV file.", "SAMPLES", type=int),
+    _pairs("--data-name names", "What the data calls an input, or the label.", "INPUT=NAME"),
+    _option("--max-samples", "Use at most this many samples.", "N", type=int),
+)
+CLUSTER = _group(
+    "Calibrating with Dask",
+    _option("--workers", "Use this many local processes.", "N", type=int),
+    _option("--scheduler", "Use an existing cluster.", "ADDRESS"),
+)

@@ -1,0 +1,137 @@
+"""Progress on standard error, results on standard output, and failures in one line."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+import click
+
+from quantkit import progress
+from quantkit.errors import QuantkitError
+from quantkit.escaping import printable
+
+_REDRAW_S = 0.1
+# In a log, a long stage shows that it is alive this often.
+_LOG_S = 30.0
+
+
+class Commands(click.Group):
+    """The only place where an error becomes an exit code."""
+
+    def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> NoReturn:  # type: ignore[override]
+        before = signal.signal(signal.SIGTERM, _terminate)
+        try:
+            status = super().main(args, *more, **options | {"standalone_mode": False})
+        except click.exceptions.NoArgsIsHelpError as error:
+            error.show()
+            status = error.exit_code
+        except click.UsageError as error:
+            command = error.ctx.command_path if error.ctx else "quantkit"
+            message = " ".join(error.format_message().split())
+            _fail(f"{message} See `{command} --help`.", error.exit_code)
+        except click.Abort:
+            _fail("Interrupted.", 128 + signal.SIGINT)
+        except Exception as error:
+            if os.environ.get("QUANTKIT_DEBUG"):
+                raise
+            _fail(_explain(error), 1)
+        finally:
+            signal.signal(signal.SIGTERM, before)
+        sys.exit(status or 0)
+
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:
+            raise click.Abort from None
+        except EOFError as error:
+            # click would take it for the user's Ctrl-D.
+            raise RuntimeError(f"EOFError: {error}") from error
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, QuantkitError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. Try --effort fast, or a machine with more."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
+    return (
+        f"{type(error).__name__}: {error}. This is a bug in quantkit; "
+        "QUANTKIT_DEBUG=1 shows where it happened."
+    )
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    # As an exception, so that temporary files are removed and child processes stopped.
+    raise SystemExit(128 + number)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    say(f"Error: {' '.join(line.strip() for line in message.splitlines())}")
+    sys.exit(status)
+
+
+def say(text: str) -> None:
+    """One line on standard error."""
+    click.echo(printable(text), err=True)
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Show progress, and keep what libraries print out of standard output."""
+    display = _Display(sys.stderr.isatty())
+    try:
+        with _stdout_to_stderr(), progress.listen(display):
+            yield
+    finally:
+        display.clear()
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    sys.stdout.flush()
+    original = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        yield
+    finally:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+class _Display:
+    """On a terminal, one line that is redrawn. Elsewhere, a line for each stage."""
+
+    def __init__(self, live: bool) -> None:
+        self._live = live
+        self._stages: set[str] = set()
+        self._line = ""
+        self._shown_at = 0.0
+
+    def __call__(self, stage: str, done: int | None, total: int | None) -> None:
+        new = not self._line.startswith(stage) if self._live else stage not in self._stages
+        if not new and time.monotonic() - self._shown_at < (_REDRAW_S if self._live else _LOG_S):
+            return
+        self._stages.add(stage)
+        self._shown_at = time.monotonic()
+        counted = done is not None and total and (self._live or not new)
+        self._line = f"{stage} {done}/{total}" if counted else stage
+        if self._live:
+            self._redraw(printable(self._line)[: shutil.get_terminal_size().columns - 1])
+        else:
+            say(self._line)
+
+    def clear(self) -> None:
+        if self._live and self._line:
+            self._redraw("")
+
+    def _redraw(self, text: str) -> None:
+        click.echo(f"\r\x1b[K{text}", err=True, nl=False)
