@@ -1,0 +1,98 @@
+"""The type of each value that is carried by a loop, an IF, a variable or the app."""
+
+from quantkit.errors import QuantkitError
+from quantkit.ir import Node, Tensor
+from quantkit.plan import Layer
+from quantkit.planner.draft import Draft
+from quantkit.planner.links import Link, Read, reads_of
+from quantkit.planner.precisions import SHAPE_READERS, real_activations
+from quantkit.precision import FLOAT, INT8, INT16X8
+
+_BY_WIDTH = ("int8", "int16", "float32")
+_STORED_AS = {"int8": INT8, "int16": INT16X8, "float32": FLOAT}
+
+
+def edge_types(draft: Draft) -> dict[Tensor | Read, str]:
+    """The type in which the app writes each float input and reads each float output."""
+    request, types = draft.request, dict[Tensor | Read, str]()
+    for graph in (signature.graph for signature in draft.model.signatures):
+        edges: list[tuple[Tensor | Read, Tensor, str]] = [
+            *((t, t, request.input_type) for t in graph.inputs),
+            *(((graph, i), t, request.output_type) for i, t in enumerate(graph.outputs)),
+        ]
+        for place, tensor, dtype in edges:
+            if not tensor.is_float:
+                continue
+            if dtype != "float32" and tensor.data is None and tensor.name not in draft.observed:
+                raise QuantkitError(
+                    f"{tensor.name!r} cannot be {dtype}, as calibration gave it no range. "
+                    "Pass --data with samples that reach it, or use --io float."
+                )
+            types[place] = dtype
+    return types
+
+
+def link_types(draft: Draft, links: list[Link], edges: dict[Tensor | Read, str]) -> list[str]:
+    """Carry a value no wider than it is computed, and no wider than it is used."""
+    producers = {tensor: node for node in draft.model.nodes() for tensor in node.outputs}
+    reads = reads_of(draft.model)
+    link_at: dict[Tensor | Read, int] = {
+        place: n for n, link in enumerate(links) for place in (*link.reads, *link.writes)
+    }
+    made, used = [-1] * len(links), [-1] * len(links)
+    onward: list[tuple[int, int]] = []
+
+    def width(node: Node | None) -> int:
+        precision = draft.precision(node) if node else draft.request.precision
+        return _BY_WIDTH.index(precision.activations)
+
+    for n, link in enumerate(links):
+        for tensor in real_activations(link.sources):
+            if tensor in link_at:
+                onward.append((link_at[tensor], n))
+            else:
+                made[n] = max(made[n], width(producers.get(tensor)))
+        for user, index in (read for tensor in link.writes for read in reads[tensor]):
+            node = user if isinstance(user, Node) else None
+            if (user, index) not in link_at and not (node and node.op in SHAPE_READERS):
+                used[n] = max(used[n], width(node))
+    while changes := [(a, b) for a, b in onward if made[a] > made[b] or used[b] > used[a]]:
+        for a, b in changes:
+            made[b], used[a] = max(made[a], made[b]), max(used[a], used[b])
+    return [
+        _link_type(draft, link, [w for w in widths if w >= 0] or [width(None)], edges)
+        for link, *widths in zip(links, made, used, strict=True)
+    ]
+
+
+def _link_type(draft: Draft, link: Link, widths: list[int], edges: dict[Tensor | Read, str]) -> str:
+    at_edges = {edges[place] for place in (*link.reads, *link.writes) if place in edges}
+    if len(at_edges) > 1:
+        raise QuantkitError(
+            f"The state {link.writes[0].name!r} goes out and comes back in, so inputs and outputs "
+            "need one type. Set both with --io."
+        )
+    if at_edges:
+        return at_edges.pop()
+    dtype = _BY_WIDTH[min(widths)]
+    if link.is_variable and dtype not in draft.request.target.variable_dtypes:
+        return "float32"
+    return dtype if _calibrated(draft, link) else "float32"
+
+
+def _calibrated(draft: Draft, link: Link) -> bool:
+    return all(tensor.name in draft.observed for tensor in real_activations(link.sources))
+
+
+def describe_variable(draft: Draft, link: Link, dtype: str) -> dict[Node, Layer]:
+    """A line in the plan for each read of a variable, which says how it is stored."""
+    reason = ""
+    if _BY_WIDTH.index(dtype) > _BY_WIDTH.index(draft.request.precision.activations):
+        reason = "the variable is stored as wide as the ops that write and read it compute"
+        if not _calibrated(draft, link):
+            reason = "calibration never reached a write of the variable"
+    return {
+        node: Layer(node.name, node.op, _STORED_AS[dtype], reason)
+        for node in draft.model.nodes()
+        if node.op == "READ_VARIABLE" and node.outputs[0] in link.writes
+    }

@@ -1,0 +1,35 @@
+"""The sentences that tell the user what the planner did."""
+
+from collections import Counter
+
+from quantkit.plan import Plan
+from quantkit.planner.precisions import WIDENED
+from quantkit.planner.request import Request
+from quantkit.precision import FLOAT, FP16
+
+
+def add_notes(plan: Plan, request: Request, has_samples: bool) -> None:
+    layers = list(plan.layers.values())
+    if not has_samples and request.precision not in (FLOAT, FP16):
+        plan.notes.append(
+            "Skipped for lack of samples: trials of each method, smoothing, wider types and "
+            "compensated rounding. Pass --data for a more accurate file."
+        )
+    widened = [layer for layer in layers if layer.reason == WIDENED]
+    if widened and not widened[0].precision.static:
+        plan.notes.append(
+            f"{len(widened)} of {len(layers)} ops were widened to float for accuracy. An NPU cannot "
+            "run them, so they split the graph there; --integer-only widens to int16 instead."
+        )
+    unmet = Counter(
+        (rule.origin, rule.precision.name)
+        for layer in layers
+        if (rule := request.rules.get(layer.name))
+        and rule.precision
+        and layer.reason
+        and rule.origin not in layer.reason
+    )
+    plan.warnings += [
+        f"{origin} asks for {precision}, which {count} of its layers cannot take."
+        for (origin, precision), count in unmet.items()
+    ]

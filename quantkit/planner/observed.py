@@ -1,0 +1,52 @@
+"""Statistics that follow a tensor through rescaling."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from quantkit.calibrator import TensorStatistics
+from quantkit.ir import Array
+from quantkit.numerics import Interval
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Along the last axis."""
+
+    low: Array
+    high: Array
+    mean: Array
+    variance: Array
+
+    def affine(self, gain: Array | float, offset: Array | float = 0.0) -> "Channels":
+        """After multiplying by a positive gain and adding an offset."""
+        low, high, mean = (x * gain + offset for x in (self.low, self.high, self.mean))
+        return Channels(low, high, mean, self.variance * np.square(gain))
+
+
+@dataclass(frozen=True)
+class Observed:
+    interval: Interval
+    channels: Channels | None = None
+    # Rescaling loses the histogram, until the model is probed again.
+    histogram: Callable[[], tuple[Array, Array]] | None = None
+
+    @classmethod
+    def of(cls, seen: TensorStatistics) -> "Observed":
+        low, high = seen.channel_min, seen.channel_max
+        mean, square = seen.channel_mean, seen.channel_mean_square
+        channels = None
+        if low is not None and high is not None and mean is not None and square is not None:
+            variance = np.maximum(square - mean**2, 0)
+            channels = Channels(low.astype(np.float64), high.astype(np.float64), mean, variance)
+        return cls((seen.min, seen.max), channels, cache(seen.histogram))
+
+    @classmethod
+    def of_channels(cls, channels: Channels) -> "Observed":
+        return cls((float(channels.low.min()), float(channels.high.max())), channels)
+
+    @classmethod
+    def of_constant(cls, data: Array) -> "Observed":
+        return cls((float(data.min(initial=0)), float(data.max(initial=0))))

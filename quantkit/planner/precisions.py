@@ -1,0 +1,173 @@
+"""Give each layer the precision that was asked for, or the nearest one that can be had."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from quantkit.errors import QuantkitError
+from quantkit.ir import Graph, Model, Node, Tensor
+from quantkit.numerics import activation_parameters
+from quantkit.ops import OPS, weight_tensor
+from quantkit.plan import Layer
+from quantkit.planner.draft import Draft
+from quantkit.planner.links import CARRIERS, Partition, reads_of
+from quantkit.planner.request import Request
+from quantkit.precision import (
+    DYNAMIC_INT4,
+    DYNAMIC_INT8,
+    FLOAT,
+    INT8,
+    INT16X8,
+    W4A8,
+    WEIGHTS_INT8,
+    Precision,
+)
+
+# These read only a tensor's shape, whatever its type.
+SHAPE_READERS = frozenset({"SHAPE", "RANK"})
+WIDENED = "8 bits cannot hold its values accurately enough"
+
+_NEXT_BEST = {DYNAMIC_INT4: DYNAMIC_INT8, DYNAMIC_INT8: WEIGHTS_INT8, W4A8: INT8}
+_MOST_NAMED = 8
+
+
+def wider(request: Request) -> Precision:
+    """What an op falls back to when the recipe's activations are too coarse for it."""
+    return INT16X8 if request.integer_only else request.target.wide
+
+
+def assign_precisions(draft: Draft, widened: Collection[str]) -> None:
+    """Fill `draft.layers`. `widened` names the nodes that need a wider type."""
+    request, opaque = draft.request, _opaque_graphs(draft.model)
+    tables = {id(n.input(0).data) for n in draft.model.nodes() if n.op == "GATHER"}
+    for graph in draft.model.graphs:
+        for node in filter(_computes, graph.nodes):
+            rule, weights = draft.rule(node), weight_tensor(node)
+            if graph in opaque:
+                layer = settle(draft, node, FLOAT, "it is inside an op that stays float")
+            elif rule.precision:
+                layer = settle(draft, node, rule.precision, f"set by {rule.origin}")
+            elif node.name in widened and not request.target.refusal(node, wider(request)):
+                layer = settle(draft, node, wider(request), WIDENED)
+            elif (
+                request.precision == DYNAMIC_INT4
+                and weights
+                and (node.op == "EMBEDDING_LOOKUP" or id(weights.data) in tables)
+            ):
+                layer = settle(draft, node, DYNAMIC_INT8, "embedding tables keep 8 bits")
+            else:
+                layer = settle(draft, node, request.precision)
+            draft.layers[node] = layer
+    _leave_idle_moves_float(draft)
+
+
+def override_precisions(
+    draft: Draft, precisions: Mapping[str, Precision], reason: str
+) -> dict[Node, Layer]:
+    """A copy of the draft's layers, with these changed."""
+    layers = {}
+    for node, old in draft.layers.items():
+        wanted = precisions.get(old.name, old.precision)
+        new = old if wanted == old.precision else settle(draft, node, wanted, reason)
+        layers[node] = Layer(old.name, old.op, new.precision, new.reason, list(old.methods))
+    return layers
+
+
+def settle(draft: Draft, node: Node, wanted: Precision, reason: str = "") -> Layer:
+    precision = wanted
+    if weight_tensor(node) is None and not wanted.static:
+        # Such a recipe asks nothing of an op with no weights, but its constants may shrink.
+        precision = (
+            wanted if any(t.data is not None and t.is_float for t in node.operands) else FLOAT
+        )
+    elif weight_tensor(node) is None and wanted == W4A8:
+        precision = INT8
+    obstacles = []
+    while precision != FLOAT and (obstacle := _obstacle(draft, node, precision)):
+        obstacles.append(obstacle)
+        precision = _NEXT_BEST.get(precision, FLOAT)
+    if precision == FLOAT and (obstacle := draft.request.target.refusal(node, FLOAT)):
+        raise QuantkitError(
+            f"{node.op} {node.name!r} would have to run in float ({[*obstacles, reason][0]}), but "
+            f"{obstacle}. Try another recipe, or --target cpu."
+        )
+    return Layer(node.name, node.custom_code or node.op, precision, [*obstacles, reason][0])
+
+
+def check_integer_only(layers: Iterable[Layer]) -> None:
+    floats = [layer for layer in layers if not layer.precision.static]
+    if floats:
+        named = "; ".join(
+            f"{layer.op} {layer.name!r} ({layer.reason or 'the recipe computes in float'})"
+            for layer in floats[:_MOST_NAMED]
+        )
+        more = f"; and {len(floats) - _MOST_NAMED} more" if len(floats) > _MOST_NAMED else ""
+        raise QuantkitError(
+            f"--integer-only forbids float ops, but these would stay float: {named}{more}. "
+            "Replace them in the model, or leave out --integer-only."
+        )
+
+
+def real_activations(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.is_float and tensor.data is None]
+
+
+def _computes(node: Node) -> bool:
+    touches_real = any(tensor.is_float for tensor in node.operands + node.outputs)
+    return touches_real and node.op not in CARRIERS and node.op not in SHAPE_READERS
+
+
+def _opaque_graphs(model: Model) -> set[Graph]:
+    opaque: set[Graph] = set()
+    for graph in model.graphs:
+        for node in graph.nodes:
+            if graph in opaque or node.op not in CARRIERS:
+                opaque.update(node.subgraphs)
+    return opaque
+
+
+def _obstacle(draft: Draft, node: Node, precision: Precision) -> str | None:
+    if node.op == "CUSTOM":
+        return "custom ops stay float"
+    if refusal := draft.request.target.refusal(node, precision):
+        return refusal
+    if not precision.static:
+        return None
+    spec = OPS[node.op]
+    inputs, outputs = (
+        [tensor.name in draft.observed for tensor in real_activations(tensors)]
+        for tensors in (node.operands, node.outputs)
+    )
+    # A tensor that was always empty has no statistics, and an op that only moves it needs none.
+    if not all(inputs + outputs) and not (spec.selects and (all(outputs) or inputs == [True])):
+        return "calibration never reached it, or what it depends on"
+    if spec.input_scales:
+        finest, coarsest = spec.input_scales
+        for tensor in real_activations(node.operands):
+            scale, _ = activation_parameters(draft.interval(tensor), precision.activations)
+            if not finest / 4 <= scale < coarsest:
+                return f"the {precision.activations} kernel cannot take values of this size"
+    return None
+
+
+def _leave_idle_moves_float(draft: Draft) -> None:
+    """Quantizing only to reshape between two float ops would lose accuracy for nothing."""
+    moves = {
+        node
+        for node, layer in draft.layers.items()
+        if layer.precision.static and OPS[node.op].selects and not draft.rule(node).precision
+    }
+    producers = {tensor: node for node in draft.model.nodes() for tensor in node.outputs}
+    reads, runs = reads_of(draft.model), Partition[Node]()
+    neighbours: dict[Node, list[Node]] = {}
+    for node in filter(moves.__contains__, draft.layers):
+        around = [producers.get(tensor) for tensor in real_activations(node.operands)]
+        around += [user for t in node.outputs for user, _ in reads[t] if isinstance(user, Node)]
+        neighbours[node] = [n for n in around if n and n.op not in SHAPE_READERS]
+        runs.join([node, *(n for n in neighbours[node] if n in moves)])
+    for run in runs.sets():
+        outside = [n for node in run for n in neighbours[node] if n not in moves]
+        holds_table = any(t.is_float and t.data is not None for n in run for t in n.operands)
+        all_float = all(n in draft.layers and not draft.precision(n).static for n in outside)
+        if outside and all_float and not holds_table:
+            for node in run:
+                if not draft.request.target.refusal(node, FLOAT):
+                    draft.layers[node] = settle(draft, node, FLOAT, "the ops around it are float")

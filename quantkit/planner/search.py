@@ -1,0 +1,145 @@
+"""Pick the methods that help this model, by trying each on samples that it was not fitted to."""
+
+import logging
+import math
+from dataclasses import replace
+
+from quantkit import numerics, progress
+from quantkit.methods.ranges import MIN_MAX, RANGE_METHODS
+from quantkit.planner import choices as named
+from quantkit.planner.build import Builder, encode
+from quantkit.planner.choices import Choices
+from quantkit.planner.draft import Draft
+from quantkit.planner.needs import Needs
+from quantkit.planner.trial import Trial
+
+log = logging.getLogger(__name__)
+
+# Above this score, nothing that costs speed is worth trying.
+_GOOD_ENOUGH_DB = 30.0
+# Below this one, a smaller gain justifies it.
+_POOR_DB = 18.0
+_WORTH_SLOWING_DB, _WORTH_SLOWING_WHEN_POOR_DB = 6.0, 4.0
+# What may be given back of that gain to keep more of the model in 8 bits.
+_NARROWING_LOSS_DB = 1.0
+# One tensor's range is a fine choice, which noise in the score must not decide.
+_TENSOR_GAIN_DB = 0.3
+
+
+class Search:
+    """Greedy: `best` only ever changes to a candidate that scored higher."""
+
+    def __init__(self, builder: Builder, trial: Trial, refinements: int) -> None:
+        """`refinements` bounds the candidates of each step that looks at parts of the model."""
+        self._builder, self._trial, self._refinements = builder, trial, refinements
+        self.best = Choices()
+        self._draft = builder.draft(self.best)
+        self.score = self._measure(self.best, self._draft)
+
+    def run(self) -> Choices:
+        precision = self._builder.request.precision
+        free = (named.CONSUMER_LIMITS, named.POOL_AS_MEAN) if precision.static else ()
+        for method in (*free, named.SCALE_SEARCH, named.BIAS_CORRECTION, named.EQUALIZATION):
+            # These are sound in principle, so the benefit of the doubt is theirs.
+            self._try_method(method, margin=-0.2)
+        if precision.dynamic:
+            self._try_method(named.SMOOTHING, margin=0.5)
+        if precision.static:
+            if self.score < _GOOD_ENOUGH_DB:
+                self._try_method(named.GATE_SPLITTING, self._slowing_margin(), named.EQUALIZATION)
+            self._choose_ranges()
+            if self.score < _GOOD_ENOUGH_DB and self._widen():
+                self._choose_ranges()
+        return self.best
+
+    def _slowing_margin(self) -> float:
+        return _WORTH_SLOWING_WHEN_POOR_DB if self.score < _POOR_DB else _WORTH_SLOWING_DB
+
+    def _measure(self, choices: Choices, draft: Draft) -> float:
+        progress.report("Trying methods", self._trial.runs)
+        score = self._trial.score(encode(draft, choices)[0])
+        log.debug("%.2f dB with %s", score, choices)
+        return score
+
+    def _try(self, choices: Choices, draft: Draft, least: float) -> bool:
+        score = self._measure(choices, draft)
+        if accepted := score > least:
+            self.best, self._draft, self.score = choices, draft, score
+        return accepted
+
+    def _try_method(self, method: str, margin: float, *along_with: str) -> None:
+        choices = self.best.using(method, *along_with)
+        draft = self._builder.draft(choices)
+        if method == named.SCALE_SEARCH:
+            applies = any(layer.precision.weights == "int4" for layer in draft.layers.values())
+        else:
+            applies = method in (named.CONSUMER_LIMITS, named.BIAS_CORRECTION) or any(
+                method in layer.methods for layer in draft.layers.values()
+            )
+        if applies:
+            self._try(choices, draft, self.score + margin)
+
+    def _choose_ranges(self) -> None:
+        self._builder.probe_again(self._draft)
+        start = replace(self.best, tensor_ranges={})
+        for method in (MIN_MAX, *RANGE_METHODS):
+            if (choices := replace(start, ranges=method)) != self.best:
+                self._try(choices, self._draft, self.score)
+        for name, method in self._disputed_ranges()[: self._refinements]:
+            ranges = {**self.best.tensor_ranges, name: method}
+            choices = replace(self.best, tensor_ranges=ranges)
+            self._try(choices, self._draft, self.score + _TENSOR_GAIN_DB)
+
+    def _disputed_ranges(self) -> list[tuple[str, str]]:
+        """The tensors whose range another method would change most, each with that method."""
+        draft, disputes = self._draft, []
+        plan = encode(draft, self.best)[0]
+        quantized = {
+            *plan.written,
+            *(user.inputs[i] for user, i in plan.read if user in plan.layers),
+        }
+        tensors = [t for t in draft.model.tensors() if t in quantized and t.data is None]
+        needs = {
+            method: Needs(draft, replace(self.best, ranges=method, tensor_ranges={}))
+            for method in (MIN_MAX, *RANGE_METHODS)
+        }
+        dtype = draft.request.precision.activations
+        for tensor in tensors:
+            widths = {
+                method: numerics.activation_parameters(need.interval(tensor, dtype), dtype)[0]
+                for method, need in needs.items()
+            }
+            tried = [widths[self.best.ranges]]
+            for method, width in widths.items():
+                change = min(abs(math.log2(width / other)) for other in tried)
+                if change > 0.6:
+                    tried.append(width)
+                    disputes.append((-change, tensor.name, method))
+        return [(name, method) for _, name, method in sorted(disputes)]
+
+    def _widen(self) -> bool:
+        """Widen everything between the weight layers, then narrow again all that can be."""
+        builder, needed = self._builder, self.score + self._slowing_margin()
+        if not builder.can_widen:
+            return False
+        start = replace(self.best, ranges=MIN_MAX, tensor_ranges={}).using(named.SMOOTHING)
+        choices = replace(start, widened=frozenset(builder.islands))
+        if not self._try(choices, builder.draft(choices), needed):
+            return False
+        least = max(min(self.score - _NARROWING_LOSS_DB, _GOOD_ENOUGH_DB + 5), needed)
+        for names in self._island_batches():
+            choices = replace(self.best, widened=self.best.widened.difference(names))
+            if choices.widened:
+                self._try(choices, builder.draft(choices), least)
+        return True
+
+    def _island_batches(self) -> list[list[str]]:
+        """Each island alone if that is affordable, or else those with the same ops together."""
+        islands = sorted(self._builder.islands.values(), key=lambda island: len(island.nodes))
+        if len(islands) <= self._refinements:
+            return [[island.name] for island in islands]
+        ops = {node.name: node.op for node in self._builder.model.nodes()}
+        alike: dict[frozenset[str], list[str]] = {}
+        for island in islands:
+            alike.setdefault(frozenset(ops[name] for name in island.nodes), []).append(island.name)
+        return list(alike.values())[: self._refinements]

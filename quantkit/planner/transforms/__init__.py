@@ -1,0 +1,1 @@
+"""Edits that leave the float model's outputs as they were, and make it easier to quantize."""

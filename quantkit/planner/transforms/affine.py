@@ -1,0 +1,72 @@
+"""Apply a gain and an offset to each channel of an activation, with new ops or with existing ones."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit.ir import Array, Graph, Node, Tensor
+from quantkit.plan import Layer
+from quantkit.planner.draft import Draft
+from quantkit.planner.observed import Observed
+
+
+def append_affine(
+    draft: Draft,
+    graph: Graph,
+    position: int,
+    source: Tensor,
+    result: Tensor,
+    gain: Array | None,
+    offset: Array | None,
+    layer: Layer,
+) -> None:
+    """Insert ops that write source * gain + offset to `result`."""
+    steps = [("MUL", gain)] if gain is not None and (offset is None or np.any(gain != 1)) else []
+    steps += [("ADD", offset)] if offset is not None else []
+    nodes, channels = [], draft.channels(source)
+    for op, value in steps:
+        output = result if op == steps[-1][0] else draft.like(result, "scaled")
+        nodes.append(Node(op, [source, draft.constant(output, value)], [output]))
+        if channels:
+            channels = channels.affine(value) if op == "MUL" else channels.affine(1.0, value)
+            draft.observed.setdefault(output.name, Observed.of_channels(channels))
+        source = output
+    draft.insert(graph, position, nodes, replace(layer))
+
+
+def fold_affine(
+    draft: Draft,
+    graph: Graph,
+    tensor: Tensor,
+    readers: list[Node],
+    gain: Array,
+    offset: Array | None,
+) -> bool:
+    """Change `tensor` in place, if it ends a norm's scale and shift and only `readers` see it."""
+    producers, uses = graph.producers(), graph.uses()
+
+    def writer(value: Tensor, op: str, seen_by: list[Node]) -> Node | None:
+        node = producers.get(value)
+        private = value not in graph.outputs and all(user in seen_by for user, _ in uses[value])
+        if not private or node is None or node.op != op or node.activation != "NONE":
+            return None
+        constant = node.input(1).data
+        return (
+            node
+            if constant is not None
+            and constant.size in (1, len(gain))
+            and (constant.size == 1 or constant.shape[-1] == len(gain))
+            else None
+        )
+
+    add = writer(tensor, "ADD", readers)
+    multiply = writer(add.input(0), "MUL", [add]) if add else writer(tensor, "MUL", readers)
+    if multiply is None or (add is None and offset is not None):
+        return False
+    for node, shift in ((multiply, None), (add, offset)):
+        if node is not None:
+            moved = 0.0 if shift is None else shift
+            draft.set_constant(node, 1, node.input(1).data * gain + moved)
+            if channels := draft.channels(node.outputs[0]):
+                draft.observed[node.name] = Observed.of_channels(channels.affine(gain, moved))
+    return True

@@ -1,0 +1,6 @@
+"""Turn a plan into a quantized model."""
+
+from quantkit.rewriter.apply import rewrite
+from quantkit.rewriter.reset import add_reset_signature
+
+__all__ = ["add_reset_signature", "rewrite"]

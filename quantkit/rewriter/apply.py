@@ -1,0 +1,92 @@
+"""Give each tensor its planned encoding, and convert wherever a reader wants another."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from quantkit.ir import Graph, Model, Names, Node, Quantization, Tensor, check
+from quantkit.plan import Encoding, Plan
+
+_FLOAT = Encoding("float32")
+
+
+def rewrite(plan: Plan) -> Model:
+    """The quantized model. The plan's own model is left as it is."""
+    model = plan.model.copy()
+    names = Names.of(model)
+    for original, graph in zip(plan.model.graphs, model.graphs, strict=True):
+        _GraphRewriter(plan, original, graph, names).run()
+    check(model, after="rewriting")
+    return model
+
+
+class _GraphRewriter:
+    def __init__(self, plan: Plan, original: Graph, graph: Graph, names: Names) -> None:
+        self.plan, self.original, self.graph, self.names = plan, original, graph, names
+        self.nodes: list[Node] = []
+        self.versions: dict[Hashable, Tensor] = {}
+        self.stored: set[Tensor] = set()
+
+    def run(self) -> None:
+        for planned, tensor in zip(self.original.tensors(), self.graph.tensors(), strict=True):
+            if encoding := self.plan.written.get(planned):
+                tensor.dtype, tensor.quantization = encoding.dtype, encoding.quantization
+        for user, node in zip(self.original.nodes, self.graph.nodes, strict=True):
+            node.inputs = [t and self.operand(t, user, i) for i, t in enumerate(node.inputs)]
+            self.nodes.append(node)
+        outputs = [self.operand(t, self.original, i) for i, t in enumerate(self.graph.outputs)]
+        for before, after in dict(zip(self.graph.outputs, outputs, strict=True)).items():
+            if before is not after and before not in self.graph.inputs:
+                # Apps that use no signature find an output by its name.
+                before.name, after.name = (
+                    self.names.fresh(f"{before.name}:{before.dtype}"),
+                    before.name,
+                )
+        self.graph.nodes, self.graph.outputs = self.nodes, outputs
+
+    def operand(self, tensor: Tensor, user: Node | Graph, index: int) -> Tensor:
+        encoding = self.plan.read.get((user, index))
+        if encoding is None and tensor.quantization is None:
+            return tensor
+        if tensor.data is not None and encoding is not None:
+            return self.constant(tensor, encoding)
+        return self.converted(tensor, encoding or _FLOAT)
+
+    def constant(self, tensor: Tensor, encoding: Encoding) -> Tensor:
+        assert encoding.values is not None
+        key = (tensor, id(encoding.values))
+        if key not in self.versions:
+            # The first encoding takes the constant's name; a plain float reader may share it.
+            name = self.names.fresh(tensor.name) if tensor in self.stored else tensor.name
+            self.stored.add(tensor)
+            self.versions[key] = Tensor(
+                name, encoding.dtype, tensor.shape, encoding.values, encoding.quantization
+            )
+        stored = self.versions[key]
+        return self.converted(stored, _FLOAT) if encoding.dequantized else stored
+
+    def converted(self, tensor: Tensor, wanted: Encoding) -> Tensor:
+        form = _form(wanted.dtype, wanted.quantization)
+        if form == _form(tensor.dtype, tensor.quantization):
+            return tensor
+        if {tensor.dtype, wanted.dtype} == {"uint8", "int16"}:
+            # No kernel converts between these two directly.
+            unsigned = tensor.quantization if tensor.dtype == "uint8" else wanted.quantization
+            assert unsigned is not None
+            signed = replace(unsigned, zero_point=unsigned.zero_point - 128)
+            tensor = self.converted(tensor, Encoding("int8", signed))
+        if (tensor, form) not in self.versions:
+            result = self.versions[tensor, form] = replace(
+                tensor,
+                name=self.names.fresh(f"{tensor.name}:{wanted.dtype}"),
+                dtype=wanted.dtype,
+                quantization=wanted.quantization,
+                data=None,
+                is_variable=False,
+            )
+            op = "DEQUANTIZE" if wanted.dtype == "float32" else "QUANTIZE"
+            self.nodes.append(Node(op, [tensor], [result]))
+        return self.versions[tensor, form]
+
+
+def _form(dtype: str, quantization: Quantization | None) -> Hashable:
+    return dtype, quantization and quantization.key()
