@@ -1,4 +1,4 @@
-"""Why a layer loses accuracy, and the next thing to try."""
+"""The next thing to try, as a command or rules to paste."""
 
 import math
 import shlex
@@ -11,9 +11,7 @@ from quantkit.planner.recipes import recipe_text, rule_text
 from quantkit.planner.request import Request
 from quantkit.precision import INT16X8
 from quantkit.report.layers import LayerRow
-from quantkit.report.wording import listed, shortened
-from quantkit.verifier import Grade, LayerError, Verification
-from quantkit.verifier.diagnosis import UNEVEN
+from quantkit.verifier import Grade, Verification
 
 _RECIPE_FILE = "recipe.toml"
 _SMALLER = {
@@ -28,7 +26,6 @@ _WIDER_WEIGHTS = {"w4a8": "int8", "dynamic-int4": "dynamic-int8"}
 # A few layers are worth rules of their own if they cause this much of the error.
 _WORTH_RULES = 0.6
 _MOST_RULES = 12
-_NEGLIGIBLE_DB = 90
 
 
 @dataclass(frozen=True)
@@ -59,55 +56,6 @@ class Invocation:
             for output, fed in request.state_pairs.items():
                 words += ["--state", f"{output}={fed}"]
         return shlex.join([*words, *self.options, *extra])
-
-
-def explanation(row: LayerRow) -> str:
-    """The main source of the error that the layer is to blame for."""
-    error = row.error
-    if error is None:
-        return ""
-    values = error.distribution
-    if error.harmed_by:
-        source = _short(error.harmed_by)
-        if error.cause == "uneven input":
-            return f"Its weights lose precision because the channels of {source} are so uneven."
-        return f"It is lost in the range of {source}, which it shares."
-    if error.harms and values and values.grid:
-        harmed = listed([_short(name) for name in error.harms])
-        if error.imposes_range:
-            return (
-                f"Its range, {values.grid.low:.3g} to {values.grid.high:.3g}, is imposed on "
-                f"{harmed}, whose far smaller values are rounded in steps of {values.grid.step:.3g}."
-            )
-        return (
-            f"{_own_cause(error)} That spread also costs the next layer's weights their precision."
-        )
-    return _own_cause(error) if min(error.added_db, error.effect_db) < _NEGLIGIBLE_DB else ""
-
-
-def _own_cause(error: LayerError) -> str:
-    values = error.distribution
-    if error.cause == "weights":
-        return "Its weights lose precision."
-    if error.cause == "uneven input":
-        return "Its weights lose precision, which a few very large input channels magnify."
-    if values is None or values.grid is None or error.cause == "kernel":
-        return "Its result differs from the float op's by more than the rounding of its output."
-    if error.cause == "clipping":
-        share = f"{values.clipped:.2%} of its values" if values.clipped >= 5e-5 else "a few values"
-        return f"Its range, {values.grid.low:.3g} to {values.grid.high:.3g}, clips {share}."
-    text = f"Its values are rounded in steps of {values.grid.step:.3g}"
-    if values.flushed < 0.2:
-        return f"{text}."
-    text += f", which turns {values.flushed:.0%} of the non-zero ones to zero."
-    spread = float(f"{values.channel_spread:.2g}")
-    return text + (
-        f" Its channels' ranges differ up to {spread:,.0f}x." if spread >= UNEVEN else ""
-    )
-
-
-def _short(name: str) -> str:
-    return shortened(name.split(";")[0])
 
 
 def next_step(
@@ -158,9 +106,10 @@ def _widen(
         if cause in ("weights", "uneven input") and row.precision in _WIDER_WEIGHTS:
             chosen.setdefault(row.name, _WIDER_WEIGHTS[row.precision])
         elif row.precision != wide:
+            harmed = (*row.error.imposes_on, *row.error.strains)
             # A rounded tensor stays rounded until the ops that read it are widened too.
             readers = _readers(model, row.name) if cause in ("rounding", "clipping") else []
-            chosen |= dict.fromkeys([*row.error.harms, row.name, *(n.name for n in readers)], wide)
+            chosen |= dict.fromkeys([*harmed, row.name, *(node.name for node in readers)], wide)
     rules = [rule_text(name, to, nodes) for name, to in chosen.items() if name in nodes]
     if not 0 < len(rules) <= _MOST_RULES:
         return None

@@ -4,10 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from quantkit.ir import Tensor
-from quantkit.report.advice import explanation
+from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
 from quantkit.report.layers import LayerRow
 from quantkit.report.storage import bytes_by_kind
+from quantkit.runtime.vela import VelaResult
 
 VERSION = 1
 
@@ -35,7 +36,7 @@ def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
         },
         "io": ports(findings),
         "arena_bytes": measured.arena_bytes,
-        "npu": npu and {"ops": npu.npu_op_count, "cpu_ops": [str(op) for op in npu.cpu_ops]},
+        "npu": npu and _npu(npu),
         "verification_peak_memory": measured.peak_memory,
         "bytes": bytes_by_kind(measured.quantized_model, measured.size),
         "layers": layers,
@@ -70,8 +71,17 @@ def _port(tensor: Tensor) -> dict[str, Any]:
     }
 
 
+def _npu(result: VelaResult) -> dict[str, Any]:
+    return {
+        "accelerator": result.accelerator,
+        "ops": result.npu_op_count,
+        "cpu_ops": [asdict(op) for op in result.cpu_ops],
+        "arena_bytes": result.arena_bytes,
+    }
+
+
 def _layer(row: LayerRow) -> dict[str, Any]:
     layer = asdict(row)
     if row.error:
-        layer["error"]["explanation"] = explanation(row)
+        layer["error"]["explanation"] = explanation(row.error)
     return layer

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from quantkit.errors import QuantkitError
 from quantkit.plan import Plan
@@ -11,10 +10,8 @@ from quantkit.precision import PRECISIONS
 from quantkit.report import wording
 from quantkit.report.advice import Invocation, NextStep, next_step
 from quantkit.report.layers import LayerRow, layer_rows
+from quantkit.runtime.vela import VelaResult
 from quantkit.verifier import Analysis, Fidelity, Grade, Verification, analyze_layers
-
-if TYPE_CHECKING:
-    from quantkit.runtime.vela import VelaResult
 
 NOT_MEASURED = "not measured"
 _VERDICTS = {
@@ -26,6 +23,9 @@ _VERDICTS = {
 # Timings of one file differ by about this much from run to run.
 _TIMING_NOISE = 1.2
 _MOST_BLAMED = 3
+_MOST_OPS = 20
+# The analysis holds the float model in memory, so for a larger one it waits to be asked for.
+_LARGEST_UNASKED = 1 << 30
 
 
 class Findings:
@@ -36,7 +36,7 @@ class Findings:
         verification: Verification,
         plan: Plan | None,
         how: Invocation,
-        npu: "VelaResult | None",
+        npu: VelaResult | None,
         notes: Sequence[str],
         warnings: Sequence[str],
     ) -> None:
@@ -49,13 +49,15 @@ class Findings:
         self.parts: list[Fidelity] = [] if verification.synthetic else verification.fidelity
         self.worst_part = verification.worst if self.parts else None
         self.verdict = str(self.worst_part.grade) if self.worst_part else NOT_MEASURED
-        self.is_poor = self.worst_part is not None and self.worst_part.grade <= Grade.POOR
-        self.needs_analysis = plan is None or self.is_poor
+        poor = self.worst_part is not None and self.worst_part.grade <= Grade.POOR
+        self.needs_analysis = plan is None or (poor and verification.float_size <= _LARGEST_UNASKED)
 
     @property
     def headline(self) -> str:
         if self.worst_part:
             return _VERDICTS[self.worst_part.grade]
+        if not self.verification.synthetic:
+            return "The file runs, but the samples gave no output to compare."
         ran = "runs on synthetic inputs" if self.verification.sample_count else "loads"
         return f"The file {ran}. With no samples, fidelity was not measured."
 
@@ -89,8 +91,9 @@ class Findings:
                 measured.samples,
                 measured.state_pairs,
                 measured.custom_op_libraries,
+                same_scales=self.plan is not None,
             )
-        except (QuantkitError, RuntimeError, ValueError) as error:
+        except (QuantkitError, OSError, RuntimeError, ValueError) as error:
             # LiteRT raises the last two. The outputs were measured, and that result stands.
             self._warnings.append(f"The layers could not be analyzed: {error}")
             return None
@@ -134,8 +137,9 @@ class Findings:
             )
         return list(dict.fromkeys(notes))
 
-    def warnings(self) -> list[str]:
-        found = [self._fidelity_warning(), self._latency_warning(), self._npu_warning()]
+    def warnings(self, with_fidelity: bool = True) -> list[str]:
+        found = [self._fidelity_warning()] if with_fidelity else []
+        found += [self._latency_warning(), self._npu_warning()]
         return list(dict.fromkeys(filter(None, [*found, *self._warnings])))
 
     def _fidelity_warning(self) -> str | None:
@@ -151,10 +155,12 @@ class Findings:
                 "give samples with --data."
             )
         text = f"Fidelity is {part.grade}: output {reads}."
-        if worst := self.worst_layers(analyzed=True):
+        if worst := self.worst_layers(self.needs_analysis):
             names = wording.listed([row.label for row in worst])
             text += f" Worst {'layers' if len(worst) > 1 else 'layer'}: {names}."
-        return f"{text} {self.next_step(analyzed=True).text}"
+        elif not self.needs_analysis:
+            text += " Add --report to find the worst layers."
+        return f"{text} {self.next_step(self.needs_analysis).text}"
 
     def _latency_warning(self) -> str | None:
         before, after = self.verification.float_latency_ms, self.verification.latency_ms
@@ -169,4 +175,5 @@ class Findings:
         if not self.npu or not self.npu.cpu_ops:
             return None
         ops = [str(op) for op in self.npu.cpu_ops]
-        return f"Falling back from the NPU to the CPU: {wording.listed(ops, 20)}."
+        rest = f", and {len(ops) - _MOST_OPS} more" if len(ops) > _MOST_OPS else ""
+        return f"These fall back from the NPU to the CPU: {', '.join(ops[:_MOST_OPS])}{rest}."

@@ -1,7 +1,9 @@
 """One row for each layer of the float model: what became of it in the quantized file."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from quantkit.ir import Model, Node, Tensor
 from quantkit.plan import Layer
@@ -12,6 +14,8 @@ from quantkit.verifier.matching import Wiring, match_tensors
 
 # Names that lowering makes up for a signature's outputs.
 _ANONYMOUS = ("StatefulPartitionedCall", "PartitionedCall", "Identity")
+# Ops that only supply an operand, such as "add_1/y" and "dense/MatMul/ReadVariableOp".
+_CONSTANT = re.compile(r"/([xy]|ReadVariableOp|[Cc]onst)[\d_#]*$")
 _STATIC = {"int8": "int8", "uint8": "uint8", "int16": "int16x8"}
 _DYNAMIC = ("int4", "int8")
 
@@ -94,11 +98,10 @@ def _type_name(tensor: Tensor) -> str:
 
 
 def _label(names: list[str]) -> str:
-    return next((name for name in names if not _is_anonymous(name)), "".join(names[:1]))
-
-
-def _is_anonymous(name: str) -> bool:
-    return name.startswith(_ANONYMOUS) and "/" not in name
+    """A layer's own ops have its name as a scope; a bare "Relu_3" or "Identity" says less."""
+    scoped = (name for name in names if "/" in name and not _CONSTANT.search(name))
+    named = (name for name in names if not name.startswith(_ANONYMOUS))
+    return next(chain(scoped, named, names), "")
 
 
 def _in_running_order(model: Model) -> list[Node]:

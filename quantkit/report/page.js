@@ -29,7 +29,9 @@ function fidelityCard({ words, verdict, fidelity }) {
 
 function toPaste(text) {
   const content = el("pre");
-  content.textContent = text.trimEnd().split("\n").map(printable).join("\n");
+  // A box for each word keeps a line from breaking inside "--data".
+  const pieces = text.trimEnd().split(/([ \n])/);
+  content.append(...pieces.map((piece, i) => (i % 2 ? piece : el("span", piece))));
   const copy = async ({ target }) => {
     getSelection().selectAllChildren(content);
     // A page opened from a file, or in a frame, may have no access to the clipboard's newer API.
@@ -106,7 +108,7 @@ function interfaceCard(report) {
     smallTable(["Tensor", "Type", ...(quantized ? ["Scale", "Zero point"] : [])], 2, report.io.map(row)),
     facts([
       ["Arena", arena != null && `${arena.toLocaleString("en")} bytes, on this host's TFLite Micro`],
-      ["NPU", npu && `${npu.ops} ops on the NPU, ${npu.cpu_ops.length || "none"} on the CPU`],
+      ["NPU", npu && `${npu.ops} ops on ${npu.accelerator}, ${npu.cpu_ops.length || "none"} on the CPU; arena about ${bytesText(npu.arena_bytes)}`],
     ]));
 }
 
@@ -126,7 +128,7 @@ function showReport(report) {
       costCard(`Latency on this host (${runtimeName(report)}, 1 thread)`, report.float_latency_ms, report.latency_ms, words.latency),
       fidelityCard(report)),
     el("div.columns", culpritsCard(report, open), nextCard(report.next_step)),
-    listCard("warnings", "Warnings", report.warnings),
+    listCard("warnings", "Warnings", words.warnings),
     errorCard(report, open),
     el("div.columns", bytesCard(report, open), tradeOffCard(report) || el("div.stack", outputsCard(report), interfaceCard(report))),
     report.trade_offs.length > 0 && el("div.columns", outputsCard(report), interfaceCard(report)),

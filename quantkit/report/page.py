@@ -47,6 +47,8 @@ def _words(findings: Findings) -> dict[str, Any]:
             *map(wording.latency_text, times),
             wording.change_text(*times, "faster", "slower"),
         ],
+        # The top of the page already says what a warning about fidelity would.
+        "warnings": findings.warnings(with_fidelity=part is None),
         "worst_part": part and [findings.part_name(part), *wording.figures(part)],
         "part_names": [findings.part_name(part) for part in findings.parts],
     }

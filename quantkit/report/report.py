@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from quantkit.plan import Plan
 from quantkit.planner.request import Request
@@ -12,10 +12,8 @@ from quantkit.report.findings import Findings
 from quantkit.report.layers import LayerRow
 from quantkit.report.page import page
 from quantkit.report.terminal import summary
+from quantkit.runtime.vela import VelaResult
 from quantkit.verifier import Verification
-
-if TYPE_CHECKING:
-    from quantkit.runtime.vela import VelaResult
 
 
 class Report:
@@ -91,7 +89,7 @@ def build_report(
     *,
     plan: Plan | None = None,
     request: Request | None = None,
-    npu: "VelaResult | None" = None,
+    npu: VelaResult | None = None,
     source: str | None = None,
     data: str | None = None,
     options: Sequence[str] = (),

@@ -1,4 +1,4 @@
-// The table of layers. It sorts and filters all of them, and builds rows only for those shown.
+// The table of layers. It sorts and filters all of them, and builds rows for one page of them.
 
 const ROWS_AT_ONCE = 100;
 
@@ -27,7 +27,7 @@ function layerDetail(layer) {
   const values = layer.error?.distribution;
   const grid = values?.grid;
   const description = facts([
-    ["Name", el("span.name", layer.name)],
+    ["Name", el("span.name", layer.name.split(";").map((part) => el("div", part)))],
     ["Op", `${layer.op}, ${layer.precision}`],
     ["Reason", layer.reason],
     ["Methods", layer.methods.join(", ")],
@@ -54,14 +54,17 @@ function ordering({ key }, falling) {
 // Returns the section, and a function that shows one layer's row opened.
 function layerTable(report) {
   const columns = layerColumns(report);
-  const view = { column: columns[0], falling: false, limit: ROWS_AT_ONCE, opened: new Set() };
+  const view = { column: columns[0], falling: false, start: 0, opened: new Set() };
   const [body, count] = [el("tbody"), el("span.soft", { role: "status" })];
-  const restart = () => { view.limit = ROWS_AT_ONCE; render(); };
-  const search = el("input", { type: "search", placeholder: "Filter by name, op, method or reason", "aria-label": "Filter layers", oninput: restart });
+  const restart = () => { view.start = 0; render(); };
+  const search = el("input", { type: "search", placeholder: "Filter by name, op or reason", "aria-label": "Filter layers", oninput: restart });
   const precisions = [...new Set(report.layers.map((layer) => layer.precision))].sort();
   const choice = el("select", { "aria-label": "Precision", onchange: restart },
     el("option", { value: "" }, "Any precision"), precisions.map((name) => el("option", name)));
-  const more = el("button.plain", { onclick: () => { view.limit *= 4; render(); } }, "Show more");
+  const turn = (rows) => () => { view.start += rows; render(); section.scrollIntoView(); };
+  const earlier = el("button.plain", { onclick: turn(-ROWS_AT_ONCE) }, "Previous");
+  const later = el("button.plain", { onclick: turn(ROWS_AT_ONCE) }, "Next");
+  const pager = el("div.filters", earlier, later);
   const sized = (tag, column) => (column.size ? `${tag}.${column.size}` : tag);
   const heads = columns.map((column) => {
     const onclick = () => {
@@ -98,10 +101,13 @@ function layerTable(report) {
 
   function render() {
     const layers = matching();
-    const shown = layers.slice(0, view.limit);
+    const shown = layers.slice(view.start, view.start + ROWS_AT_ONCE);
     body.replaceChildren(...shown.flatMap(rowsFor));
-    count.textContent = `${shown.length.toLocaleString("en")} of ${layers.length.toLocaleString("en")} shown`;
-    more.style.display = shown.length < layers.length ? "" : "none";
+    const [first, last, all] = [view.start + 1, view.start + shown.length, layers.length].map((n) => n.toLocaleString("en"));
+    count.textContent = shown.length ? `${first} to ${last} of ${all}` : "No layer matches";
+    pager.style.display = shown.length < layers.length ? "" : "none";
+    earlier.disabled = view.start === 0;
+    later.disabled = view.start + ROWS_AT_ONCE >= layers.length;
     heads.forEach((head) => head.removeAttribute("aria-sort"));
     heads[columns.indexOf(view.column)].setAttribute("aria-sort", view.falling ? "descending" : "ascending");
   }
@@ -109,13 +115,13 @@ function layerTable(report) {
   function open(layer) {
     search.value = choice.value = "";
     view.opened.add(layer);
-    view.limit = Math.max(view.limit, matching().indexOf(layer) + 10);
+    view.start = Math.floor(matching().indexOf(layer) / ROWS_AT_ONCE) * ROWS_AT_ONCE;
     render();
     body.querySelector(`[data-index="${layer.index}"]`).scrollIntoView({ block: "center" });
   }
 
   render();
   const section = el("section.card", { id: "layers" }, el("div.heading", el("h2", "Layers"), count),
-    el("div.filters", search, choice), el("table", el("thead", el("tr", heads)), body), more);
+    el("div.filters", search, choice), el("table", el("thead", el("tr", heads)), body), pager);
   return [section, open];
 }

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from quantkit.report import wording
-from quantkit.report.advice import explanation
 from quantkit.report.document import ports
+from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
 from quantkit.report.wording import printable, shortened
 
@@ -62,7 +62,7 @@ def _worst(findings: Findings) -> list[str]:
         lines.append(
             printable(f"{shortened(row.label)} ({row.op}): {row.error.share:.0%} of the error")
         )
-        lines += _wrapped(explanation(row), "  ")
+        lines += _wrapped(explanation(row.error), "  ")
     return lines
 
 
@@ -106,10 +106,12 @@ def _arena(findings: Findings) -> list[str]:
 
 
 def _npu(findings: Findings) -> list[str]:
-    if findings.npu is None:
+    if (npu := findings.npu) is None:
         return []
-    on_npu, on_cpu = findings.npu.npu_op_count, len(findings.npu.cpu_ops)
-    return [f"{wording.counted(on_npu, 'op')} on the NPU, {on_cpu or 'none'} on the CPU"]
+    return [
+        f"{wording.counted(npu.npu_op_count, 'op')} on {npu.accelerator}, "
+        f"{len(npu.cpu_ops) or 'none'} on the CPU; arena about {npu.arena_bytes:,} bytes"
+    ]
 
 
 def _next_step(findings: Findings) -> list[str]:

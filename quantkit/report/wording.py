@@ -56,4 +56,4 @@ def figures(part: Fidelity) -> list[str]:
         found.append(f"{part.agreement:.1%} {what}")
     if part.kl is not None:
         found.append(f"KL {part.kl:.2g}" if part.kl >= 1e-4 else "KL < 0.0001")
-    return found or ["all zero in float"]
+    return found

@@ -118,7 +118,7 @@ def share_out(ratio: float, noise: Mapping[str, float]) -> dict[str, Effect]:
 def _signal_and_noise(part: Part, expected: Array, actual: Array) -> tuple[float, float]:
     same_size = expected.shape == actual.shape
     if part.kind == "indices":
-        return expected.size, np.count_nonzero(expected != actual) if same_size else expected.size
+        return expected.size, int(np.sum(expected != actual)) if same_size else expected.size
     expected = _comparable(part, expected)
     signal = energy(expected)
     return signal, energy(_comparable(part, actual) - expected) if same_size else signal

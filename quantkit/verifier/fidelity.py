@@ -59,6 +59,10 @@ class Fidelity:
     kl: float | None = None
 
     @property
+    def measured(self) -> bool:
+        return self.sqnr_db is not None or self.agreement is not None
+
+    @property
     def grade(self) -> Grade:
         sqnr = LIMIT_DB if self.sqnr_db is None else self.sqnr_db
         if self.agreement is None:
@@ -72,9 +76,9 @@ class Fidelity:
             return Grade.RUINED
         if sqnr < WARNING_DB or (self.agreement < 0.8 and self.kl > 0.25):
             return Grade.POOR
-        return (
-            Grade.GOOD if sqnr >= 20 and (self.agreement >= 0.9 or self.kl < 0.02) else Grade.FAIR
-        )
+        agrees = (self.agreement >= 0.9, self.kl < 0.02)
+        good = any(agrees) if sqnr >= 20 else sqnr >= 15 and all(agrees)
+        return Grade.GOOD if good else Grade.FAIR
 
     def badness(self) -> tuple[int, float]:
         """Sorts the worst first."""
@@ -130,7 +134,8 @@ class Tally:
             self.divergence += _divergence(expected, actual, self.part.kind)
 
     def fidelity(self) -> Fidelity:
-        kind, decided = self.part.kind, self.decisions > 0
+        kind = self.part.kind
+        decided = self.decisions > 0 and (self.signal > 0 or kind == "indices")
         return Fidelity(
             self.signature,
             self.part.label,

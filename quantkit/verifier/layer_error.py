@@ -28,11 +28,11 @@ class LayerError:
     effect_estimated: bool = False
     # The part of all layers' effects that it is to blame for.
     share: float = 0.0
-    # Tensors whose error this one causes, and the other way round.
-    harms: tuple[str, ...] = ()
+    # The neighbour that is to blame for its error.
     harmed_by: str | None = None
-    # It harms them by sharing its range, rather than by uneven channels.
-    imposes_range: bool = False
+    # The other way round: tensors lost in its range, and layers whose weights its channels strain.
+    imposes_on: tuple[str, ...] = ()
+    strains: tuple[str, ...] = ()
 
 
 def with_blame(
@@ -45,20 +45,26 @@ def with_blame(
     result = dict(errors)
     total = sum(effect.ratio for effect in effects.values()) or 1.0
     shares: dict[str, float] = defaultdict(float)
-    for name, effect in effects.items():
-        tensor = tensors[name]
-        culprit = _range_setter(tensor, errors, wiring) or _uneven_input(tensor, errors, wiring)
-        shares[culprit or name] += effect.ratio / total
+    imposed: dict[str | None, list[str]] = defaultdict(list)
+    strained: dict[str | None, list[str]] = defaultdict(list)
+    for name in filter(effects.__contains__, errors):
+        setter = _range_setter(tensors[name], errors, wiring)
+        uneven = _uneven_input(tensors[name], errors, wiring)
+        imposed[setter].append(name)
+        strained[uneven].append(name)
+        shares[setter or uneven or name] += effects[name].ratio / total
         result[name] = replace(
-            result[name],
-            effect_db=decibels(1, effect.ratio),
-            effect_estimated=effect.estimated,
-            harmed_by=culprit,
+            errors[name],
+            effect_db=decibels(1, effects[name].ratio),
+            effect_estimated=effects[name].estimated,
+            harmed_by=setter or uneven,
         )
-        if culprit:
-            harms, imposes = (*result[culprit].harms, name), errors[name].cause == "rounding"
-            result[culprit] = replace(result[culprit], harms=harms, imposes_range=imposes)
-    return {name: replace(error, share=shares[name]) for name, error in result.items()}
+    return {
+        name: replace(
+            error, share=shares[name], imposes_on=(*imposed[name],), strains=(*strained[name],)
+        )
+        for name, error in result.items()
+    }
 
 
 def _range_setter(tensor: Tensor, errors: Mapping[str, LayerError], wiring: Wiring) -> str | None:

@@ -20,7 +20,7 @@ def weights_were_rescaled(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
     Rounding leaves the largest weights nearly as they were, at any width.
     """
     for before, after in filter(None, (_real_values(*pair) for pair in pairs)):
-        large = np.abs(before) > np.abs(before).max(initial=0) / 3
+        large = (np.abs(before) > np.abs(before).max(initial=0) / 3) & (after != 0)
         if large.any() and np.median(np.abs(after[large] / before[large] - 1)) > 0.15:
             return True
     return False
@@ -32,16 +32,16 @@ def weight_sqnr(original: Tensor, stored: Tensor) -> float:
     return decibels(energy(values[0]), energy(values[1] - values[0])) if values else -LIMIT_DB
 
 
-def undo_rescaling(expected: list[Array], actual: list[Array]) -> list[Array]:
+def undo_rescaling(expected: list[Array], actual: list[Array]) -> list[Array] | None:
     """`actual` in the float model's scale, if a gain and offset per channel explain most of it."""
     width = {run.shape[-1] if run.ndim else 0 for run in expected}
     if len(width) > 1 or not (channels := width.pop()):
-        return actual
+        return None
     x, y = (np.concatenate([r.reshape(-1, channels) for r in runs]) for runs in (expected, actual))
     stride = 1 + len(x) // 4096
     x, y = x[::stride].astype(np.float64), y[::stride].astype(np.float64)
     if len(x) < 4:
-        return actual
+        return None
     covariance = np.mean((x - x.mean(0)) * (y - y.mean(0)), axis=0)
     # A channel that no longer follows the float one was lost, not rescaled.
     follows = covariance**2 > 0.25 * x.var(0) * y.var(0) + 1e-60
@@ -49,7 +49,7 @@ def undo_rescaling(expected: list[Array], actual: list[Array]) -> list[Array]:
     offset = np.where(follows, y.mean(0) - gain * x.mean(0), 0)
     left = np.sum((y - gain * x - offset) ** 2) * len(x) / (len(x) - 2)
     if not left < np.sum((y - x) ** 2) / 2:
-        return actual
+        return None
     return [((run - offset) / gain).astype(np.float32) for run in actual]
 
 

@@ -3,14 +3,30 @@
 Each takes extra inputs, named by `tap`, for the tensors under study.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeVar
 
-from quantkit.ir import Graph, Model, Names, Node, Signature, Tensor, make_names_unique
+from quantkit.ir import Array, Graph, Model, Names, Node, Signature, Tensor, make_names_unique
+
+_TAP = "quantkit.tap/"
+T = TypeVar("T")
 
 
 def tap(name: str) -> str:
     """The signature's name for the extra input or output that belongs to a tensor."""
-    return f"quantkit.tap/{name}"
+    return _TAP + name
+
+
+def tapped(ports: Mapping[str, T]) -> dict[str, T]:
+    """The extra ones among a signature's inputs or outputs, by their tensors' names."""
+    return {name.removeprefix(_TAP): x for name, x in ports.items() if name.startswith(_TAP)}
+
+
+def tap_feed(
+    twin: Model, key: str, values: Mapping[str, Sequence[Array]], index: int
+) -> dict[str, Array]:
+    """A signature's extra inputs, from the values that their tensors took in one pass."""
+    return {tap(name): values[name][index] for name in tapped(twin.signature(key).inputs)}
 
 
 def forced(model: Model, names: Collection[str]) -> Model:

@@ -192,7 +192,7 @@ class _Run:
             s.key: [Tally(part, s.key) for part in output_parts(result.float_model, s.key)]
             for s in self.signatures
         }
-        ran = set()
+        ran: set[str] = set()
         self.spool.seek(0)
         child.load(path)
         samples = progress.track(self.selection, "Verifying", len(self.selection))
@@ -206,12 +206,10 @@ class _Run:
                 for tally in tallies[sample.signature]:
                     if tally.part.output == name:
                         tally.add(expected, actual)
-        result.fidelity = [t.fidelity() for key in tallies if key in ran for t in tallies[key]]
-        result.warnings += [
-            f"Signature {key!r} was not verified: no sample called it."
-            for key in tallies
-            if key not in ran
-        ]
+        found = [tally.fidelity() for key in tallies if key in ran for tally in tallies[key]]
+        result.fidelity = [part for part in found if part.measured]
+        if not result.synthetic:
+            result.warnings += _gaps([key for key in tallies if key not in ran], found)
         if self.first_call:
             result.latency_ms = child.latency_ms(*self.first_call)
         result.peak_memory = max(result.peak_memory, child.peak_memory())
@@ -230,6 +228,13 @@ class _Run:
                 state = child.zeros(sample.signature) if self.result.state_pairs else {}
                 self.first_call = sample.signature, state | dict(sample.feed)
             yield sample, outputs
+
+
+def _gaps(uncalled: list[str], parts: list[Fidelity]) -> Iterator[str]:
+    for key in uncalled:
+        yield f"Signature {key!r} was not verified: no sample called it."
+    if silent := [repr(part.label) for part in parts if not part.measured]:
+        yield f"Not verified, as the float model gives only zeros there: {', '.join(silent)}."
 
 
 def _plain(value: Array) -> Array:
