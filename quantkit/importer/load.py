@@ -11,7 +11,7 @@ from quantkit.importer.lowering.parent import lower
 from quantkit.importer.source import identify
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Model, check, make_names_unique
-from quantkit.passes import fold_constants, freeze_variables, propagate_shapes, prune
+from quantkit.passes import densify, fold_constants, freeze_variables, propagate_shapes, prune
 from quantkit.runtime import RuntimeFailure
 
 
@@ -41,7 +41,7 @@ def load_model(
         else:
             model = lower(Job(str(path), kind, list(signatures), given, static))
             admission.check_float(model, path)
-        _simplify(model, path)
+        _simplify(model)
         if layout:
             model.notes.append("--layout changed nothing: it applies to ONNX models only.")
     make_names_unique(model)
@@ -105,13 +105,7 @@ def _fix_input_shapes(
         ) from error
 
 
-def _simplify(model: Model, path: Path) -> None:
-    for step in (freeze_variables, fold_constants, prune):
+def _simplify(model: Model) -> None:
+    for step in (densify, freeze_variables, fold_constants, prune):
         step(model)
         check(model, after=step.__name__)
-    for tensor in model.tensors():
-        if "sparsity" in tensor.carried:
-            raise QuantkitError(
-                f"In {path}, LiteRT cannot expand the sparse tensor {tensor.name!r}. "
-                "Export the model without sparse weights."
-            )

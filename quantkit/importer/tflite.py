@@ -2,9 +2,7 @@
 
 import math
 import struct
-from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +12,7 @@ from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.importer import tflite_tensors
 from quantkit.importer.nesting import check_nesting
+from quantkit.importer.tflite_options import read_options
 from quantkit.importer.tflite_storage import CorruptFileError, Storage, attachments, map_file, span
 from quantkit.importer.tflite_tensors import OPAQUE_TYPES, UnsupportedFeatureError
 from quantkit.ir import Array, Graph, Model, Names, Node, Signature, Tensor, schema
@@ -21,14 +20,6 @@ from quantkit.ir import Array, Graph, Model, Names, Node, Signature, Tensor, sch
 T = TypeVar("T")
 _OP_NAMES = {code: name for name, code in schema.OP_CODES.items()}
 _TYPE_NAMES = {code: name for name, code in schema.TYPE_CODES.items()}
-_TABLE_NAMES = [
-    {code: name for name, code in union.items()}
-    for union in (schema.OPTION_TABLES, schema.OPTION_TABLES_2)
-]
-_ENUM_NAMES = {
-    option: {code: name for name, code in members.items()}
-    for option, members in schema.ENUM_OPTIONS.items()
-}
 _SLACK = 1 << 20
 # The flatbuffers package checks nothing itself. These are what a wild offset makes it raise.
 _WILD_OFFSET = (struct.error, ValueError, TypeError, IndexError, AttributeError, OverflowError)
@@ -195,7 +186,11 @@ class _Reader:
             node.carried["mutating_inputs"] = mutating
         if custom_options := self.custom_options(source):
             node.carried["custom_options"] = custom_options
-        self.read_options(source, node)
+        options = read_options(source, node)
+        if options is None:
+            node.carried["no_options"] = True
+        for name, value in (options or {}).items():
+            self.set_option(node, name, value)
         return node
 
     def custom_options(self, source: Any) -> bytes:
@@ -205,37 +200,10 @@ class _Reader:
             raw = source.CustomOptionsAsNumpy() if source.CustomOptionsLength() else np.zeros(0)
         return self.copy(raw)
 
-    def read_options(self, source: Any, node: Node) -> None:
-        wanted = schema.options_table(node.op)
-        kinds = source.BuiltinOptionsType(), source.BuiltinOptions2Type()
-        found = [names.get(kind) for names, kind in zip(_TABLE_NAMES, kinds, strict=True)]
-        table = source.BuiltinOptions() if found[0] == wanted else source.BuiltinOptions2()
-        has_options = wanted in found and table is not None
-        if None in found or (wanted and has_options and _has_unknown_fields(table, wanted)):
-            raise UnsupportedFeatureError(
-                f"{node.op} {node.name!r} has options that are not in the installed schema"
-            )
-        if wanted is None:
-            return
-        if not has_options:
-            # The runtime, too, takes another op's table for none at all.
-            if any(map(schema.is_subgraph_field, schema.option_fields(wanted))):
-                raise CorruptFileError(f"{node.op} {node.name!r} names no subgraph")
-            node.carried["no_options"] = True
-            return
-        options = getattr(fb, f"{wanted}T").InitFromBuf(table.Bytes, table.Pos)
-        for name, field in schema.option_fields(wanted).items():
-            if (value := getattr(options, field)) is not None:
-                self.set_option(node, name, value)
-
     def set_option(self, node: Node, name: str, value: Any) -> None:
         self.spend(len(value) if isinstance(value, bytes | np.ndarray) else 0)
         if schema.is_subgraph_field(name):
             node.subgraphs += [_pick(self.graphs, i, "subgraph") for i in np.atleast_1d(value)]
-        elif name in _ENUM_NAMES and isinstance(value, int):
-            if value not in _ENUM_NAMES[name]:
-                raise UnsupportedFeatureError(f"{node.op} {node.name!r} has the unknown {name}")
-            node.options[name] = _ENUM_NAMES[name][value]
         else:
             node.options[name] = value
 
@@ -290,18 +258,3 @@ def _signature_for(graph: Graph, keys: Names) -> Signature:
         names = Names()
         sides.append({names.fresh(t.name or default): index for index, t in enumerate(edge)})
     return Signature(keys.fresh("serving_default"), graph, *sides)
-
-
-def _has_unknown_fields(table: Any, name: str) -> bool:
-    """Whether a newer schema wrote fields that the object API would drop."""
-    vtable = table.Pos - struct.unpack_from("<i", table.Bytes, table.Pos)[0]
-    (end,) = struct.unpack_from("<H", table.Bytes, vtable)
-    return any(bytes(table.Bytes[vtable + 4 + 2 * _slot_count(name) : vtable + end]))
-
-
-@cache
-def _slot_count(name: str) -> int:
-    """Deprecated fields hold slots too, so ask the generated code how many it reserves."""
-    counts: list[int] = []
-    getattr(fb, f"{name}Start")(SimpleNamespace(StartObject=counts.append))
-    return counts[0]

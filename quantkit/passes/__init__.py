@@ -3,6 +3,7 @@
 from quantkit.passes.constants import fold_constants
 from quantkit.passes.dead_code import prune
 from quantkit.passes.shapes import propagate_shapes
+from quantkit.passes.sparse import densify
 from quantkit.passes.variables import freeze_variables
 
-__all__ = ["fold_constants", "freeze_variables", "propagate_shapes", "prune"]
+__all__ = ["densify", "fold_constants", "freeze_variables", "propagate_shapes", "prune"]

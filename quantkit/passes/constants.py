@@ -18,27 +18,15 @@ _NUMERIC = frozenset(
 
 
 def fold_constants(model: Model) -> bool:
-    """Also widens fp16 constants and makes sparse ones dense. Folded tensors keep their names."""
+    """Also widens fp16 constants. Folded tensors keep their names."""
     changed = False
     with evaluator() as runtime:
         for graph in model.graphs:
-            _densify_operands(graph)
             changed |= _substitute(graph, _without_running(graph))
             changed |= _substitute(graph, _by_running(graph, runtime))
     if changed:
         prune(model)
     return changed
-
-
-def _densify_operands(graph: Graph) -> None:
-    """Put a DENSIFY between a sparse constant and each op that reads it as it is."""
-    added = []
-    for node in graph.nodes:
-        for index, tensor in enumerate(node.inputs):
-            if tensor and "sparsity" in tensor.carried and node.op != "DENSIFY":
-                node.inputs[index] = dense = Tensor(tensor.name, tensor.dtype, tensor.shape)
-                added.append(Node("DENSIFY", [tensor], [dense]))
-    graph.nodes[:0] = added
 
 
 def _without_running(graph: Graph) -> dict[Tensor, Array]:

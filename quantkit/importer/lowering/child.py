@@ -24,12 +24,9 @@ _LOOP_NEEDS_BATCH = "TFLite needs it fixed for this model's loop"
 
 def serve(folder: Path) -> None:
     job = Job(**json.loads((folder / JOB_FILE).read_text()))
+    lower = _lower_saved_model if job.kind == "saved_model" else _lower_keras
     try:
-        answer = (
-            _lower_saved_model(job, folder)
-            if job.kind == "saved_model"
-            else _lower_keras(job, folder)
-        )
+        answer = lower(job, folder)
     except converter.NativeConverterMissingError:
         answer = Answer(needs_public_api=True)
     except QuantkitError as error:
@@ -84,33 +81,34 @@ def _lower(
     """Write the flatbuffer, keeping an unknown batch size if that can be done. Return notes."""
     shapes, notes = input_shapes.resolve(declared, job.input_shapes, job.static, job.path)
     single, single_notes = input_shapes.with_batch_of_one(shapes, _LOOP_NEEDS_BATCH)
-    content = None
-    if not (needs_batch and single_notes):
-        model = source(shapes)
-        can_retry = bool(single_notes) and model.has_tensor_lists()
-        try:
-            content = _convert(job, folder, model, shapes)
-        except (QuantkitError, converter.NativeConverterMissingError):
-            raise
-        except Exception:
-            if not can_retry:
-                raise
-        if can_retry and content and b"FlexTensorList" in content:
-            content = None
+    if not single_notes:
+        content: bytes | None = _convert(job, folder, source(shapes), shapes)
+    else:
+        content = None if needs_batch else _convert_any_batch(job, folder, source(shapes), shapes)
     if content is None:
         content, notes = _convert(job, folder, source(single), single), notes + single_notes
     (folder / FLATBUFFER_FILE).write_bytes(content)
     return notes
 
 
+def _convert_any_batch(job: Job, folder: Path, model: "SavedModel", shapes: Shapes) -> bytes | None:
+    """None if the model has a loop whose arrays could not be lowered."""
+    if not model.has_tensor_lists(list(shapes)):
+        return _convert(job, folder, model, shapes)
+    try:
+        content = _convert(job, folder, model, shapes)
+    except Exception:  # If the batch size is not the cause, the next attempt raises it again.
+        return None
+    return None if b"FlexTensorList" in content else content
+
+
 def _convert(job: Job, folder: Path, model: "SavedModel", shapes: Shapes) -> bytes:
-    model.check()
-    copy = Path(tempfile.mkdtemp(dir=folder)) / "model"
-    model.write_copy(
-        copy, shapes if job.kind == "saved_model" else model.input_shapes(list(shapes))
-    )
+    keys, copy = list(shapes), Path(tempfile.mkdtemp(dir=folder)) / "model"
+    model.check(keys)
+    # A Keras model has just been traced at these shapes, and under other names.
+    model.write_copy(copy, shapes if job.kind == "saved_model" else model.input_shapes(keys))
     convert = converter.convert_publicly if job.public_api else converter.convert_natively
-    return convert(copy, model.tags, list(shapes))
+    return convert(copy, model.tags, keys)
 
 
 def _explain(job: Job, error: Exception, folder: Path) -> str:

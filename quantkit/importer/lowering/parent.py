@@ -38,24 +38,29 @@ _CHILD_SETTINGS = {
 
 
 def lower(job: Job) -> Model:
+    try:
+        model = _cached_or_lowered(job)
+    except OSError as error:
+        raise QuantkitError(
+            f"Cannot lower {job.path}: {error}. Check that it is readable, and that the temporary "
+            "folder (TMPDIR) has room."
+        ) from error
+    model.notes = json.loads(model.metadata[_NOTES])
+    # A SavedModel or Keras file has no metadata of the user's.
+    model.metadata = {}
+    return model
+
+
+def _cached_or_lowered(job: Job) -> Model:
     files = _source_files(Path(job.path))
     size = sum(file.stat().st_size for file in files)
     limits.enforce(job.path, "bytes", size, limits.MAX_MODEL_BYTES)
     key = cache.cache_key(job, files)
     if entry := cache.find(key):
-        model = read_tflite(entry, job.path)
-    else:
-        progress.report("Lowering with TensorFlow")
-        model = _lower_in_child(job)
-        if job.input_shapes or json.loads(model.metadata[_NOTES]):
-            # The converter does not carry fixed sizes into loops. If the model cannot run,
-            # later steps say why.
-            with suppress(RuntimeFailure):
-                propagate_shapes(model)
-        cache.store(key, export(model))
-    model.notes = json.loads(model.metadata[_NOTES])
-    # What is left is the converter's, not the user's.
-    model.metadata = {}
+        return read_tflite(entry, job.path)
+    progress.report("Lowering with TensorFlow")
+    model = _lower_in_child(job)
+    cache.store(key, export(model))
     return model
 
 
@@ -70,19 +75,20 @@ def _lower_in_child(job: Job) -> Model:
     with tempfile.TemporaryDirectory(prefix="quantkit-") as name:
         folder = Path(name)
         answer = _ask(job, folder)
+        if answer.needs_public_api:
+            return _lower_in_child(replace(job, public_api=True))
+        if answer.error:
+            raise QuantkitError(answer.error)
         # The mapping outlives the file.
-        model = (
-            None
-            if answer.error or answer.needs_public_api
-            else read_tflite(folder / FLATBUFFER_FILE, job.path)
-        )
-    if answer.error:
-        raise QuantkitError(answer.error)
-    if model is None:
-        return _lower_in_child(replace(job, public_api=True))
+        model = read_tflite(folder / FLATBUFFER_FILE, job.path)
     model.signatures = [
         _restore(model.signature(key), *names) for key, names in answer.names.items()
     ]
+    if job.input_shapes or answer.notes:
+        # The converter does not carry fixed sizes into loops. If the model cannot run, later
+        # steps say why.
+        with suppress(RuntimeFailure):
+            propagate_shapes(model)
     model.metadata = {_NOTES: json.dumps(answer.notes).encode()}
     return model
 

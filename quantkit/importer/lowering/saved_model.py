@@ -1,5 +1,6 @@
 """Read a SavedModel's graph, and write an edited copy of it for the converter."""
 
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.protobuf import saved_model_pb2
 
+from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.importer.input_shapes import Shape, Shapes
 from quantkit.importer.lowering.job import OUTPUT_MARKER
@@ -61,8 +63,13 @@ class SavedModel:
         sides = signature.inputs, signature.outputs
         return [{name: name for name in sorted(side)} for side in sides]
 
-    def check(self) -> None:
-        ops = {node.op for node in _nodes(self.graph)}
+    def check(self, keys: Sequence[str]) -> None:
+        nodes = list(self._nodes(keys))
+        for node in (node for node in nodes if node.op == "Const"):
+            values = math.prod(dim.size for dim in node.attr["value"].tensor.tensor_shape.dim)
+            what = f"values in constant {node.name!r}"
+            limits.enforce(self.label, what, values, limits.MAX_TENSOR_ELEMENTS)
+        ops = {node.op for node in nodes}
         if any(op.startswith(("FakeQuant", "QuantizeAndDequantize")) for op in ops):
             raise fake_quant_error(self.label)
         if ops & _HOST_OPS:
@@ -71,8 +78,8 @@ class SavedModel:
         if has_variables and not (self.folder / "variables" / "variables.index").is_file():
             raise self._corrupt("variables/variables.index is missing")
 
-    def has_tensor_lists(self) -> bool:
-        return any(node.op.startswith("TensorList") for node in _nodes(self.graph))
+    def has_tensor_lists(self, keys: Sequence[str]) -> bool:
+        return any(node.op.startswith("TensorList") for node in self._nodes(keys))
 
     def write_copy(self, folder: Path, shapes: Shapes) -> None:
         """With only the signatures in `shapes`, at those shapes, and with marked outputs."""
@@ -90,7 +97,7 @@ class SavedModel:
             for name, shape in inputs.items():
                 if shape is not None and shape != declared[key][name]:
                     info = signature.inputs[name]
-                    _set_shape(info, nodes[info.name.partition(":")[0]], shape)
+                    _set_shape(info, nodes[_node_name(info.name)], shape)
             for _, info in sorted(signature.outputs.items()):
                 _mark_output(graph.graph_def, info)
         batches = {shape[0] for inputs in shapes.values() for shape in inputs.values() if shape}
@@ -101,6 +108,30 @@ class SavedModel:
         for part in ("variables", "assets"):
             if (self.folder / part).exists():
                 (folder / part).symlink_to((self.folder / part).resolve())
+
+    def _nodes(self, keys: Sequence[str]) -> Iterator[Any]:
+        """Every node that may run, in functions too: all but those of the other signatures."""
+        graph = self.graph.graph_def
+        others, chosen = (
+            {
+                _node_name(info.name)
+                for key in group
+                for info in self.graph.signature_def[key].outputs.values()
+            }
+            for group in (set(self.keys()) - set(keys), [*keys, *self._init_keys()])
+        )
+        read = {_node_name(name) for node in graph.node for name in node.input}
+        pending = [node for node in graph.node if node.name not in others - chosen - read]
+        functions = {function.signature.name: function for function in graph.library.function}
+        while pending:
+            node = pending.pop()
+            yield node
+            for value in node.attr.values():
+                for name in (value.func.name, *(function.name for function in value.list.func)):
+                    pending += functions.pop(name).node_def if name in functions else ()
+
+    def _init_keys(self) -> set[str]:
+        return set(self.graph.signature_def) - set(self.keys())
 
     def _parse(self) -> Any:
         model, binary = saved_model_pb2.SavedModel(), self.folder / "saved_model.pb"
@@ -119,10 +150,8 @@ class SavedModel:
         )
 
 
-def _nodes(graph: Any) -> Iterator[Any]:
-    yield from graph.graph_def.node
-    for function in graph.graph_def.library.function:
-        yield from function.node_def
+def _node_name(tensor_name: str) -> str:
+    return tensor_name.removeprefix("^").partition(":")[0]
 
 
 def _shape(info: Any) -> Shape:
@@ -144,7 +173,7 @@ def _set_loop_batch(graph: Any, batch: int) -> None:
     functions = graph.graph_def.library.function
     for nodes in (graph.graph_def.node, *(function.node_def for function in functions)):
         readers = (node for node in nodes if node.op.startswith("TensorList"))
-        operands = {name.partition(":")[0] for node in readers for name in node.input}
+        operands = {_node_name(name) for node in readers for name in node.input}
         for node in nodes:
             if node.op == "Const" and node.name in operands and "element_shape" in node.name:
                 value = node.attr["value"].tensor
