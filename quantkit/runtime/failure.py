@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from quantkit.errors import QuantkitError
+from quantkit.escaping import printable
 
 # By extra: the module that it installs, and the product's name.
 _EXTRAS = {"micro": ("tflite_micro", "TFLite Micro"), "ethos-u": ("ethosu", "Arm's Vela compiler")}
@@ -23,4 +24,4 @@ def require_extra(extra: str) -> None:
 
 def one_line(text: str) -> str:
     """A runtime's messages quote names from the model, which must not steer a terminal."""
-    return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
+    return printable(" ".join(text.split()))

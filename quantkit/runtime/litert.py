@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import flatbuffers
+import numpy as np
 from ai_edge_litert import schema_py_generated as fb
 from ai_edge_litert.interpreter import Interpreter, InterpreterWithCustomOps
 
@@ -40,7 +41,15 @@ class Session(BaseSession):
             return self._invoke_main_graph(signature, feed)
         if signature not in self._runners:
             self._runners[signature] = self._interpreter.get_signature_runner(signature)
-        return dict(self._runners[signature](**feed))
+        runner = self._runners[signature]
+        try:
+            return dict(runner(**feed))
+        except ValueError as error:
+            # The call ran, but the runner cannot return an output that came out empty.
+            if "Invalid tensor size" not in str(error):
+                raise
+        graph = self.header.subgraphs[signature]
+        return {name: self._read(d, graph) for name, d in runner.get_output_details().items()}
 
     def _invoke_main_graph(self, signature: str, feed: dict[str, Array]) -> dict[str, Array]:
         ports, interpreter = self.header.ports(signature), self._interpreter
@@ -50,7 +59,13 @@ class Session(BaseSession):
         for name, value in feed.items():
             interpreter.set_tensor(ports.inputs[name].index, value)
         interpreter.invoke()
-        return {name: interpreter.get_tensor(port.index) for name, port in ports.outputs.items()}
+        details = {detail["index"]: detail for detail in interpreter.get_output_details()}
+        return {name: self._read(details[port.index], 0) for name, port in ports.outputs.items()}
+
+    def _read(self, detail: dict[str, Any], graph: int) -> Array:
+        if 0 in detail["shape"]:
+            return np.zeros(detail["shape"], detail["dtype"])
+        return np.asarray(self._interpreter.get_tensor(detail["index"], graph))
 
 
 def open_interpreter(

@@ -49,6 +49,17 @@ def test_a_file_without_signatures_runs_by_tensor_names():
     np.testing.assert_allclose(y, x @ WEIGHTS.T, atol=1e-6)
 
 
+def test_an_output_that_comes_out_empty_is_returned():
+    builder = GraphBuilder()
+    x = builder.input("x", (1, 8))
+    high = builder.add("GREATER", [x, np.float32(0.9)], (1, 8), "bool", name="high")
+    found = builder.add("WHERE", [high], (-1, 2), "int64", name="found")
+    session = _session(Model.of(builder.finish(found, high)))
+    for x, count in (X * 0, 0), (X, 1), (X * 0, 0):
+        outputs = session.run(KEY, {"x": x})
+        assert (outputs["found"].shape, outputs["high"].sum()) == ((count, 2), count)
+
+
 def test_inputs_out_of_range_saturate():
     y = _session(integer_sum()).run(KEY, {"a": np.full((1, 8), 50.0), "b": np.zeros((1, 8))})["y"]
     np.testing.assert_allclose(y, 1, atol=0.02)
