@@ -1,0 +1,111 @@
+"""What only shows in a process of its own: imports, signals and the standard streams."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+HEAVY = {"tensorflow", "keras", "onnx", "onnxruntime", "distributed", "PIL", "sklearn"}
+QUANTIZE = ["quantize", "model.tflite", "-o", "q.tflite", "--data", "data.npz", "--effort", "fast"]
+
+
+def command(*arguments, before=""):
+    return [sys.executable, "-c", f"{before}\nfrom quantkit.cli import main; main()", *arguments]
+
+
+def imported_by(*arguments):
+    report = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
+    done = subprocess.run(command(*arguments, before=report), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return set(done.stderr.split())
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["quantize", "--help"]])
+def test_help_imports_nothing_heavy(arguments):
+    modules = imported_by(*arguments)
+    assert "quantkit.cli" in modules
+    assert not modules & {*HEAVY, "numpy", "ai_edge_litert"}
+
+
+def test_a_fast_run_from_tflite_imports_only_what_it_uses(folder):
+    assert not imported_by(*QUANTIZE) & {*HEAVY, "scipy"}
+
+
+def test_importing_changes_no_global_state():
+    script = """
+import logging, os, random, signal, sys, warnings
+import numpy as np
+
+def state():
+    return (dict(os.environ), random.getstate(), np.random.get_state()[1].tolist(), np.geterr(),
+            logging.root.handlers[:], logging.root.level, warnings.filters[:], sys.path[:],
+            signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), sys.excepthook)
+
+before = state()
+from quantkit import *
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_json_is_alone_on_standard_output(folder):
+    chatter = """
+import os, quantkit.api.quantization as module
+rewrite = module.rewrite
+def noisy(plan):
+    print("from Python")
+    os.write(1, b"from a native library")
+    return rewrite(plan)
+module.rewrite = noisy
+"""
+    done = subprocess.run(command(*QUANTIZE, "--json", before=chatter), capture_output=True)
+    assert json.loads(done.stdout)["verdict"] == "good"
+    assert b"from a native library" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("number", "said"), [(signal.SIGINT, "Error: Interrupted.\n"), (signal.SIGTERM, "")]
+)
+def test_a_signal_leaves_the_old_output_and_no_temporary_files(folder, number, said):
+    (folder / "q.tflite").write_bytes(b"earlier output")
+    (folder / "tmp").mkdir()
+    # The signal comes while the child processes run, with the new file on disk.
+    stall = """
+import signal, sys, time, quantkit.runtime as runtime
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def wait(*arguments):
+    print("stalled", file=sys.stderr, flush=True)
+    time.sleep(60)
+runtime.Isolated.latency_ms = wait
+"""
+    environment = os.environ | {"TMPDIR": str(folder / "tmp")}
+    with subprocess.Popen(
+        command(*QUANTIZE, before=stall), stderr=subprocess.PIPE, text=True, env=environment
+    ) as process:
+        assert "stalled\n" in process.stderr
+        assert list((folder / "tmp").iterdir())
+        process.send_signal(number)
+        assert process.stderr.read() == said
+    assert process.returncode == 128 + number
+    assert (folder / "q.tflite").read_bytes() == b"earlier output"
+    assert not list((folder / "tmp").iterdir())
+
+
+def test_a_terminal_gets_one_line_that_is_redrawn_and_cleared(folder):
+    screen, device = pty.openpty()
+    arguments = ["calibrate", "model.tflite", "--data", "data.npz", "-o", "m.stats"]
+    shown = b""
+    with subprocess.Popen(command(*arguments), stderr=device, stdout=subprocess.DEVNULL):
+        os.close(device)
+        with suppress(OSError):
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+    os.close(screen)
+    assert b"\r\x1b[KCalibrating 0/100" in shown
+    assert shown.endswith(b"\r\x1b[K")
+    assert b"\n" not in shown
