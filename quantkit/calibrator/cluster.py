@@ -1,5 +1,6 @@
 """Calibrate shards on a Dask cluster."""
 
+import asyncio
 import logging
 import pickle
 import time
@@ -66,6 +67,10 @@ def _client(workers: int | None, scheduler: str | None) -> Iterator[Any]:
             "--workers and --scheduler need Dask. Run: pip install 'quantkit[distributed]'"
         ) from error
     with ExitStack() as stack:
+        # The client logs tracebacks for the same failures that are raised here as errors.
+        for logger in map(logging.getLogger, ("distributed.client", "distributed.batched")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
         try:
             address = scheduler or stack.enter_context(_local_cluster(workers))
             client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -118,7 +123,7 @@ def _await_workers(client: Any) -> int:
             f"The Dask scheduler has had no workers for {_WORKERLESS_SECONDS:g} seconds."
             " Start some with `dask worker ADDRESS`."
         ) from error
-    except (OSError, RuntimeError, AttributeError) as error:
+    except (Exception, asyncio.CancelledError) as error:  # It depends on when the link broke.
         raise _lost_scheduler() from error
     return max(sum(threads.values()), 1)
 
@@ -142,9 +147,9 @@ def _result(future: Any, positions: Array) -> Statistics:
             " LiteRT or a custom op library crashed, or memory ran out. Check that the float"
             " model runs by itself."
         ) from error
-    except CancelledError as error:
-        raise _lost_scheduler() from error
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
+        if future.status != "error":  # It was fetching the result that failed.
+            raise _lost_scheduler() from error
         raise QuantkitError(
             f"A Dask worker failed with {type(error).__name__}: {error}. Every worker needs this"
             " version of quantkit, and the data at the same path."
