@@ -38,7 +38,7 @@ def check_sound(model: Model, source: object) -> None:
 
 
 def check_float(model: Model, source: object) -> None:
-    flex_ops = {}
+    flex_ops: dict[str, str] = {}
     for node in model.nodes():
         if (node.custom_code or "").startswith("Flex"):
             flex_ops.setdefault(str(node.custom_code).removeprefix("Flex"), node.name)

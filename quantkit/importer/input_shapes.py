@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from quantkit import limits
 from quantkit.errors import QuantkitError
+from quantkit.escaping import printable
 
 Shape = tuple[int, ...] | None
 # By signature key, then by input name.
@@ -57,7 +58,7 @@ def require_static(shapes: Shapes, because: str) -> None:
                 example = ",".join("N" if size < 0 else str(size) for size in shape or (1, -1))
                 raise QuantkitError(
                     f"Input {name!r} has shape {_written(shape)}, but {because}. "
-                    f"Give the unknown sizes, as in --input-shape {name}={example}."
+                    f"Give the unknown sizes, as in --input-shape {printable(name)}={example}."
                 )
 
 

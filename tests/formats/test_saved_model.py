@@ -121,7 +121,7 @@ def test_refusals(saved, key, message):
 def test_truncated(saved, tmp_path, part):
     path = shutil.copytree(saved, tmp_path / "copy")
     (path / part).write_bytes((path / part).read_bytes()[:50])
-    with pytest.raises(QuantkitError, match="truncated or corrupt") as caught:
+    with pytest.raises(QuantkitError, match="copy is truncated or corrupt") as caught:
         load(path)
     assert str(path) in str(caught.value) and "\n" not in str(caught.value)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantkit.errors import QuantkitError
+from quantkit.escaping import printable
 from quantkit.importer import input_shapes
 from quantkit.importer.input_shapes import Shapes
 from quantkit.importer.lowering import converter
@@ -120,13 +121,17 @@ def _explain(job: Job, error: Exception, folder: Path) -> str:
             f"{job.path} needs the op {unknown[1]!r}, which neither TensorFlow nor TFLite has. "
             "Convert it with that op's library and allow_custom_ops, and give the float .tflite."
         )
+    if "RestoreV2" in text:
+        return (
+            f"{job.path} is truncated or corrupt: its variables cannot be restored. "
+            "Export or copy it again, with its whole variables folder."
+        )
     lines = [line.strip() for line in text.splitlines() if line.strip()] or [repr(error)]
     complaint = next((line for line in lines if "error: " in line), " ".join(lines[:3]))
     cause = re.sub(r".*error: (loc\(.*\): )?", "", complaint)[:400].rstrip(".")
-    cause = "".join(c if c.isprintable() else "?" for c in cause)
     return (
-        f"TensorFlow could not read or lower {job.path}: {cause}. If the model is not truncated "
-        "or corrupt, check --input-shape, or convert it to a float .tflite and give that."
+        f"TensorFlow could not read or lower {job.path}: {printable(cause)}. If the model is not "
+        "truncated or corrupt, check --input-shape, or convert it to a float .tflite and give that."
     )
 
 

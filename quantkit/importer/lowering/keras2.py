@@ -33,7 +33,7 @@ class Keras2Model:
                 f"{path} is a subclassed model, with no layer list. {EXPORT_ADVICE}"
             )
         config = entry["config"]
-        self.config = {"layers": config} if isinstance(config, list) else config
+        self.config: dict[str, Any] = {"layers": config} if isinstance(config, list) else config
         self.path, self.is_sequential = path, entry["class_name"] == "Sequential"
         self.entries = {
             layer.get("name") or layer["config"]["name"]: layer for layer in self.config["layers"]

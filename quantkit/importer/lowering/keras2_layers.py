@@ -20,10 +20,17 @@ _OP_FUNCTIONS = (
     "slice split squeeze stack stop_gradient strided_slice tensordot tile transpose unstack where "
     "zeros zeros_like"
 )
+# Layers that do nothing outside training.
+_TRAINING_ONLY = (
+    "AlphaDropout Dropout GaussianDropout GaussianNoise RandomBrightness RandomContrast RandomFlip "
+    "RandomHeight RandomRotation RandomTranslation RandomWidth RandomZoom SpatialDropout1D "
+    "SpatialDropout2D SpatialDropout3D"
+)
 # Options that bear only on training, or that Keras 3 works out for itself.
 _IGNORED_SUFFIXES = ("_initializer", "_regularizer", "_constraint")
 _IGNORED = (
-    "batch_input_shape dtype dynamic implementation input_length key_shape query_shape value_shape"
+    "batch_input_shape dtype dynamic implementation input_length key_shape query_shape rng_type "
+    "value_shape"
 )
 # Options that Keras 3 lacks, with the value at which they did nothing.
 _NEUTRAL = {
@@ -43,6 +50,8 @@ def make_layer(entry: dict[str, Any], path: Path) -> Any:
     kind, config = entry["class_name"], entry["config"]
     if kind in OP_LAYERS:
         return _op_function(config["function"], path)
+    if kind in _TRAINING_ONLY.split():
+        return keras.layers.Identity()
     layer_class = getattr(keras.layers, kind, None)
     if not (isinstance(layer_class, type) and issubclass(layer_class, keras.Layer)):
         raise _unsupported(path, f"the layer type {kind!r}")
