@@ -64,7 +64,7 @@ def _client(workers: int | None, scheduler: str | None) -> Iterator[Any]:
         import distributed
     except ImportError as error:
         raise QuantkitError(
-            "--workers and --scheduler need Dask. Run: pip install 'quantkit[distributed]'"
+            "--workers and --scheduler need Dask. Run: pip install distributed"
         ) from error
     with ExitStack() as stack:
         # The client logs tracebacks for the same failures that are raised here as errors.

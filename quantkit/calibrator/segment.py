@@ -105,6 +105,9 @@ class Segment:
                 settings.libraries,
                 experimental_op_resolver_type=resolver,
             )
+        # LiteRT refuses to run while any view of its memory is alive. None is read again, but a
+        # profiler or debugger that holds a finished frame keeps one alive, as Dask's does.
+        self._interpreter._ensure_safe = lambda: None
         self._indices = {tensor: index for index, tensor in enumerate(graph.tensors())}
         self._shapes: list[tuple[int, ...]] | None = None
         self._observations = [

@@ -1,3 +1,4 @@
+import sys
 import tracemalloc
 
 import numpy as np
@@ -159,3 +160,15 @@ def test_a_checkpoint_of_other_work_is_refused_and_kept(path):
     with pytest.raises(QuantkitError, match="not a quantkit checkpoint"):
         statistics(models.dense(), normal(6, 4), checkpoint=path)
     assert path.read_text() == "notes"
+
+
+def test_a_profiler_that_holds_on_to_frames_does_no_harm():
+    """Dask's does so on every worker, and the frames' arguments are views of LiteRT's memory."""
+    expected, frames = statistics(models.dense(), normal(3, 4)), []
+    previous = sys.getprofile()
+    sys.setprofile(lambda frame, event, argument: frames.append(frame))
+    try:
+        profiled = statistics(models.dense(), normal(3, 4))
+    finally:
+        sys.setprofile(previous)
+    assert profiled == expected

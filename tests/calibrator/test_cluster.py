@@ -149,5 +149,5 @@ def test_bad_cluster_options_are_refused(monkeypatch):
     with pytest.raises(QuantkitError, match="at least 1"):
         statistics(model, x, workers=0)
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(QuantkitError, match=r"quantkit\[distributed\]"):
+    with pytest.raises(QuantkitError, match="pip install distributed"):
         statistics(model, x, workers=2)
