@@ -32,7 +32,7 @@ def tensor_type(code: int) -> str:
         raise Unsupported(f"element type {code} is not defined")
     name = onnx.helper.tensor_dtype_to_np_dtype(code).name
     if name in WIDENED_TYPES:
-        current().shared.note(f"The model's {name} values are held and computed in float32.")
+        current().shared.widened.add(name)
     return held_as(name)
 
 

@@ -2,67 +2,68 @@
 
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
-import onnxruntime
 
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
 from quantkit.importer.onnx.conversion import Conversion
 from quantkit.importer.onnx.loading import OnnxModel
-from quantkit.importer.onnx.sizes import Size, Symbolic
-from quantkit.importer.onnx.values import Layout, Value, laid_out
+from quantkit.importer.onnx.reference import NoReference, Reference, reference_run
+from quantkit.importer.onnx.values import Layout, laid_out
 from quantkit.importer.onnx.walker import node_name
 from quantkit.ir import Array, Model, Signature
 from quantkit.runtime import Isolated, RuntimeFailure
 
-_LEAST_DB = 50.0
+_LEAST_DB = 60.0
 # ONNX Runtime rounds a 16-bit model's values after each op, and we do not.
-_LEAST_DB_16_BIT = 25.0
-# What unknown sizes are tried as, until ONNX Runtime accepts the input: the batch, and the others.
-_TRIAL_SIZES = ((2, 32), (1, 32), (1, 224), (1, 1), (1, 16000))
-_MOST_TRIAL_ELEMENTS = 2**24
-# A rounding error in the input of these can change their result by a whole step.
-_STEPPED_OPS = frozenset(
-    """ArgMax ArgMin Cast Ceil Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual Mod
-    NonMaxSuppression NonZero Round Sign ThresholdedRelu TopK""".split()
-)
-
-
-class _NoReference(Exception):
-    """ONNX Runtime cannot run the model."""
+_LEAST_DB_16_BIT = 30.0
 
 
 def check_against_onnx_runtime(source: OnnxModel, conversion: Conversion) -> None:
-    """Raise if the outputs differ. If there is no way to tell, say so in the model's notes."""
+    """Raise if a node differs. If there is no way to tell, say so in the model's notes."""
     notes = conversion.model.notes
     with Isolated() as runtime:
         try:
-            feed, expected = _reference_run(source, conversion.inputs)
-        except _NoReference as error:
+            feed, expected = reference_run(source, conversion)
+        except NoReference as error:
             notes.append(f"The conversion was not checked, as ONNX Runtime cannot run it: {error}")
             return
+        if conversion.window_counts:
+            _set_default_shapes(conversion, feed)
         comparison = _Comparison(source, conversion, runtime, feed)
-        difference = comparison.first(conversion.model, expected, conversion.output_layouts)
-        if difference is None:
+        found = comparison.run(conversion.model)
+        overall = comparison.first_difference(expected, found, conversion.output_layouts)
+        if overall is None:
             return
-        name, how = comparison.first_inside() or difference
-    node = next((node for node in source.proto.graph.node if name in node.output), None)
-    where = f"node {node_name(node)!r} ({node.op_type})" if node else f"output {name!r}"
-    if node and node.op_type in _STEPPED_OPS and not set(node.input) <= {*feed, ""}:
+        try:
+            culprit = comparison.first_wrong_node(found)
+        except NoReference:
+            culprit = overall
+    if culprit is None:
         notes.append(
-            f"The conversion matches ONNX Runtime up to {where}, where rounding can tip the "
-            f"result ({how}). What follows it was not checked."
+            f"On made-up input, output {overall[0]!r} differs from ONNX Runtime's ({overall[1]}). "
+            "Every node agrees when given the same inputs, so the model magnifies rounding errors."
         )
         return
+    name, how = culprit
+    node = next((node for node in source.proto.graph.node if name in node.output), None)
+    where = f"node {node_name(node)!r} ({node.op_type})" if node else f"output {name!r}"
     raise QuantkitError(
         f"The conversion of {source.name} differs from ONNX Runtime, first at {where}: {how}. "
         "Export the model with another opset or without that op, and please report this."
     )
+
+
+def _set_default_shapes(conversion: Conversion, feed: Mapping[str, Array]) -> None:
+    """LiteRT allocates unknown sizes as 1 until the app resizes, where a kernel may not fit."""
+    for name, x in conversion.inputs.items():
+        if x.tensor and x.tensor.shape and -1 in x.tensor.shape[1:]:
+            tried = laid_out(feed[name].shape, x.layout)
+            x.tensor.default_shape = (x.tensor.allocated_shape[0], *tried[1:])
 
 
 class _Comparison:
@@ -71,37 +72,50 @@ class _Comparison:
     ) -> None:
         self._source, self._conversion, self._runtime = source, conversion, runtime
         self._feed = feed
-        narrow = any("float16" in note for note in conversion.model.notes)
-        self._least_db = _LEAST_DB_16_BIT if narrow else _LEAST_DB
+        self._least_db = _LEAST_DB_16_BIT if conversion.widened_16_bit else _LEAST_DB
 
-    def first(
-        self, model: Model, expected: Mapping[str, Array], layouts: Mapping[str, Layout]
+    def first_difference(
+        self,
+        expected: Mapping[str, Array],
+        found: Mapping[str, Array],
+        layouts: Mapping[str, Layout],
     ) -> tuple[str, str] | None:
-        """The first of the model's outputs that differs, and how."""
-        found = self._run(model)
+        """The first tensor that differs, and how."""
         for name, layout in layouts.items():
             if how := _difference(_in_layout(expected[name], layout), found[name], self._least_db):
                 return name, how
         return None
 
-    def first_inside(self) -> tuple[str, str] | None:
-        """Compare the result of every node that fusion left in the main graph."""
-        graph, values = self._conversion.model.graphs[0], self._conversion.values
-        written = graph.producers()
-        names = [name for node in self._source.proto.graph.node for name in node.output]
-        kept = {n: values[n] for n in names if n in values and values[n].tensor in written}
-        tensors = list(dict.fromkeys(x.tensor for x in kept.values() if x.tensor))
-        positions = {tensor: index for index, tensor in enumerate(tensors)}
-        outputs = {name: positions[x.tensor] for name, x in kept.items() if x.tensor}
-        inputs = self._conversion.model.signatures[0].inputs
-        probe = Signature("serving_default", replace(graph, outputs=tensors), inputs, outputs)
+    def first_wrong_node(self, outputs: Mapping[str, Array]) -> tuple[str, str] | None:
+        """Give each ONNX node the inputs that ours had, so that an error shows where it arises."""
+        layouts, found = self._intermediates()
+        wanted = list({**layouts, **self._conversion.output_layouts})
+        free = Reference(self._source, wanted).run(self._feed)
+        forced = {
+            name: _from_layout(found[name], layout, free[name].ndim).astype(free[name].dtype)
+            for name, layout in layouts.items()
+        }
         try:
-            expected = _Reference(self._source, list(kept)).run(self._feed)
-        except _NoReference:
-            return None
-        return self.first(Model([probe]), expected, {name: x.layout for name, x in kept.items()})
+            expected = Reference(self._source, wanted, forced).run(self._feed)
+        except NoReference:  # One of our tensors has the wrong shape.
+            expected = free
+        return self.first_difference(expected, found, layouts) or self.first_difference(
+            expected, outputs, self._conversion.output_layouts
+        )
 
-    def _run(self, model: Model) -> dict[str, Array]:
+    def _intermediates(self) -> tuple[dict[str, Layout], dict[str, Array]]:
+        """The result of every ONNX node that fusion left in the main graph, in order."""
+        signature, values = self._conversion.model.signatures[0], self._conversion.values
+        written = signature.graph.producers()
+        names = [name for node in self._source.proto.graph.node for name in node.output]
+        kept = {n: t for n in names if n in values and (t := values[n].tensor) and t in written}
+        positions = {tensor: index for index, tensor in enumerate(dict.fromkeys(kept.values()))}
+        graph = replace(signature.graph, outputs=list(positions))
+        outputs = {name: positions[tensor] for name, tensor in kept.items()}
+        probe = Model([Signature(signature.key, graph, signature.inputs, outputs)])
+        return {name: values[name].layout for name in kept}, self.run(probe) if kept else {}
+
+    def run(self, model: Model) -> dict[str, Array]:
         inputs = self._conversion.inputs
         feed = {n: _in_layout(self._feed[n], x.layout).astype(x.dtype) for n, x in inputs.items()}
         with tempfile.TemporaryDirectory() as folder:
@@ -109,7 +123,7 @@ class _Comparison:
             export(model).write(path)
             try:
                 self._runtime.load(path)
-                return self._runtime.run("serving_default", feed)
+                return self._runtime.run(model.signatures[0].key, feed)
             except RuntimeFailure as error:
                 raise QuantkitError(
                     f"{self._source.name} runs on ONNX Runtime, but its conversion does not. "
@@ -117,81 +131,13 @@ class _Comparison:
                 ) from error
 
 
-class _Reference:
-    def __init__(self, source: OnnxModel, outputs: Sequence[str]) -> None:
-        proto = onnx.ModelProto()
-        proto.CopyFrom(source.proto)
-        # Declared shapes are often stale, and an IR version newer than it knows is refused unread.
-        proto.graph.ClearField("value_info")
-        proto.graph.ClearField("output")
-        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-        proto.ir_version = min(proto.ir_version, 10)
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = 4
-        options.intra_op_num_threads = 1
-        options.enable_cpu_mem_arena = False
-        self._weights, self._outputs = source.weights, outputs
-        try:
-            self._session = onnxruntime.InferenceSession(
-                proto.SerializeToString(), options, ["CPUExecutionProvider"]
-            )
-        except Exception as error:  # Its errors share no other base class.
-            raise _NoReference(_reason(error)) from error
-
-    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
-        try:
-            results = self._session.run(None, {**self._weights, **feed})
-        except Exception as error:
-            raise _NoReference(_reason(error)) from error
-        return dict(zip(self._outputs, results, strict=True))
-
-
-def _reason(error: Exception) -> str:
-    return repr(" ".join(str(error).split())[-200:])
-
-
-def _reference_run(
-    source: OnnxModel, inputs: Mapping[str, Value]
-) -> tuple[dict[str, Array], dict[str, Array]]:
-    outputs = list(dict.fromkeys(info.name for info in source.proto.graph.output))
-    reference, failure = _Reference(source, outputs), _NoReference("its inputs are too large")
-    for feed in _trial_feeds(source, inputs):
-        try:
-            return feed, reference.run(feed)
-        except _NoReference as error:
-            failure = error
-    raise failure
-
-
-def _trial_feeds(source: OnnxModel, inputs: Mapping[str, Value]) -> Iterator[dict[str, Array]]:
-    types = {
-        info.name: onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
-        for info in source.inputs
-    }
-    batches = {x.shape[0] for x in inputs.values() if x.rank > 1}
-    tried = []
-    for batch, other in _TRIAL_SIZES:
-
-        def number(size: Size, batch: int = batch, other: int = other) -> int:
-            return (batch if size in batches else other) if isinstance(size, Symbolic) else size
-
-        shapes = {name: tuple(map(number, x.shape)) for name, x in inputs.items()}
-        modest = all(math.prod(shape) <= _MOST_TRIAL_ELEMENTS for shape in shapes.values())
-        if modest and shapes not in tried:
-            tried.append(shapes)
-            random = np.random.default_rng(0)
-            yield {name: _sample(random, shape, types[name]) for name, shape in shapes.items()}
-
-
-def _sample(random: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    """Integers are mostly ones and some zeros, which are valid as ids, masks and lengths alike."""
-    fractions = np.asarray(random.random(shape))
-    if dtype.name in ("uint8", "int8", "int16"):
-        return np.asarray(fractions * np.iinfo(dtype).max, dtype)
-    if dtype.kind in "ib":
-        return np.asarray((fractions > 0.25) | (len(shape) < 2), dtype)
-    return fractions.astype(dtype)
+def _from_layout(array: Array, layout: Layout, rank: int) -> Array:
+    positions = [layout.index(axis) for axis in range(rank) if axis in layout]
+    if array.ndim != len(layout):
+        return array
+    shape = [array.shape[layout.index(axis)] if axis in layout else 1 for axis in range(rank)]
+    extra = [position for position in range(array.ndim) if position not in positions]
+    return np.array(array.transpose(positions + extra).reshape(shape), order="C")
 
 
 def _in_layout(array: Array, layout: Layout) -> Array:

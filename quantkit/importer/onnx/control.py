@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from quantkit.importer.onnx.arithmetic import add, elementwise
-from quantkit.importer.onnx.indexing import concatenate, full, of_sizes
+from quantkit.importer.onnx.indexing import concatenate, full, narrow, of_sizes
 from quantkit.importer.onnx.layout import arrange, layout_with, reshape, unsqueeze
 from quantkit.importer.onnx.scope import Operand, Scope, current, emit
 from quantkit.importer.onnx.sizes import Shape, Size, unknown
@@ -42,27 +42,26 @@ def loop(
     outer, label = current(), current().shared.label
     starts = [known(0, "int32"), *initial]
     body, carried, results, collected = _settled_body(step, starts)
-    shapes = [x.shape for x in carried]
+    grows = count is None or stops_early
     for row in collected:
         if not all(map(outer.sees, row.shape)):
             raise Unsupported("the shape of a scan output must be known before the loop starts")
-        length = 0 if count is None or stops_early else count
-        starts.append(full((length, *row.shape), 0, row.dtype))
+        # WHILE cannot carry an empty tensor, so a list that grows starts with a spare row.
+        starts.append(full((1 if count is None or grows else count, *row.shape), 0, row.dtype))
         with body.entered():
-            shape = (length or unknown(), *row.shape)
-            rows = body.input(f"{label};collected", row.dtype, shape)
-            results.append(_with_row(rows, row, carried[0] if length else None))
-        carried.append(rows)
-        shapes.append(shape)
+            shape = starts[-1].resized(0, unknown(least=1)) if grows else starts[-1].shape
+            carried.append(body.input(f"{label};collected", row.dtype, shape))
+            results.append(_with_row(carried[-1], row, None if grows else carried[0]))
     layouts = [x.layout for x in carried]
     _finish(body, results, layouts)
     condition = _condition(carried, count, stops_early)
     captured = _pass_captured([condition, body])
     body.graph.outputs += [body.local(tensor) for tensor in captured]
     operands = [*map(arrange, starts, layouts), *captured]
-    shapes = [_common_shape(shape, shape) for shape in shapes]
+    shapes = [_common_shape(x.shape, x.shape) for x in carried]
     outputs = _call("WHILE", operands, [condition, body], carried, shapes, layouts, captured)
-    return outputs[1 : len(initial) + 1], outputs[len(initial) + 1 :]
+    stacks = [narrow(x, 0, int(grows), x.shape[0]) for x in outputs[len(initial) + 1 :]]
+    return outputs[1 : len(initial) + 1], stacks
 
 
 def _settled_body(

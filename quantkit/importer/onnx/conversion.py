@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from quantkit.errors import QuantkitError
 from quantkit.importer.onnx import edges
 from quantkit.importer.onnx.fusion import fuse
-from quantkit.importer.onnx.layout import arrange
 from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.naming import name_tensors
 from quantkit.importer.onnx.scope import Scope
-from quantkit.importer.onnx.values import Layout, Unsupported, Value, plain
+from quantkit.importer.onnx.sizes import Size
+from quantkit.importer.onnx.values import Layout, Value, plain
 from quantkit.importer.onnx.walker import Walker
 from quantkit.ir import Model, Signature, check
 
@@ -24,6 +23,8 @@ class Conversion:
     output_layouts: dict[str, Layout]
     # By ONNX name. Fusion drops some of these tensors, but never changes what one holds.
     values: dict[str, Value]
+    window_counts: list[Size]
+    widened_16_bit: bool
 
 
 def convert(
@@ -39,11 +40,7 @@ def convert(
         for info, x in zip(source.proto.graph.output, walker.run(inputs), strict=True):
             if info.name not in layouts:
                 layouts[info.name] = edges.output_layout(x, nhwc, images_in)
-                try:
-                    scope.graph.outputs.append(scope.local(arrange(x, layouts[info.name])))
-                except Unsupported as error:
-                    message = f"Output {info.name!r} cannot be converted: {error}."
-                    raise QuantkitError(message) from error
+                scope.graph.outputs.append(edges.output(info.name, x, layouts[info.name]))
     positions = ({name: i for i, name in enumerate(names)} for names in (inputs, layouts))
     model = Model([Signature("serving_default", scope.graph, *positions)], notes=scope.shared.notes)
     check(model, "translation from ONNX")
@@ -54,4 +51,9 @@ def convert(
     name_tensors(model)
     check(model, "naming the tensors")
     values = {name: x for name, x in walker.environment.items() if isinstance(x, Value)}
-    return Conversion(model, inputs, layouts, values)
+    widened = sorted(scope.shared.widened)
+    model.notes += [
+        f"The model's {name} values are held and computed in float32." for name in widened
+    ]
+    narrow = any(name.endswith("16") for name in widened)
+    return Conversion(model, inputs, layouts, values, scope.shared.window_counts, narrow)

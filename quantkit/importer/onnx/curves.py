@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.importer.onnx.arithmetic import KERNELS
+from quantkit.importer.onnx.kernels import KERNELS
 from quantkit.importer.onnx.naming import joined
 from quantkit.ir import Array, Graph, Node, Tensor
 

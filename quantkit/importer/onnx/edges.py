@@ -7,7 +7,7 @@ import onnx
 
 from quantkit.errors import QuantkitError
 from quantkit.importer.onnx.call import tensor_type
-from quantkit.importer.onnx.layout import channels_last
+from quantkit.importer.onnx.layout import arrange, channels_last
 from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.scope import current
 from quantkit.importer.onnx.sizes import Size, Symbolic, unknown
@@ -31,12 +31,7 @@ def declare_inputs(
     declared = {name: _declared_shape(info) for name, info in infos.items()}
     layouts = {name: _input_layout(shape, nhwc) for name, shape in declared.items()}
     fixed = {name: _given_shape(name, declared[name], layouts[name], given[name]) for name in given}
-    named: dict[str, Size] = {
-        label: size
-        for name, shape in fixed.items()
-        for label, size in zip(declared[name], shape, strict=True)
-        if isinstance(label, str) and size > 0
-    }
+    named = _named_sizes(declared, fixed)
     if static:
         _fix_batch(declared, named)
     inputs = {}
@@ -111,6 +106,17 @@ def _given_shape(
     )
 
 
+def _named_sizes(
+    declared: Mapping[str, Sequence[int | str]], fixed: Mapping[str, Sequence[int]]
+) -> dict[str, Size]:
+    named: dict[str, Size] = {}
+    for name, shape in fixed.items():
+        for label, size in zip(declared[name], shape, strict=True):
+            if isinstance(label, str) and size >= 0:
+                named.setdefault(label, size)
+    return named
+
+
 def _fix_batch(
     declared: Mapping[str, Sequence[int | str]],
     named: dict[str, Size],
@@ -128,6 +134,13 @@ def output_layout(x: Value, nhwc: bool, images_in: bool) -> Layout:
     long_axes = [axis for axis in x.layout if axis is not None and x.shape[axis] != 1]
     held_as_declared = long_axes == sorted(long_axes) and x.layout != channels_last(4)
     return plain(4) if held_as_declared and not images_in else channels_last(4)
+
+
+def output(name: str, x: Value, layout: Layout) -> Tensor:
+    if x.items is not None or 0 in x.shape:
+        problem = "a sequence" if x.items is not None else "always empty"
+        raise QuantkitError(f"Output {name!r} is {problem}, which LiteRT cannot return. Remove it.")
+    return current().local(arrange(x, layout))
 
 
 def separate_outputs(graph: Graph, names: Names, is_loop_body: bool) -> None:

@@ -1,6 +1,7 @@
 """What the onnx package knows of an op: its definition in simpler ops, and its value."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,18 +17,19 @@ _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "ImageDecoder"
 
 def definition(call: Call) -> onnx.FunctionProto:
     """The op's function body, with this node's attributes and missing inputs filled in."""
-    schema, body = call.schema, onnx.FunctionProto()
-    if versions := [v for v in schema.context_dependent_function_opset_versions if v <= call.opset]:
+    schema: Any = call.schema  # Its stubs leave out the functions.
+    body = onnx.FunctionProto()
+    if versions := schema.context_dependent_function_opset_versions:
         types = [_type_of(x).SerializeToString() for x in call.inputs]
-        node = call.node.SerializeToString()
+        arguments = _nearest(versions, call.opset), call.node.SerializeToString(), types
         try:
             body.ParseFromString(
-                schema.get_context_dependent_function_with_opset_version(max(versions), node, types)
+                schema.get_context_dependent_function_with_opset_version(*arguments)
             )
         except (RuntimeError, ValueError) as error:
             raise Unsupported(f"onnx cannot expand it into simpler ops: {error}") from error
-    elif versions := [v for v in schema.function_opset_versions if v <= call.opset]:
-        body.ParseFromString(schema.get_function_with_opset_version(max(versions)))
+    elif versions := schema.function_opset_versions:
+        body.ParseFromString(schema.get_function_with_opset_version(_nearest(versions, call.opset)))
     if not body.node:
         raise Unsupported("onnx cannot expand it into simpler ops for these inputs")
     given = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
@@ -37,6 +39,10 @@ def definition(call: Call) -> onnx.FunctionProto:
         inner.input[:] = ["" if name in absent else name for name in inner.input]
         _bind_attributes(inner, given)
     return body
+
+
+def _nearest(versions: list[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))
 
 
 def _bind_attributes(node: onnx.NodeProto, given: dict[str, onnx.AttributeProto]) -> None:

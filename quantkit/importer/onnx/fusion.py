@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.importer.onnx.curves import fuse_curves
+from quantkit.importer.onnx.kernels import KERNELS
 from quantkit.importer.onnx.naming import joined
 from quantkit.ir import Array, Graph, Model, Names, Node, Tensor, check
 from quantkit.ops import OPS, weight_tensor
@@ -107,6 +108,16 @@ def _fold_into_weights(editor: _Editor, node: Node) -> None:
     node.inputs[spec.bias :] = [editor.constant(old_bias * affine.scale + affine.offset)]
 
 
+def _merge_constants(editor: _Editor, node: Node) -> None:
+    """Two ADDs or two MULs by constants."""
+    if _per_channel(node) and node.op != "SUB":
+        earlier = editor.producer(node.input(0), node.op)
+        if earlier and _per_channel(earlier):
+            merged = KERNELS[node.op].compute(earlier.input(1).data, node.input(1).data)
+            editor.absorb(node, earlier)
+            node.inputs[1] = editor.constant(merged)
+
+
 def _fold_activation(editor: _Editor, node: Node) -> None:
     if node.op in _ACTIVATIONS and (earlier := editor.producer(node.input(0), *_TAKES_ACTIVATION)):
         activation = node.op
@@ -135,6 +146,16 @@ def _square_difference(editor: _Editor, node: Node) -> None:
         node.op, node.inputs = "SQUARED_DIFFERENCE", list(difference.inputs)
 
 
+def _drop_nan_guard(editor: _Editor, node: Node) -> None:
+    """PyTorch's attention zeroes the NaNs of a fully masked row. With no mask there are none."""
+    test = editor.producer(node.input(0), "NOT_EQUAL") if node.op == "SELECT_V2" else None
+    if not test or {*test.inputs} != {node.input(2)} or node.input(1).shape != ():
+        return
+    softmax = editor.producer(node.input(2), "SOFTMAX", alone=False)
+    if softmax and editor.producer(softmax.input(0), "BATCH_MATMUL", alone=False):
+        editor.absorb(node, softmax)
+
+
 def _merge_reshapes(editor: _Editor, node: Node) -> None:
     if node.op != "RESHAPE":
         return
@@ -155,6 +176,7 @@ def _drop_reduced_axes(editor: _Editor, node: Node) -> None:
     if reducer.options["keep_dims"] and kept == node.outputs[0].shape and kept.count(-1) < 2:
         editor.absorb(node, reducer)
         node.options["keep_dims"] = False
+        node.outputs[0].name = reducer.name
 
 
 def _reorder_weights(editor: _Editor, node: Node) -> None:
@@ -178,9 +200,11 @@ def _reorder_weights(editor: _Editor, node: Node) -> None:
 _RULES: tuple[Callable[[_Editor, Node], None], ...] = (
     _merge_reshapes,
     _drop_reduced_axes,
+    _drop_nan_guard,
     _reorder_weights,
     _multiply_by_rsqrt,
     _square_difference,
     _fold_into_weights,
+    _merge_constants,
     _fold_activation,
 )

@@ -8,7 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from quantkit.importer.onnx import sizes
-from quantkit.importer.onnx.arithmetic import broadcast_shape, cast, elementwise
+from quantkit.importer.onnx.arithmetic import cast, elementwise
+from quantkit.importer.onnx.broadcasting import expand
 from quantkit.importer.onnx.layout import (
     arrange,
     at_run_time,
@@ -17,7 +18,6 @@ from quantkit.importer.onnx.layout import (
     shared_layout,
     squeeze,
     unsqueeze,
-    with_rank,
 )
 from quantkit.importer.onnx.scope import Source, current, emit, int32, vector
 from quantkit.importer.onnx.sizes import Size, Symbolic, at_least, is_static
@@ -52,7 +52,7 @@ def sizes_in(x: Value) -> list[Size]:
     return list(elements)
 
 
-def of_sizes(elements: "Size | Sequence[Size]", dtype: str = "int64") -> Value:
+def of_sizes(elements: Size | Sequence[Size] | Array, dtype: str = "int64") -> Value:
     return known(np.array(elements, object), dtype)
 
 
@@ -99,8 +99,8 @@ def _slice_by_gather(x: Value, spans: Spans) -> Value:
 
 
 def _slice_length(size: Size, start: Size, stop: Size, step: int) -> Size:
-    if is_static([size, start, stop]):
-        return len(range(int(size))[start:stop:step])  # type: ignore[misc, arg-type]
+    if isinstance(size, int) and isinstance(start, int) and isinstance(stop, int):
+        return len(range(size)[start:stop:step])
     if step < 0:
         reverses = start == -1 and at_least(-END, stop)
         return sizes.ceil_divide(size, -step) if reverses else sizes.unknown()
@@ -199,7 +199,9 @@ def from_start(indices: Value, size: Size) -> Value:
     if indices.data is not None and indices.is_constant:
         if (indices.data >= 0).all():
             return indices
-        return of_sizes(np.where(indices.data < 0, size, 0) + indices.data.astype(object))
+        return of_sizes(
+            np.where(indices.data < 0, np.array(size, object), 0) + indices.data.astype(object)
+        )
     if indices.data is not None and all(at_least(index, 0) for index in indices.data.flat):
         return indices
     return elementwise("FLOOR_MOD", indices, of_sizes(size, indices.dtype))
@@ -229,21 +231,6 @@ def mirror_pad(x: Value, widths: Sequence[tuple[Size, Size]], repeat_edge: bool)
 
 def _paddings(widths: Sequence[tuple[Size, Size]]) -> Tensor | Array:
     return arrange(of_sizes(np.array(widths, object), "int32"))
-
-
-def expand(x: Value, shape: Sequence[Size]) -> Value:
-    """Broadcast a value and a shape against each other."""
-    shape = broadcast_shape([x.shape, tuple(shape)])
-    x = with_rank(x, len(shape))
-    if x.shape == shape:
-        return x
-    if x.data is not None and is_static(shape):
-        check_foldable(shape)
-        return known(np.broadcast_to(x.data, np.array(shape, int)), x.dtype)
-    x = at_run_time(x)
-    layout = layout_with(x, [axis for axis, size in enumerate(shape) if size != 1])
-    operands = [arrange(x, layout), vector(laid_out(shape, layout))]
-    return emit("BROADCAST_TO", operands, x.dtype, shape, layout)
 
 
 def full(shape: Sequence[Size], number: float, dtype: str = "float32") -> Value:

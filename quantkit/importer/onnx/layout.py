@@ -90,7 +90,8 @@ def shared_layout(values: Sequence[Value], axes: Collection[int]) -> Layout:
     def claim(x: Value) -> tuple[bool, int, bool, int]:
         order = _long_axes(x.shape, x.layout)
         # An unusual order was asked for by some op, and the next of its kind will ask again.
-        return x.tensor is not None, len(order), order != sorted(order), len(x.layout)
+        unusual = order != sorted(order)
+        return x.tensor is not None, len(order), unusual, len(x.layout) * (1 if unusual else -1)
 
     return layout_with(max(values, key=claim), axes)
 
@@ -138,7 +139,13 @@ def _relabelled(x: Value, shape: Sequence[Size], axes: dict[int, int]) -> Value:
     if x.data is not None:
         return known(x.data.reshape(np.array(shape, int)), x.dtype)
     layout = tuple(None if axis is None else axes.get(axis) for axis in x.layout)
-    return Value(x.dtype, tuple(shape), None, x.tensor, layout, nonnegative=x.nonnegative)
+    result = Value(x.dtype, tuple(shape), None, x.tensor, layout, nonnegative=x.nonnegative)
+    if small := x.expanded_from:
+        held = {new: small.shape[old] for old, new in axes.items()}
+        if small.data is None or small.data.size == 1:
+            sizes = [held.get(axis, 1) for axis in range(len(shape))]
+            return replace(result, expanded_from=_relabelled(small, sizes, axes))
+    return result
 
 
 def reshape(x: Value, shape: Sequence[Size]) -> Value:

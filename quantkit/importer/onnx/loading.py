@@ -37,9 +37,14 @@ class OnnxModel:
 
 def read_onnx(path: Path) -> OnnxModel:
     try:
-        proto = onnx.load_model_from_string(path.read_bytes())
+        content = path.read_bytes()
+        if content.startswith(b"version https://git-lfs"):
+            raise QuantkitError(
+                f"{path} is a Git LFS pointer. Fetch the model with `git lfs pull`."
+            )
+        proto = onnx.load_model_from_string(content)
     except OSError as error:
-        raise QuantkitError(f"cannot read {path}: {error.strerror}") from error
+        raise QuantkitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except DecodeError as error:
         raise QuantkitError(
             f"{path} is not an ONNX model, or is cut short. Export or download it again."
@@ -56,6 +61,10 @@ def prepare(proto: onnx.ModelProto, path: Path) -> OnnxModel:
         raise QuantkitError(
             f"{path} uses opset {opset}, and the installed onnx package knows up to {newest}. "
             "Upgrade onnx, or export with an older opset."
+        )
+    if opset < 9 and any(node.op_type == "Scan" for node in all_nodes(proto.graph)):
+        raise QuantkitError(
+            f"{path} has a Scan of opset {opset}. Export it with opset 11 or later."
         )
     try:
         weights = _take_weights(proto.graph, path)

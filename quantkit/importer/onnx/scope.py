@@ -9,8 +9,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quantkit.importer.onnx.sizes import Shape, Size, Symbolic, Unknown, as_unknown, unknowns
-from quantkit.importer.onnx.values import Layout, Value, laid_out, plain
+from quantkit.importer.onnx.sizes import (
+    Shape,
+    Size,
+    Symbolic,
+    Unknown,
+    as_unknown,
+    is_static,
+    unknowns,
+)
+from quantkit.importer.onnx.values import Layout, Value, known, laid_out, plain
 from quantkit.ir import Array, Graph, Names, Node, Tensor
 from quantkit.ir.schema import TYPE_CODES
 
@@ -26,6 +34,10 @@ class Translation:
 
     names: Names = field(default_factory=Names)
     notes: list[str] = field(default_factory=list)
+    # The float types that became float32.
+    widened: set[str] = field(default_factory=set)
+    # Unknown output sizes of convolutions and pools. An input must make them all positive.
+    window_counts: list[Size] = field(default_factory=list)
     # The ONNX node in hand, after which new tensors are named.
     label: str = ""
 
@@ -137,8 +149,9 @@ class Scope:
     def vector(self, sizes: Sequence[Size]) -> Tensor | Array:
         """Sizes as an int32 operand."""
         pieces: list[Tensor | Array] = []
-        for symbolic, run in groupby(sizes, lambda size: isinstance(size, Symbolic)):
-            pieces += map(self._size, run) if symbolic else [int32(list(run))]
+        for symbolic, group in groupby(sizes, lambda size: isinstance(size, Symbolic)):
+            run = list(group)
+            pieces += map(self._size, run) if symbolic else [int32(run)]
         if len(pieces) < 2:
             return pieces[0] if pieces else int32([])
         return self.add("CONCATENATION", pieces, [("int32", [len(sizes)])], axis=0)[0]
@@ -198,6 +211,8 @@ def emit(
     **options: Any,
 ) -> Value:
     """Add an op whose one output holds a value of ONNX shape `shape` in `layout`."""
+    if 0 in shape and is_static(shape):
+        return known(np.zeros(np.array(shape, int), dtype))
     sizes = shape if layout is None else laid_out(shape, layout)
     (tensor,) = current().add(op, inputs, [(dtype, sizes)], **options)
     return current().value(tensor, shape, layout)

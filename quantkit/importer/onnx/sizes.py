@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -69,6 +70,11 @@ class Symbolic:
 Size: TypeAlias = int | Symbolic
 Shape: TypeAlias = tuple[Size, ...]
 Factors: TypeAlias = tuple[Unknown, ...]
+_OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "FLOOR_DIV": operator.floordiv,
+    "MINIMUM": min,
+    "MAXIMUM": max,
+}
 _DERIVED: WeakValueDictionary[tuple[str, Shape], Unknown] = WeakValueDictionary()
 
 
@@ -101,7 +107,7 @@ def is_static(sizes: Iterable[Size]) -> bool:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def lower_bound(size: Size) -> int | None:
@@ -151,6 +157,17 @@ def ceil_divide(size: Size, divisor: int) -> Size:
     return (size + divisor - 1) // divisor
 
 
+def evaluate(size: Size, numbers: dict[Unknown, int]) -> int | None:
+    """A size's value, if `numbers` settles it. What is worked out on the way is added to them."""
+    for part in unknowns(size):
+        if part not in numbers:
+            a, b = [evaluate(operand, numbers) for operand in part.operands] or (None, None)
+            if a is None or b is None or (part.op == "FLOOR_DIV" and b == 0):
+                return None
+            numbers[part] = _OPERATIONS[str(part.op)](a, b)
+    return sum(c * math.prod(numbers[factor] for factor in factors) for factors, c in _terms(size))
+
+
 def _terms(size: Size) -> tuple[tuple[Factors, int], ...]:
     return size.terms if isinstance(size, Symbolic) else (((), int(size)),)
 
@@ -175,6 +192,16 @@ def _floor_divide(a: Size, b: Size) -> Size:
         rest = a - whole * b
         if not isinstance(rest, Symbolic):
             return whole
+        offset = dict(rest.terms).get((), 0)
+        inner = as_unknown(rest - offset)
+        if (
+            inner
+            and inner.op == "FLOOR_DIV"
+            and isinstance(step := inner.operands[1], int)
+            and step > 0
+        ):
+            # One division for a whole chain of strided layers.
+            return whole + (inner.operands[0] + offset * step) // (step * b)
         bound = lower_bound(rest)
         return whole + _derived("FLOOR_DIV", rest, b, None if bound is None else bound // b)
     exact = _exact_quotient(a, b)

@@ -36,6 +36,7 @@ class Value:
     layout: Layout = ()
     # How it was made, where that lets a later op do better.
     reshaped_from: "Value | None" = field(default=None, repr=False)
+    expanded_from: "Value | None" = field(default=None, repr=False)
     zero_padded_from: "tuple[Value, Sequence[tuple[Size, Size]]] | None" = field(
         default=None, repr=False
     )

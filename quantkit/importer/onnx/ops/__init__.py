@@ -22,8 +22,18 @@ from quantkit.importer.onnx.ops import (  # noqa: F401
 
 # Ops that the standard defines in terms of others. They are translated through that definition.
 EXPANDED = frozenset(
-    """AffineGrid Attention CausalConvWithState CenterCropPad GeGLU GroupedMatMul
-    MeanVarianceNormalization RotaryEmbedding Shrink SwiGLU""".split()
+    {
+        "AffineGrid",
+        "Attention",
+        "CausalConvWithState",
+        "CenterCropPad",
+        "GeGLU",
+        "GroupedMatMul",
+        "MeanVarianceNormalization",
+        "RotaryEmbedding",
+        "Shrink",
+        "SwiGLU",
+    }
 )
 
 __all__ = ["EXPANDED", "LIMITS", "TRANSLATORS"]

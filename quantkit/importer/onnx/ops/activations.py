@@ -3,19 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from quantkit.importer.onnx.arithmetic import (
-    add,
-    broadcasting,
-    cast,
-    clip,
-    div,
-    elementwise,
-    mul,
-    where,
-)
+from quantkit.importer.onnx.arithmetic import add, cast, clip, div, elementwise, mul, sub, where
+from quantkit.importer.onnx.broadcasting import broadcasting
 from quantkit.importer.onnx.call import Call, translates
 from quantkit.importer.onnx.indexing import along, arange
 from quantkit.importer.onnx.layout import arrange, flatten, layout_ending_in, reshape
+from quantkit.importer.onnx.ops.elementwise import log1p
 from quantkit.importer.onnx.ops.reductions import arg_extreme
 from quantkit.importer.onnx.scope import emit
 from quantkit.importer.onnx.values import Value
@@ -103,20 +96,19 @@ def _swish(call: Call) -> Value:
     return mul(call[0], elementwise("LOGISTIC", mul(call[0], call.attribute("alpha"))))
 
 
-def _softplus(x: Value) -> Value:
-    """In a form that cannot overflow."""
-    tail = elementwise("EXP", mul(elementwise("ABS", x), -1))
-    return add(clip(x, 0, None), elementwise("LOG", add(tail, 1)))
-
-
 @translates("Softplus")
-def _softplus_node(call: Call) -> Value:
-    return _softplus(call[0])
+def _softplus(call: Call) -> Value:
+    # In a form that cannot overflow.
+    tail = elementwise("EXP", mul(elementwise("ABS", call[0]), -1))
+    return add(clip(call[0], 0, None), log1p(tail))
 
 
 @translates("Mish")
 def _mish(call: Call) -> Value:
-    return mul(call[0], elementwise("TANH", _softplus(call[0])))
+    # tanh(softplus(x)) in terms of the sigmoid, so that every step stays between 0 and 2.
+    sigmoid = elementwise("LOGISTIC", call[0])
+    rise = mul(sigmoid, sub(2, sigmoid))
+    return mul(call[0], div(rise, sub(2, rise)))
 
 
 @translates("Softsign")

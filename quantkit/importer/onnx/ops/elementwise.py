@@ -58,6 +58,14 @@ def _direct(call: Call) -> Value:
 
 @translates(*_FOLDS)
 def _fold(call: Call) -> Value:
+    x, *rest = sorted(call.operands, key=lambda value: value.is_constant)
+    if (
+        call.op == "Max"
+        and len(rest) == 1
+        and rest[0].scalar is not None
+        and rest[0].rank <= x.rank
+    ):
+        return clip(x, rest[0], None)
     return reduce(partial(elementwise, _FOLDS[call.op]), call.operands)
 
 
@@ -125,15 +133,39 @@ def _arcsine(call: Call) -> Value:
     return elementwise("ATAN2", *((x, other) if call.op == "Asin" else (other, x)))
 
 
-@translates("Cosh")
-def _cosh(call: Call) -> Value:
-    return add(exp(sub(call[0], math.log(2))), exp(sub(-math.log(2), call[0])))
-
-
-@translates("Sinh")
-def _sinh(call: Call) -> Value:
+@translates("Cosh", "Sinh")
+def _hyperbolic(call: Call) -> Value:
+    cosh = add(exp(sub(call[0], math.log(2))), exp(sub(-math.log(2), call[0])))
     # The difference of two exponentials would lose all precision near zero.
-    return mul(elementwise("TANH", call[0]), _cosh(call))
+    return cosh if call.op == "Cosh" else mul(elementwise("TANH", call[0]), cosh)
+
+
+@translates("Expm1")
+def _expm1(call: Call) -> Value:
+    return mul(elementwise("TANH", mul(call[0], 0.5)), add(exp(call[0]), 1))
+
+
+def log1p(x: Value) -> Value:
+    """Rounding 1 + x loses a small x, but the result is certain to lie in a narrow interval."""
+    total = add(x, 1)
+    return clip(log(total), div(x, total), x)
+
+
+@translates("Atanh")
+def _atanh(call: Call) -> Value:
+    return mul(sub(log1p(call[0]), log1p(mul(call[0], -1))), 0.5)
+
+
+@translates("Acosh")
+def _acosh(call: Call) -> Value:
+    return log(add(call[0], mul(sqrt(sub(call[0], 1)), sqrt(add(call[0], 1)))))
+
+
+@translates("Asinh")
+def _asinh(call: Call) -> Value:
+    size, square = elementwise("ABS", call[0]), mul(call[0], call[0])
+    excess = div(square, add(sqrt(add(square, 1)), 1))
+    return mul(log1p(add(size, excess)), elementwise("SIGN", call[0]))
 
 
 @translates("IsNaN")

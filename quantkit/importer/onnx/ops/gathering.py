@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from quantkit.importer.onnx import sizes
 from quantkit.importer.onnx.arithmetic import add, cast, elementwise, where
+from quantkit.importer.onnx.broadcasting import expand
 from quantkit.importer.onnx.call import Call, translates
 from quantkit.importer.onnx.indexing import (
     along,
     arange,
     concatenate,
-    expand,
     from_start,
     full,
     gather,
@@ -140,8 +140,9 @@ def _compress(call: Call) -> Value:
 
 def reverse_sequences(x: Value, lengths: Value, time_axis: int, batch_axis: int) -> Value:
     operands = [arrange(x), arrange(lengths)]
-    options = {"seq_dim": time_axis, "batch_dim": batch_axis}
-    return emit("REVERSE_SEQUENCE", operands, x.dtype, x.shape, **options)
+    return emit(
+        "REVERSE_SEQUENCE", operands, x.dtype, x.shape, seq_dim=time_axis, batch_dim=batch_axis
+    )
 
 
 @translates("ReverseSequence")

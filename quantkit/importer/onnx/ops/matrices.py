@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from quantkit.importer.onnx.arithmetic import add, broadcast_shape, matmul, mul, reduction
+from quantkit.importer.onnx.arithmetic import add, mul, reduction
+from quantkit.importer.onnx.broadcasting import broadcast_shape, expand
 from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import expand
-from quantkit.importer.onnx.layout import reshape, transpose, unsqueeze
+from quantkit.importer.onnx.layout import move_axis, reshape, transpose, unsqueeze
+from quantkit.importer.onnx.products import matmul
 from quantkit.importer.onnx.sizes import product
 from quantkit.importer.onnx.values import Unsupported, Value
 
@@ -21,8 +22,8 @@ def _matmul(call: Call) -> Value:
 @translates("Gemm", limits="float")
 def _gemm(call: Call) -> Value:
     a, b = (
-        transpose(call[index], [1, 0]) if call.attribute(flag) else call[index]
-        for index, flag in enumerate(["transA", "transB"])
+        move_axis(x, -1, -2) if call.attribute(flag) and x.rank > 1 else x
+        for x, flag in ((call[0], "transA"), (call[1], "transB"))
     )
     result, beta = mul(matmul(a, b), call.attribute("alpha")), call.attribute("beta")
     bias = call.optional(2)

@@ -1,5 +1,6 @@
 """Pooling."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -21,7 +22,7 @@ from quantkit.importer.onnx.ops.windows import (
 )
 from quantkit.importer.onnx.scope import emit
 from quantkit.importer.onnx.sizes import at_least, ceil_divide, maximum, minimum
-from quantkit.importer.onnx.values import Value, known, static
+from quantkit.importer.onnx.values import Unsupported, Value, known, static
 from quantkit.ir import Array
 
 
@@ -63,10 +64,11 @@ def _pad_below_maximum(x: Value, geometry: Sequence[Window]) -> Value:
 def _average_pool(call: Call) -> Value:
     x, declared = call[0], _declared(call)
     geometry, with_padding = _rounded(call, declared), call.attribute("count_include_pad")
+    if with_padding and geometry != declared and any(w.dilation > 1 for w in geometry):
+        raise Unsupported("runtimes disagree on ceil_mode with dilations and count_include_pad")
     mode = _native_padding(geometry)
-    if mode == "VALID" and counts(geometry) == [1] * len(geometry):
-        if all(window.kernel == window.size for window in geometry):
-            return reduction("MEAN", x, range(2, x.rank))
+    if mode == "VALID" and all(window.kernel == window.size for window in geometry):
+        return reduction("MEAN", x, range(2, x.rank))
     if mode == "VALID" or (mode == "SAME" and not with_padding):
         return _pool("AVERAGE_POOL_2D", x, geometry, mode)
     result = _mean_with_zeros(x, geometry)
@@ -93,7 +95,9 @@ def _counted_share(window: Window, counted: Window) -> Array:
 def _lp_pool(call: Call) -> Value:
     geometry, power = _rounded(call, _declared(call)), call.attribute("p")
     mean = _mean_with_zeros(elementwise("POW", elementwise("ABS", call[0]), power), geometry)
-    return elementwise("POW", mul(mean, np.prod([window.kernel for window in geometry])), 1 / power)
+    return elementwise(
+        "POW", mul(mean, math.prod([window.kernel for window in geometry])), 1 / power
+    )
 
 
 def _mean_with_zeros(x: Value, geometry: Sequence[Window]) -> Value:

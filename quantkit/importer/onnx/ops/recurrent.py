@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from quantkit.importer.onnx.arithmetic import add, cast, clip, dense, elementwise, mul, sub, where
+from quantkit.importer.onnx.arithmetic import add, cast, clip, elementwise, mul, sub, where
 from quantkit.importer.onnx.call import Call, translates
 from quantkit.importer.onnx.control import loop
 from quantkit.importer.onnx.indexing import full, gather, narrow, reverse, split, stack
 from quantkit.importer.onnx.layout import move_axis, unsqueeze
 from quantkit.importer.onnx.ops.activations import hard_sigmoid
 from quantkit.importer.onnx.ops.gathering import reverse_sequences
+from quantkit.importer.onnx.products import dense
 from quantkit.importer.onnx.values import Unsupported, Value, known
 
 _Activation = Callable[[Value], Value]

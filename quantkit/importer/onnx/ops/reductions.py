@@ -10,7 +10,6 @@ from quantkit.importer.onnx.arithmetic import (
     cast,
     div,
     elementwise,
-    kernel_type,
     mul,
     reduction,
     sub,
@@ -18,6 +17,7 @@ from quantkit.importer.onnx.arithmetic import (
 )
 from quantkit.importer.onnx.call import Call, translates
 from quantkit.importer.onnx.indexing import of_sizes, reverse, sizes_in
+from quantkit.importer.onnx.kernels import kernel_type
 from quantkit.importer.onnx.layout import arrange, layout_ending_in, layout_with, squeeze
 from quantkit.importer.onnx.scope import current, emit, int32
 from quantkit.importer.onnx.sizes import product

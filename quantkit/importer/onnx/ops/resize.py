@@ -1,6 +1,6 @@
 """Resize: TFLite's own op where that samples the same points, and otherwise gathers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -23,7 +23,7 @@ _COORDINATES = (
     "asymmetric",
     "tf_half_pixel_for_nn",
 )
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -61,8 +61,8 @@ class _Method:
         """For each output position, the input positions that it reads and their weights."""
         centres = self._centres(old, new, scale)[:, None]
         if self.mode == "nearest":
-            # Rounded first, so that a tie stays one.
-            indices = _ROUNDINGS[self.rounding](np.round(centres, 9))
+            # Rounded first, so that a tie stays one although the scale is only a float32.
+            indices = _ROUNDINGS[self.rounding](np.round(centres, 5))
             return np.clip(indices, 0, old - 1).astype(np.int32), np.ones_like(centres)
         stretch = min(scale, 1) if self.antialias else 1
         radius = int(np.ceil((1 if self.mode == "linear" else 2) / stretch))

@@ -8,14 +8,7 @@ import numpy as np
 from quantkit.importer.onnx import sizes
 from quantkit.importer.onnx.arithmetic import add, cast, clip, elementwise, mul, sub
 from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import (
-    concatenate,
-    gather,
-    narrow,
-    of_sizes,
-    sizes_in,
-    split,
-)
+from quantkit.importer.onnx.indexing import concatenate, gather, narrow, of_sizes, sizes_in, split
 from quantkit.importer.onnx.layout import arrange, move_axis, reshape, unsqueeze
 from quantkit.importer.onnx.ops.gathering import gather_nd
 from quantkit.importer.onnx.scope import current

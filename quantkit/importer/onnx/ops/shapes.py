@@ -5,8 +5,9 @@ from onnx import numpy_helper
 
 from quantkit.importer.onnx import sizes
 from quantkit.importer.onnx.arithmetic import add, cast, elementwise, mul, sub, where
+from quantkit.importer.onnx.broadcasting import expand
 from quantkit.importer.onnx.call import Call, tensor_type, translates
-from quantkit.importer.onnx.indexing import along, arange, expand, full, gather, of_sizes, sizes_in
+from quantkit.importer.onnx.indexing import along, arange, full, gather, of_sizes, sizes_in
 from quantkit.importer.onnx.layout import (
     arrange,
     channels_last,

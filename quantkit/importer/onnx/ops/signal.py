@@ -2,37 +2,34 @@
 
 import numpy as np
 
-from quantkit.importer.onnx.arithmetic import dense, mul
+from quantkit.importer.onnx.arithmetic import mul
 from quantkit.importer.onnx.call import Call, translates
 from quantkit.importer.onnx.indexing import along
 from quantkit.importer.onnx.layout import move_axis, reshape, unsqueeze
 from quantkit.importer.onnx.ops.convolution import convolve
 from quantkit.importer.onnx.ops.windows import Window
-from quantkit.importer.onnx.values import Unsupported, Value, check_foldable, known, static
+from quantkit.importer.onnx.products import dense
+from quantkit.importer.onnx.values import Value, check_foldable, known, static
 
 
-def _basis(length: int, samples: int, parts: int, onesided: bool, inverse: bool = False) -> Value:
+def _basis(length: int, samples: int, parts: int, onesided: bool) -> Value:
     """Indexed by (frequency, real or imaginary) as one axis, then sample, then the input's part."""
     check_foldable([length, samples, 4])
     frequencies = np.arange(length // 2 + 1 if onesided else length)
-    waves = np.exp(
-        (2j if inverse else -2j) * np.pi * np.outer(frequencies, range(samples)) / length
-    )
-    waves *= (np.arange(samples) < length) / (length if inverse else 1)
+    waves = np.exp(-2j * np.pi * np.outer(frequencies, range(samples)) / length)
+    waves *= np.arange(samples) < length
     products = waves[:, :, None] * np.array([1, 1j])[:parts]
     return known(np.stack([products.real, products.imag], 1).reshape(-1, samples, parts))
 
 
-@translates("DFT", limits="constant length and axis; not both `inverse` and `onesided`")
+@translates("DFT", limits="forward, with constant length and axis")
 def _dft(call: Call) -> Value:
-    x, inverse, onesided = call[0], call.attribute("inverse"), call.attribute("onesided")
-    if inverse and onesided:
-        raise Unsupported("a one-sided inverse transform is not supported")
+    x = call[0]
     axis = x.axis(call.constant(2).item() if call.optional(2) else call.attribute("axis", -2))
     x = move_axis(x, axis, -2)
     samples, parts = static(x.shape[-2:], "the signal's length")
     length = call.constant(1).item() if call.optional(1) else samples
-    basis = _basis(length, samples, parts, onesided, inverse)
+    basis = _basis(length, samples, parts, call.attribute("onesided"))
     flat = reshape(x, [*x.shape[:-2], samples * parts])
     spectrum = dense(flat, reshape(basis, [basis.shape[0], samples * parts]))
     return move_axis(reshape(spectrum, [*x.shape[:-2], basis.shape[0] // 2, 2]), -2, axis)

@@ -6,6 +6,7 @@ from quantkit.importer.onnx import sizes
 from quantkit.importer.onnx.arithmetic import clip, elementwise, sub
 from quantkit.importer.onnx.call import Call, translates
 from quantkit.importer.onnx.indexing import (
+    END,
     arange,
     concatenate,
     gather,
@@ -26,8 +27,15 @@ def _slice(call: Call) -> Value:
     x, starts, stops = call[0], sizes_in(call[1]), sizes_in(call[2])
     axes = call.integers("axes", 3) or range(len(starts))
     steps = call.integers("steps", 4) or [1] * len(starts)
-    spans = zip(starts, stops, steps, strict=True)
+    spans = zip(map(_bound, starts), map(_bound, stops), steps, strict=True)
     return strided_slice(x, dict(zip(map(x.axis, axes), spans, strict=True)))
+
+
+def _bound(size: Size) -> Size:
+    """Exporters write "to the end" as various large numbers, of which tf2onnx's is the least."""
+    if isinstance(size, int) and abs(size) >= 10**9:
+        return END if size > 0 else -END
+    return size
 
 
 @translates("Concat")
@@ -53,19 +61,24 @@ def _pad(call: Call) -> Value:
     axes = call.integers("axes", 3) or range(x.rank)
     given = dict(zip(map(x.axis, axes), zip(pads, pads[len(axes) :], strict=False), strict=True))
     widths = [given.get(axis, (0, 0)) for axis in range(x.rank)]
-    for axis, (before, after) in enumerate(widths):
-        if before != 0 or after != 0:
-            # A negative width crops.
-            x = narrow(x, axis, _cropped(before), x.shape[axis] - _cropped(after))
-            widths[axis] = (before + _cropped(before), after + _cropped(after))
+    # A negative width crops.
+    crops = [(_cropped(before), _cropped(after)) for before, after in widths]
+    widths = [(w[0] + crop[0], w[1] + crop[1]) for w, crop in zip(widths, crops, strict=True)]
     if mode == "constant":
         fill = call.optional(2)
-        return pad(x, widths, None if fill is None or fill.shape == (0,) else fill)
+        return _crop(pad(x, widths, None if fill is None or fill.shape == (0,) else fill), crops)
+    x = _crop(x, crops)
     if mode == "reflect" and _mirrors_once(x, widths):
         return mirror_pad(x, widths, repeat_edge=False)
     for axis, (before, after) in enumerate(widths):
         if before != 0 or after != 0:
             x = gather(x, _padded_positions(mode, x.shape[axis], before, after), axis)
+    return x
+
+
+def _crop(x: Value, crops: Sequence[tuple[Size, Size]]) -> Value:
+    for axis, (before, after) in enumerate(crops):
+        x = narrow(x, axis, before, x.shape[axis] - after)
     return x
 
 

@@ -82,8 +82,9 @@ def counts(windows: Sequence[Window]) -> list[Size]:
         shape = [window.size for window in windows]
         raise Unsupported(f"its kernel is larger than its input of size {shape}")
     if current().parent is None:  # A subgraph may never run.
-        for count in result:
+        for count in (count for count in result if isinstance(count, sizes.Symbolic)):
             sizes.assume_positive(count)
+            current().shared.window_counts.append(count)
     return result
 
 

@@ -1,0 +1,95 @@
+"""TFLite's elementwise ops: what each computes, and in which types."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantkit.importer.onnx import sizes
+from quantkit.importer.onnx.scope import current
+from quantkit.importer.onnx.sizes import Size, Symbolic
+from quantkit.importer.onnx.values import Unsupported
+
+NUMBERS = ("float32", "int32", "int64")
+_FLOAT, _BOOL, _NARROW = ("float32",), ("bool",), ("float32", "int32")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`on_sizes` computes it for symbolic sizes, and gives None where it cannot."""
+
+    compute: Callable[..., Any]
+    types: tuple[str, ...] = _FLOAT
+    on_sizes: Callable[..., Any] | None = None
+    result: str | None = None
+
+
+def _comparison(compute: Callable[..., Any], types: tuple[str, ...] = NUMBERS) -> Kernel:
+    def on_sizes(a: Size, b: Size) -> Any:
+        if not isinstance(a - b, Symbolic):
+            return compute(a - b, 0)
+        # Exporters compare shapes with -1. Nothing else is assumed, as an input may be empty.
+        if isinstance(b, int) and b < 0 and sizes.at_least(a, 0):
+            return compute(0, b)
+        return None
+
+    return Kernel(compute, types, on_sizes, "bool")
+
+
+def _divide_sizes(a: Size, b: Size) -> Size | None:
+    return a // b if b != 0 and sizes.at_least(a, 0) and sizes.at_least(b, 0) else None
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+KERNELS = {
+    "ADD": Kernel(np.add, NUMBERS, lambda a, b: a + b),
+    "SUB": Kernel(np.subtract, NUMBERS, lambda a, b: a - b),
+    "MUL": Kernel(np.multiply, NUMBERS, lambda a, b: a * b),
+    "DIV": Kernel(_divide, _NARROW, _divide_sizes),
+    "FLOOR_MOD": Kernel(np.mod, NUMBERS, lambda a, b: a % b if b != 0 else None),
+    "MAXIMUM": Kernel(np.maximum, NUMBERS, sizes.maximum),
+    "MINIMUM": Kernel(np.minimum, NUMBERS, sizes.minimum),
+    "NEG": Kernel(np.negative, NUMBERS, lambda a: -a),
+    "ABS": Kernel(np.abs, _NARROW, lambda a: a if sizes.at_least(a, 0) else None),
+    "SIGN": Kernel(np.sign, _NARROW),
+    "POW": Kernel(np.power),
+    "ATAN2": Kernel(np.arctan2),
+    "EXP": Kernel(np.exp),
+    "LOG": Kernel(np.log),
+    "SQRT": Kernel(np.sqrt),
+    "RSQRT": Kernel(lambda x: 1 / np.sqrt(x)),
+    "SIN": Kernel(np.sin),
+    "COS": Kernel(np.cos),
+    "TANH": Kernel(np.tanh),
+    "LOGISTIC": Kernel(lambda x: 1 / (1 + np.exp(-x))),
+    "FLOOR": Kernel(np.floor, on_sizes=lambda a: a),
+    "CEIL": Kernel(np.ceil, on_sizes=lambda a: a),
+    "ROUND": Kernel(np.rint),
+    "RELU": Kernel(lambda x: np.maximum(x, 0)),
+    "RELU6": Kernel(lambda x: np.clip(x, 0, 6)),
+    "RELU_N1_TO_1": Kernel(lambda x: np.clip(x, -1, 1)),
+    "EQUAL": _comparison(np.equal, NUMBERS + _BOOL),
+    "NOT_EQUAL": _comparison(np.not_equal, NUMBERS + _BOOL),
+    "LESS": _comparison(np.less),
+    "LESS_EQUAL": _comparison(np.less_equal),
+    "GREATER": _comparison(np.greater),
+    "GREATER_EQUAL": _comparison(np.greater_equal),
+    "LOGICAL_AND": Kernel(np.logical_and, _BOOL),
+    "LOGICAL_OR": Kernel(np.logical_or, _BOOL),
+    "LOGICAL_NOT": Kernel(np.logical_not, _BOOL),
+}
+
+
+def kernel_type(op: str, dtype: str, types: Collection[str]) -> str:
+    """The type in which a kernel that takes `types` can work on `dtype`."""
+    if dtype in types:
+        return dtype
+    if dtype == "float32" or "int32" not in types:
+        raise Unsupported(f"TFLite has no {op} for {dtype}")
+    if dtype == "int64":
+        current().shared.note(f"{op} on int64 runs in int32, so its values must fit 32 bits")
+    return "int32"
