@@ -1,6 +1,5 @@
 """Show what quantizing did: in the terminal, as JSON and as a page."""
 
 from quantkit.report.report import Report, build_report
-from quantkit.report.wording import printable
 
-__all__ = ["Report", "build_report", "printable"]
+__all__ = ["Report", "build_report"]

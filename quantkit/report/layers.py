@@ -15,7 +15,9 @@ from quantkit.verifier.matching import Wiring, match_tensors
 # Names that lowering makes up for a signature's outputs.
 _ANONYMOUS = ("StatefulPartitionedCall", "PartitionedCall", "Identity")
 # Ops that only supply an operand, such as "add_1/y" and "dense/MatMul/ReadVariableOp".
-_CONSTANT = re.compile(r"/([xy]|ReadVariableOp|[Cc]onst)[\d_#]*$")
+_CONSTANT = re.compile(
+    r"/([xy]|ReadVariableOp|[Cc]onst|axis|dim|perm|shape|stack|paddings)[\d_#]*$"
+)
 _STATIC = {"int8": "int8", "uint8": "uint8", "int16": "int16x8"}
 _DYNAMIC = ("int4", "int8")
 

@@ -9,6 +9,7 @@ from pathlib import PurePath
 from string import Template
 from typing import Any
 
+from quantkit.escaping import printable
 from quantkit.report import wording
 from quantkit.report.document import document
 from quantkit.report.findings import Findings
@@ -22,7 +23,7 @@ def page(findings: Findings) -> str:
     data["words"] = _words(findings)
     script = "\n".join(map(_asset, _SCRIPTS))
     return Template(_asset("page.html")).substitute(
-        title=html.escape(wording.printable(data["words"]["title"])),
+        title=html.escape(printable(data["words"]["title"])),
         style=_asset("page.css"),
         summary=html.escape(summary(findings)),
         # Without "<", no name can end the element that holds the data.

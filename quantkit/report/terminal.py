@@ -4,11 +4,12 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from quantkit.escaping import printable
 from quantkit.report import wording
 from quantkit.report.document import ports
 from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
-from quantkit.report.wording import printable, shortened
+from quantkit.report.wording import shortened
 
 _WIDTH = 100
 _MARGIN = 10

@@ -4,11 +4,6 @@ from quantkit.verifier import Fidelity
 from quantkit.verifier.fidelity import LIMIT_DB
 
 
-def printable(text: str) -> str:
-    """With control characters escaped, so that a name from a model cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def shortened(name: str, width: int = 60) -> str:
     half = (width - 3) // 2
     return name if len(name) <= width else f"{name[:half]}...{name[-half:]}"

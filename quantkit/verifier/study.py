@@ -28,7 +28,10 @@ from quantkit.verifier.sampling import Selection
 
 _STAGE = "Analyzing layers"
 _MOST_SAMPLES = 32
-_MOST_STEPS = 128
+# Steps of a stream resemble each other, so more of them are needed.
+_STEPS_PER_SAMPLE = 4
+# Each array costs time however small it is, so a model with many layers gets fewer samples.
+_MOST_ARRAYS = 8000
 # For each of the three sets of values, unless one sample alone takes more.
 _MOST_BYTES = 1 << 27
 
@@ -65,7 +68,10 @@ class Study:
         make_names_unique(quantized)
         self.wiring, self._their_wiring = Wiring(model), Wiring(quantized)
         matched = match_tensors(model, quantized)
-        self.tensors = {t.name: t for t in model.tensors() if t.is_float and t in matched}
+        # An op writes an `is_variable` tensor in place, so no value can stand in for one.
+        self.tensors = {
+            t.name: t for t in model.tensors() if t.is_float and t in matched and not t.is_variable
+        }
         self.counterparts = {name: matched[tensor] for name, tensor in self.tensors.items()}
         self.samples: list[Sample] = []
         self.expected: list[Recording] = []
@@ -122,7 +128,8 @@ class Study:
 
     def _record_float(self, data: Dataset, also: list[str]) -> None:
         stateful = self.model.has_state() or bool(self.bench.state_pairs)
-        most = _MOST_STEPS if stateful else _MOST_SAMPLES
+        most = min(_MOST_SAMPLES, max(2, _MOST_ARRAYS // max(1, len(self.tensors))))
+        most *= _STEPS_PER_SAMPLE if stateful else 1
         selection = Selection(data, stateful, most, _MOST_BYTES, self.tensors.values())
         probe = self.bench.probe(self.model, [*self.tensors, *also])
         for sample in selection.first_pass():

@@ -1,15 +1,19 @@
 import json
 import shlex
+import subprocess
+import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+import quantkit
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model
 from quantkit.planner.request import LayerRule, Request
-from quantkit.precision import INT8
+from quantkit.precision import INT8, PRECISIONS
 from quantkit.report import build_report, findings
 from quantkit.report.storage import bytes_by_kind
 from quantkit.runtime.vela import CpuOp, VelaResult
@@ -107,7 +111,7 @@ def test_a_comparison_is_plain_json_with_the_layers_analyzed(clipped):
 
 
 def test_a_failed_analysis_leaves_the_verdict(clipped, monkeypatch):
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise QuantkitError("no kernel")
 
     monkeypatch.setattr(findings, "analyze_layers", fail)
@@ -145,3 +149,35 @@ def test_a_shared_buffer_is_counted_once():
         x = b.add("FULLY_CONNECTED", [x, models.normal(32, 32), None], (1, 32))
     content = export(Model.of(b.finish(x))).to_bytes()
     assert bytes_by_kind(read_tflite(content), len(content))["float32 weights"] == 32 * 32 * 4
+
+
+@pytest.mark.parametrize(
+    "model", [models.detector(), models.uneven(np.logspace(-1.5, 1.5, 16, dtype=np.float32))]
+)
+def test_pasting_the_next_step_repairs_the_model(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    models.save(model, tmp_path, "float.tflite")
+    models.save(models.min_max(model, models.samples(model)), tmp_path)
+    np.savez("data.npz", x=models.normal(200, *model.graphs[0].inputs[0].shape[1:]))
+    before = quantkit.compare("float.tflite", "quantized.tflite", "data.npz")
+    (tmp_path / "recipe.toml").write_text(before.next_step.recipe_file)
+    words = shlex.split(before.next_step.command)
+    # At this effort, nothing but the rules can help.
+    run = subprocess.run(
+        [sys.executable, "-m", *words, "--effort", "fast", "--json"],
+        capture_output=True,
+        check=True,
+    )
+    assert (before.verdict, json.loads(run.stdout)["verdict"]) == ("ruined", "good")
+
+
+@pytest.mark.parametrize("recipe", PRECISIONS)
+def test_a_files_recipe_is_read_from_its_types(recipe, tmp_path):
+    source = models.save(models.chain(("hidden", "y"), width=64), tmp_path, "float.tflite")
+    data = {"x": models.normal(40, 64)}
+    result = quantkit.quantize(source, data=data, recipe=recipe, effort="fast")
+    result.save(tmp_path / "quantized.tflite")
+    found = quantkit.compare(source, tmp_path / "quantized.tflite", data).to_dict()
+    assert [layer["precision"] for layer in found["layers"][1:]] == [recipe, recipe]
+    assert found["recipe"] == recipe
+    assert all(layer["error"] for layer in found["layers"])

@@ -6,6 +6,7 @@ from quantkit.ir import GraphBuilder, Model
 from quantkit.verifier import analyze_layers
 from quantkit.verifier.effects import search_effects
 from quantkit.verifier.matching import match_tensors
+from tests.calibrator.models import fused_lstm
 from tests.verifier import models
 from tests.verifier.models import chain, dense, edited, min_max, nameless, normal, samples
 
@@ -149,3 +150,13 @@ def test_few_trials_find_the_culprit_among_thousands():
     assert len(trials) <= 24
     assert (found["layer1234"].ratio, found["layer1234"].estimated) == (1.0, False)
     assert (found["layer7"].ratio, found["layer7"].estimated) == (pytest.approx(1e-6), True)
+
+
+def test_a_fused_lstm_keeps_its_own_state():
+    model = fused_lstm(steps=3)
+    ((name, tensor),) = model.signatures[0].input_tensors().items()
+    data = open_dataset({name: normal(6, *tensor.shape)}, model)
+    lstm = model.graphs[0].nodes[0].name
+    errors = analyze_layers(model, edited(model, lstm, lambda w: w * 1.1), data).errors
+    assert first(errors) == lstm
+    assert 15 < errors[lstm].added_db < 60 < errors[lstm].inherited_db
