@@ -74,12 +74,12 @@ def measure(
 
 
 def _memory(pid: int) -> Memory:
-    resident = anonymous = 0
+    # A set, because until a new child execs it reports its parent's memory as its own.
+    usages = set()
     with suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)
         for process in (root, *root.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
-                usage = process.memory_info()
-                resident += usage.rss
-                anonymous += usage.rss - usage.shared
-    return Memory(time.time(), resident, anonymous)
+                usages.add(process.memory_info())
+    resident = sum(usage.rss for usage in usages)
+    return Memory(time.time(), resident, resident - sum(usage.shared for usage in usages))

@@ -45,7 +45,7 @@ def main(sections: tuple[str, ...], small: bool, cache: Path) -> None:
             start = time.perf_counter()
             try:
                 for figure in SECTIONS[name](bench):
-                    click.echo(f"{figure.what}: {figure.ours} ({figure.beside})", err=True)
+                    click.echo(" | ".join(filter(None, figure[:4])), err=True)
                     figures.append(figure)
             except CommandFailed as error:
                 click.echo(error, err=True)

@@ -83,21 +83,22 @@ class Table:
                 f"Wrong type in {self.path}: expected a number, found {place}. "
                 "Write plain numbers, with no units or thousands separators."
             )
-        if marks and self._mark is None:
-            self._mark = marks[0], place
+        if marks:
+            self._check_mark(marks[0], cell, place)
+        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+
+    def _check_mark(self, mark: str, cell: str, place: str) -> None:
+        """A file has one decimal mark, and the other could only be grouping thousands."""
         # Where a comma had to be quoted, it is as likely to group thousands as not.
-        grouped = self._delimiter == "," and re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell)
-        if (
-            marks
-            and self._mark
-            and (marks[0] != self._mark[0] or (grouped and self._mark[1] == place))
-        ):
-            other = "" if self._mark[1] == place else f", beside {self._mark[1]}"
+        doubtful = self._delimiter == "," and re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell)
+        if self._mark is None and not doubtful:
+            self._mark = mark, place
+        if self._mark is None or self._mark[0] != mark:
+            other = f", beside {self._mark[1]}" if self._mark else ""
             raise QuantkitError(
                 f"Cannot tell the decimal mark in {self.path}: found {place}{other}. "
                 "Save it with decimal points and no thousands separators."
             )
-        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
 
     def _lines(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         with reading(self.path, csv.Error, UnicodeError):
