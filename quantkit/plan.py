@@ -1,6 +1,8 @@
 """What the planner decided. The rewriter applies it and makes no choices."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from quantkit.ir import Array, Graph, Model, Node, Quantization, Tensor
 from quantkit.precision import Precision
@@ -51,9 +53,9 @@ class Plan:
     written: dict[Tensor, Encoding] = field(default_factory=dict)
     # How a node reads each input, and how a graph returns each output.
     read: dict[tuple[Node | Graph, int], Encoding] = field(default_factory=dict)
-    # By tensor name, (gain, offset) along the last axis: rescaled = original * gain + offset.
-    rescaled: dict[str, tuple[Array, Array]] = field(default_factory=dict)
     # Sentences for the summary: the methods kept and skipped, and what deserves attention.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     trade_offs: list[TradeOff] = field(default_factory=list)
+    # Gives the decisions as a plan file holds them. That digests the model, so it waits to be asked.
+    saved: Callable[[], dict[str, Any]] = dict

@@ -62,6 +62,12 @@ class Tensor:
         return self.dtype == "float32"
 
     @property
+    def typical_shape(self) -> tuple[int, ...]:
+        """For estimates: an unknown batch size counts as 1, and any other unknown size as 64."""
+        shape = self.shape or ()
+        return tuple(size if size >= 0 else 64 if axis else 1 for axis, size in enumerate(shape))
+
+    @property
     def allocated_shape(self) -> tuple[int, ...]:
         """The shape with every unknown size at its default."""
         if self.default_shape is not None:

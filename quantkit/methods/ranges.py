@@ -34,8 +34,14 @@ def percentile(edges: Array, counts: Array, steps: int, tail: float) -> Interval
     return float(edges[first]), float(edges[-1 - last])
 
 
+def padded(edges: Array, counts: Array, steps: int) -> Interval:
+    """A quarter more than was seen, for tensors so small that calibration met few of their values."""
+    return 1.25 * float(edges[0]), 1.25 * float(edges[-1])
+
+
 MIN_MAX = "min-max"
 RANGE_METHODS: dict[str, Callable[[Array, Array, int], Interval]] = {
+    "padded-min-max": padded,
     "least-error": least_error,
     "percentile-99.99": partial(percentile, tail=1e-4),
     "percentile-99.9": partial(percentile, tail=1e-3),

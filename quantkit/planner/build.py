@@ -8,6 +8,7 @@ import numpy as np
 from quantkit import numerics, progress
 from quantkit.calibrator import Statistics, calibrate
 from quantkit.data import Dataset
+from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Node, check
 from quantkit.methods.ranges import MIN_MAX
 from quantkit.plan import Plan
@@ -17,6 +18,7 @@ from quantkit.planner.activations import encode_activations
 from quantkit.planner.choices import Choices
 from quantkit.planner.constants import encode_float_constants
 from quantkit.planner.draft import Draft
+from quantkit.planner.effort import Samples
 from quantkit.planner.fitting import fit_weights
 from quantkit.planner.islands import find_islands
 from quantkit.planner.kernel import Kernel
@@ -34,12 +36,13 @@ from quantkit.planner.weights import Fitted, WeightEncoder
 
 
 class Builder:
-    """`model` is canonical, and `stats` describe it. With no `data`, nothing is probed again."""
+    """`model` is canonical, and `stats` describe it. With no samples, nothing is probed again."""
 
     def __init__(
-        self, model: Model, request: Request, stats: Statistics | None, data: Dataset | None
+        self, model: Model, request: Request, stats: Statistics | None, samples: Samples | None
     ) -> None:
-        self.model, self.request, self.data = model, request, data
+        self.model, self.request, self.samples = model, request, samples
+        self._latest: tuple[Choices, Draft] | None = None
         self.islands = {island.name: island for island in find_islands(model, request)}
         self._observed = {name: Observed.of(seen) for name, seen in (stats or {}).items()}
         self._split_rows: dict[str, Observed] = {}
@@ -54,15 +57,26 @@ class Builder:
     def can_widen(self) -> bool:
         return bool(self.islands) and wider(self.request) != self.request.precision
 
-    def plan(self, choices: Choices, fit_to: Dataset | None = None) -> Plan:
-        draft = self.draft(choices)
-        if choices.needs_histograms:
-            self.probe_again(draft)
-        return encode(draft, choices, fit_to)[0]
+    def plan(self, choices: Choices) -> Plan:
+        return encode(self.probed_draft(choices), choices, self.samples and self.samples.fit)[0]
+
+    def probed_draft(self, choices: Choices) -> Draft:
+        """With the histograms that the choices need. Probing is slow, so the latest is kept."""
+        key = choices.without(named.COMPENSATED_ROUNDING)
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, self.draft(choices)
+            if choices.needs_histograms:
+                self.probe_again(self._latest[1])
+        return self._latest[1]
 
     def draft(self, choices: Choices) -> Draft:
         """The rescaled float model, with a precision for each layer."""
         draft = Draft(self.model.copy(), self.request, dict(self._observed))
+        if unknown := choices.widened - self.islands.keys():
+            raise QuantkitError(
+                f"The plan widens {min(unknown)!r}, which starts no island of this model. "
+                "Remove that entry, or make a new plan."
+            )
         islands = [self.islands[name] for name in sorted(choices.widened)]
         wide = {name for island in islands for name in island.tensors}
         assign_precisions(draft, {name for island in islands for name in island.nodes})
@@ -92,19 +106,18 @@ class Builder:
                 draft.observed[name] = replace(draft.observed[name], histogram=seen.histogram)
 
     def _split_common_rows(self, draft: Draft, wide: set[str]) -> set[str]:
-        names = split_common_rows(draft, wide) if self.data else []
+        names = split_common_rows(draft, wide) if self.samples else []
         if unknown := [name for name in names if name not in self._split_rows]:
             self._split_rows |= self._measure(draft, unknown)
         draft.observed |= {name: self._split_rows[name] for name in names}
         return set(names)
 
     def _measure(self, draft: Draft, names: Collection[str]) -> dict[str, Observed]:
-        if not self.data:
+        if not self.samples:
             return {}
+        data, request = self.samples.all, self.request
         with progress.listen(None):
-            stats = calibrate(
-                draft.model, self.data, self.request.state_pairs, self.request.custom_op_libraries
-            )
+            stats = calibrate(draft.model, data, request.state_pairs, request.custom_op_libraries)
         return {name: Observed.of(stats[name]) for name in names if name in stats}
 
 
@@ -112,12 +125,14 @@ def encode(
     draft: Draft,
     choices: Choices,
     fit_to: Dataset | None = None,
-    known: Mapping[Node, Fitted] | None = None,
+    independently: bool = False,
+    known: Mapping[tuple[Node, str], Fitted] | None = None,
     reason: str = "set by the saved plan",
 ) -> tuple[Plan, dict[Node, Fitted]]:
     """The plan, and the weights that were fitted. The draft is left as it is.
 
-    Weights are fitted to the samples given, or else taken from `known` or rounded to nearest.
+    Weights are fitted to the samples given, or else taken from `known`, by node and precision, or
+    rounded to nearest. Fitted `independently`, a layer does not make up for those before it.
     `reason` explains `choices.precisions`.
     """
     draft = draft.with_layers(override_precisions(draft, choices.precisions, reason))
@@ -130,31 +145,26 @@ def encode(
     encoder = WeightEncoder(plan, draft, choices)
     fitted: dict[Node, Fitted] = {}
     if fit_to and named.COMPENSATED_ROUNDING in choices.methods:
-        fitted = fit_weights(plan, encoder, draft.request, fit_to)
+        fitted = fit_weights(plan, encoder, draft.request, fit_to, independently)
     for node, kernel in encoder.kernels.items():
         if node not in fitted:
-            earlier = (known or {}).get(node)
+            earlier = (known or {}).get((node, draft.precision(node).name))
             usable = earlier and encoder.can_reuse(kernel, earlier)
             encoder.store(kernel, earlier if earlier and usable else encoder.nearest(kernel))
-    encode_float_constants(plan, draft)
+    encode_float_constants(plan)
     return plan, fitted
 
 
 def _add_operands(draft: Draft, with_statistics: bool) -> None:
+    """Add what the quantized kernels need, whichever precision a layer ends up with."""
     for node, layer in draft.layers.items():
-        if node.op in ("FULLY_CONNECTED",) and layer.precision.dynamic:
-            node.options["asymmetric_quantize_inputs"] = True
-        if node.op == lstm.OP and layer.precision.static:
+        if node.op == lstm.OP and with_statistics:
             lstm.add_intermediates(draft, node)
-        kernel = Kernel.of(node)
-        if (
-            kernel is None
-            or kernel.spec.bias is None
-            or layer.precision.weights not in numerics.LIMITS
-        ):
-            continue
+        if node.op == "FULLY_CONNECTED" and layer.precision.dynamic:
+            node.options["asymmetric_quantize_inputs"] = True
+        kernel = Kernel.multiplying(node)
         # Corrections need a bias, and without one the int16 kernels add up in 32 bits.
-        if with_statistics and node.optional_input(kernel.spec.bias) is None:
+        if kernel and with_statistics and node.optional_input(kernel.spec.bias) is None:
             kernel.set(draft, bias=np.zeros(len(kernel.bias)))
 
 

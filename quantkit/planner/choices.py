@@ -40,6 +40,10 @@ class Choices:
     # Layers whose precision was changed last, by a budget search or by editing a saved plan.
     precisions: Mapping[str, Precision] = field(default_factory=dict)
 
+    def __str__(self) -> str:
+        counts = f"{len(self.tensor_ranges)} own ranges, {len(self.widened)} wide islands"
+        return f"{', '.join([*sorted(self.methods), self.ranges])}; {counts}"
+
     def using(self, *methods: str) -> "Choices":
         return replace(self, methods=self.methods.union(methods))
 

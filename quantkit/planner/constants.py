@@ -5,15 +5,14 @@ import numpy as np
 from quantkit import numerics
 from quantkit.ir import Array, Node, Quantization
 from quantkit.methods.rounding import Grid, round_to_nearest
-from quantkit.ops import OPS, weight_tensor
+from quantkit.ops import OPS
 from quantkit.plan import Encoding, Plan
-from quantkit.planner.draft import Draft
-from quantkit.precision import FLOAT, FP16, WEIGHTS_INT8
+from quantkit.precision import FLOAT, FP16, WEIGHTS_INT8, Precision
 
 # Below these sizes, a DEQUANTIZE and its scales take more room than they save.
 _FEWEST_FOR_FP16 = 128
 _FEWEST_FOR_INT8 = 1024
-# The inputs that hold weights, for ops whose float kernel alone can use them.
+# The inputs that hold weights, for ops that have no row with weights in the op table.
 _OTHER_WEIGHTS = {
     "BATCH_MATMUL": (0, 1),
     "CONV_3D": (1,),
@@ -26,51 +25,50 @@ _OTHER_WEIGHTS = {
 }
 
 
-def encode_float_constants(plan: Plan, draft: Draft) -> None:
+def shrinkable_constants(node: Node, precision: Precision) -> dict[int, Array]:
+    """The inputs that a float op reads from float16 under `fp16`, or else from int8."""
+    weights = OPS[node.op].weights if node.op in OPS else None
+    found = {}
+    for index, tensor in enumerate(node.inputs):
+        if not tensor or not tensor.is_float or tensor.data is None or tensor.is_variable:
+            continue
+        if precision != FP16:
+            worth = (
+                index in _OTHER_WEIGHTS.get(node.op, ()) and tensor.data.size >= _FEWEST_FOR_INT8
+            )
+        elif weights and index in (weights.input, weights.bias):
+            # A bias is small, and its error is in every output.
+            worth = index == weights.input
+        else:
+            worth = tensor.data.size >= _FEWEST_FOR_FP16
+        if worth:
+            found[index] = tensor.data
+    return found
+
+
+def fit_float16(node: Node) -> bool:
+    return all(map(numerics.fits_float16, shrinkable_constants(node, FP16).values()))
+
+
+def encode_float_constants(plan: Plan) -> None:
     """Follows the encoding of weights, so that an op can share a layer's DEQUANTIZE."""
     known = {
         (id(user.input(index).data), encoding.dtype): encoding
         for (user, index), encoding in plan.read.items()
         if encoding.dequantized and isinstance(user, Node)
     }
-    for node, layer in draft.layers.items():
-        if layer.precision.static or layer.precision == FLOAT:
-            continue
-        dtype = "float16" if layer.precision == FP16 else "int8"
-        for index, tensor in enumerate(node.inputs):
-            if (
-                not tensor
-                or not tensor.is_float
-                or tensor.data is None
-                or (node, index) in plan.read
-            ):
-                continue
-            key = id(tensor.data), dtype
-            if dtype == "float16" and not numerics.fits_float16(tensor.data):
-                layer.reason = "float16 cannot hold its constants"
-            elif key not in known and _is_worth(node, index, dtype):
-                known[key] = _encoded(tensor.data, dtype)
-            if key in known:
-                plan.read[node, index] = known[key]
-        encoded = any((node, index) in plan.read for index in range(len(node.inputs)))
-        if not encoded:
-            layer.precision = FLOAT
-        elif layer.precision.dynamic and weight_tensor(node) is None:
-            layer.precision = WEIGHTS_INT8
-
-
-def _is_worth(node: Node, index: int, dtype: str) -> bool:
-    tensor = node.input(index)
-    assert tensor.data is not None
-    if tensor.is_variable or "sparsity" in tensor.carried:
-        return False
-    if dtype == "int8":
-        return index in _OTHER_WEIGHTS.get(node.op, ()) and tensor.data.size >= _FEWEST_FOR_INT8
-    weights = OPS[node.op].weights if node.op in OPS else None
-    if weights and index in (weights.input, weights.bias):
-        # A bias is small, and its error is in every output.
-        return index == weights.input
-    return tensor.data.size >= _FEWEST_FOR_FP16
+    for node, layer in plan.layers.items():
+        if layer.precision in (FP16, WEIGHTS_INT8):
+            for index, data in shrinkable_constants(node, layer.precision).items():
+                key = id(data), layer.precision.weights
+                plan.read[node, index] = known[key] = known.get(key) or _encoded(data, key[1])
+    # An op with no reason to be exact shares what is stored anyway, and spares a float copy.
+    stored = {identity: encoding for (identity, _), encoding in known.items()}
+    for node, layer in plan.layers.items():
+        if layer.precision == FLOAT and not layer.reason:
+            for index, tensor in enumerate(node.inputs):
+                if tensor and id(tensor.data) in stored:
+                    plan.read[node, index] = stored[id(tensor.data)]
 
 
 def _encoded(data: Array, dtype: str) -> Encoding:

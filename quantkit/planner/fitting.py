@@ -23,14 +23,14 @@ _VALUES_AT_ONCE = 1 << 24
 
 
 def fit_weights(
-    plan: Plan, encoder: WeightEncoder, request: Request, data: Dataset
+    plan: Plan, encoder: WeightEncoder, request: Request, data: Dataset, independently: bool
 ) -> dict[Node, Fitted]:
     """Stores the weights of each layer that the samples reach, and returns them."""
     fitted: dict[Node, Fitted] = {}
     kernels = {node: kernel for node, kernel in encoder.kernels.items() if can_fit(kernel)}
     for graph in plan.model.graphs:
         wanted = kernels.keys() & set(graph.nodes)
-        replay = Replay(plan, graph, wanted, request, data) if wanted else None
+        replay = Replay(plan, graph, wanted, request, data, independently) if wanted else None
         if replay is None or not replay.calls:
             continue
         for node in replay:

@@ -3,17 +3,27 @@
 from collections import Counter
 
 from quantkit.plan import Plan
+from quantkit.planner.choices import Choices
 from quantkit.planner.precisions import WIDENED
 from quantkit.planner.request import Request
 from quantkit.precision import FLOAT, FP16
 
 
-def add_notes(plan: Plan, request: Request, has_samples: bool) -> None:
+def add_notes(plan: Plan, request: Request, choices: Choices, has_samples: bool) -> None:
     layers = list(plan.layers.values())
     if not has_samples and request.precision not in (FLOAT, FP16):
         plan.notes.append(
             "Skipped for lack of samples: trials of each method, smoothing, wider types and "
             "compensated rounding. Pass --data for a more accurate file."
+        )
+    elif request.effort == "fast" and choices.methods:
+        plan.notes.append(
+            "--effort fast skips trials of each method, wider types and compensated rounding."
+        )
+    if request.budget and not request.held_out and has_samples:
+        plan.warnings.append(
+            "There were too few samples to hold some out, so the budget was confirmed on those "
+            "that the search used. Add samples."
         )
     widened = [layer for layer in layers if layer.reason == WIDENED]
     if widened and not widened[0].precision.static:

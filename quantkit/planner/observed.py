@@ -25,6 +25,21 @@ class Channels:
         low, high, mean = (x * gain + offset for x in (self.low, self.high, self.mean))
         return Channels(low, high, mean, self.variance * np.square(gain))
 
+    def cautious(self) -> "Channels":
+        """With each channel given the long tails that some of the others showed.
+
+        A class that calibration never met has shown no peak, and will have one all the same.
+        """
+        deviation = np.sqrt(self.variance) + 1e-30
+        below, above = (
+            np.maximum(reach, 1.15 * np.quantile(reach / deviation, 0.98) * deviation)
+            for reach in (self.mean - self.low, self.high - self.mean)
+        )
+        low = np.maximum(self.mean - below, self.low.min())
+        return Channels(
+            low, np.minimum(self.mean + above, self.high.max()), self.mean, self.variance
+        )
+
 
 @dataclass(frozen=True)
 class Observed:

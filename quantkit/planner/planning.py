@@ -1,7 +1,6 @@
 """From a model and a request to a plan: calibrate, choose methods, build."""
 
-import math
-from collections import Counter
+import logging
 from dataclasses import replace
 
 from quantkit import progress
@@ -9,12 +8,14 @@ from quantkit.calibrator import Statistics, calibrate
 from quantkit.data import Dataset
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
-from quantkit.ops import weight_tensor
 from quantkit.plan import Plan
 from quantkit.planner import choices as named
-from quantkit.planner.build import Builder, encode
+from quantkit.planner.budget import meet_budget
+from quantkit.planner.build import Builder
 from quantkit.planner.choices import Choices
+from quantkit.planner.effort import Effort, Samples
 from quantkit.planner.notes import add_notes
+from quantkit.planner.plan_file import SavedPlan, describe
 from quantkit.planner.precisions import check_integer_only
 from quantkit.planner.request import Request
 from quantkit.planner.search import Search
@@ -22,101 +23,98 @@ from quantkit.planner.transforms.canonical import canonical_copy
 from quantkit.planner.trial import open_trial
 from quantkit.precision import FLOAT, FP16
 
-# Sizes of the search, in multiply-accumulates: for one candidate, and for one step's candidates.
-_WORK_OF_A_TRIAL, _WORK_OF_A_STEP = 6e10, 1e12
-# Encoding, writing and loading a weight takes about as long as this many.
-_WORK_OF_A_WEIGHT = 1500
+log = logging.getLogger(__name__)
 
 
 def make_plan(
-    model: Model, request: Request, data: Dataset | None, stats: Statistics | None
+    model: Model,
+    request: Request,
+    data: Dataset | None,
+    stats: Statistics | None,
+    saved: SavedPlan | None = None,
 ) -> Plan:
-    """Calibrates on `data` unless `stats` are given."""
-    precisions = {request.precision, *(r.precision for r in request.rules.values() if r.precision)}
-    edges_quantized = {request.input_type, request.output_type} != {"float32"}
-    needs_ranges = edges_quantized or any(precision.static for precision in precisions)
-    rounds = not precisions <= {FLOAT, FP16}
-    if needs_ranges and not data and stats is None:
-        raise QuantkitError(
-            "Quantized activations need samples to find their ranges. Pass --data or --stats, or "
-            "use a recipe that needs neither, such as dynamic-int8, with float inputs and outputs."
-        )
+    """Calibrates on `data` unless `stats` are given. A `saved` plan takes the search's place."""
     if stats is not None:
         stats.check_matches(model)
-    model = canonical_copy(model)
+    if saved:
+        request = saved.applied_to(model, request)
+    precisions = {request.precision, *(r.precision for r in request.rules.values() if r.precision)}
+    precisions |= set(saved.choices.precisions.values()) if saved else set()
+    needs_ranges = any(precision.static for precision in precisions)
+    if needs_ranges and not data and stats is None:
+        raise QuantkitError("Quantized activations need samples. Give --data or --stats.")
+    rounds = bool(request.budget) or not precisions <= {FLOAT, FP16}
+    searches = rounds and request.effort != "fast" and not saved
 
-    if data and rounds and request.effort != "fast":
-        plan = _searched_plan(model, request, data, stats)
-    else:
-        if data and stats is None and (rounds or needs_ranges):
-            stats = calibrate(model, data, request.state_pairs, request.custom_op_libraries)
-        progress.report("Planning")
-        plan = Builder(model, request, stats, None).plan(_untried_choices(request, rounds, stats))
-        plan.warnings += stats.warnings if stats else []
+    canonical = canonical_copy(model)
+    effort = Effort(canonical, request)
+    samples = effort.divide(data) if data and rounds else None
+    for_search = stats
+    if samples and stats is None:
+        for_search, stats = _calibrate(model, request, samples, apart=searches)
+    builder = Builder(canonical, request, stats, samples)
+    if request.integer_only:
+        check_integer_only(builder.draft(Choices()).layers.values())
+
+    progress.report("Planning")
+    plan, choices = None, saved.choices if saved else _untried_choices(request, rounds)
+    if samples and searches:
+        plan, choices = _search(builder, for_search, samples, effort)
+    if request.budget:
+        plan, choices = meet_budget(builder, choices, plan, effort)
+    plan = plan or builder.plan(choices)
     if request.integer_only:
         check_integer_only(plan.layers.values())
-    add_notes(plan, request, has_samples=bool(data))
+    plan.warnings += stats.warnings if stats else []
+    add_notes(plan, request, choices, has_samples=bool(data))
+    plan.saved = lambda: describe(model, request, choices, plan)
     return plan
 
 
-def _untried_choices(request: Request, rounds: bool, stats: Statistics | None) -> Choices:
+def _calibrate(
+    model: Model, request: Request, samples: Samples, apart: bool
+) -> tuple[Statistics, Statistics]:
+    """Statistics without the tuning samples if those are kept `apart`, and with them."""
+    settings = request.state_pairs, request.custom_op_libraries
+    stateful = model.has_state() or bool(request.state_pairs)
+    apart = apart and samples.tuning is not samples.fit
+    first = samples.fit if apart and not stateful else samples.all
+    stats = calibrate(model, first, *settings, request.workers, request.scheduler)
+    if first is samples.all:
+        # A stream cut in two would start its second half from a state that it never had.
+        return stats, stats
+    with progress.listen(None):
+        return stats, stats.merge(calibrate(model, samples.tuning, *settings))
+
+
+def _untried_choices(request: Request, rounds: bool) -> Choices:
     """The methods that are safe with no trial."""
     if not rounds:
         return Choices()
-    choices = Choices().using(
-        named.CONSUMER_LIMITS, named.POOL_AS_MEAN, named.SCALE_SEARCH, named.BIAS_CORRECTION
-    )
-    return choices if request.precision.static else choices.using(named.EQUALIZATION)
+    choices = Choices().using(named.SCALE_SEARCH, named.BIAS_CORRECTION)
+    if request.precision.static:
+        return choices.using(named.CONSUMER_LIMITS, named.POOL_AS_MEAN)
+    return choices.using(named.EQUALIZATION)
 
 
-def _searched_plan(model: Model, request: Request, data: Dataset, stats: Statistics | None) -> Plan:
-    scale = 4 if request.effort == "max" else 1
-    work, weights = _work(model)
-    most = int(min(max(scale * _WORK_OF_A_TRIAL / work, 8), 512))
-    fit, tuning = data.split(0.2, most, model.has_state() or bool(request.state_pairs))
-    tuning = tuning or fit
-    searched = stats
-    if stats is None:
-        searched = stats = calibrate(model, fit, request.state_pairs, request.custom_op_libraries)
-        if tuning is not fit:
-            with progress.listen(None):
-                rest = calibrate(model, tuning, request.state_pairs, request.custom_op_libraries)
-            stats = stats.merge(rest)
-    assert stats is not None
-
-    with open_trial(model, request, tuning) as trial:
-        each = work * len(trial.samples) + weights * _WORK_OF_A_WEIGHT
-        refinements = int(min(max(_WORK_OF_A_STEP / each, 4), 24)) * scale
-        choices = Search(Builder(model, request, searched, fit), trial, refinements).run()
-
-        builder = Builder(model, request, stats, data)
-        draft = builder.draft(choices)
-        if choices.needs_histograms:
-            builder.probe_again(draft)
-        candidates = [
-            encode(draft, choices.using(named.COMPENSATED_ROUNDING), fit)[0],
-            encode(draft, choices)[0],
-            builder.plan(Choices()),
-        ]
-        scores = [trial.score(plan) for plan in candidates]
-        import logging
-
-        logging.getLogger(__name__).debug("final %s", scores)
-        plan = candidates[scores.index(max(scores))]
-    plan.warnings += stats.warnings
-    return plan
-
-
-def _work(model: Model) -> tuple[float, int]:
-    """The multiply-accumulates of one call, and the number of weights."""
-    work, weights = 1.0, 0
-    for node in model.nodes():
-        if node.outputs:
-            shape = node.outputs[0].shape or ()
-            values = math.prod(s if s >= 0 else 64 if axis else 1 for axis, s in enumerate(shape))
-            tensor = weight_tensor(node)
-            size = math.prod(tensor.allocated_shape) if tensor else 0
-            weights += size
-            multiplies = node.op != "EMBEDDING_LOOKUP" and shape and shape[-1] > 0
-            work += values * (20 + (size / shape[-1] if multiplies else 0))
-    return work, weights
+def _search(
+    builder: Builder, stats: Statistics | None, samples: Samples, effort: Effort
+) -> tuple[Plan, Choices]:
+    """Choose with `stats`, then build with all that is known, and keep the best that results."""
+    with open_trial(builder.model, builder.request, samples.tuning) as trial:
+        blind = Builder(builder.model, builder.request, stats, replace(samples, all=samples.fit))
+        found = Search(blind, trial, effort.refinements(len(trial.samples))).run()
+        best: tuple[float, Plan, Choices] | None = None
+        # Compensated rounding is right in principle, so it gets the benefit of the doubt.
+        for choices, bonus in (
+            (found.using(named.COMPENSATED_ROUNDING), 0.3),
+            (found, 0.0),
+            (Choices(), 0.0),
+        ):
+            plan = builder.plan(choices)
+            score = trial.score(plan)
+            log.debug("finally %.2f dB with %s", score, choices)
+            if best is None or score + bonus > best[0]:
+                best = score + bonus * (choices != Choices()), plan, choices
+    assert best is not None
+    return best[1:]

@@ -7,6 +7,7 @@ from quantkit.ir import Graph, Model, Node, Tensor
 from quantkit.numerics import activation_parameters
 from quantkit.ops import OPS, weight_tensor
 from quantkit.plan import Layer
+from quantkit.planner.constants import fit_float16, shrinkable_constants
 from quantkit.planner.draft import Draft
 from quantkit.planner.links import CARRIERS, Partition, reads_of
 from quantkit.planner.request import Request
@@ -14,6 +15,7 @@ from quantkit.precision import (
     DYNAMIC_INT4,
     DYNAMIC_INT8,
     FLOAT,
+    FP16,
     INT8,
     INT16X8,
     W4A8,
@@ -63,6 +65,11 @@ def override_precisions(
     draft: Draft, precisions: Mapping[str, Precision], reason: str
 ) -> dict[Node, Layer]:
     """A copy of the draft's layers, with these changed."""
+    if unknown := precisions.keys() - {layer.name for layer in draft.layers.values()}:
+        raise QuantkitError(
+            f"The plan sets the precision of {min(unknown)!r}, and with its methods, target and "
+            "samples there is no such layer. Remove that entry, or make a new plan."
+        )
     layers = {}
     for node, old in draft.layers.items():
         wanted = precisions.get(old.name, old.precision)
@@ -72,14 +79,7 @@ def override_precisions(
 
 
 def settle(draft: Draft, node: Node, wanted: Precision, reason: str = "") -> Layer:
-    precision = wanted
-    if weight_tensor(node) is None and not wanted.static:
-        # Such a recipe asks nothing of an op with no weights, but its constants may shrink.
-        precision = (
-            wanted if any(t.data is not None and t.is_float for t in node.operands) else FLOAT
-        )
-    elif weight_tensor(node) is None and wanted == W4A8:
-        precision = INT8
+    precision = wanted if weight_tensor(node) else _without_weights(node, wanted)
     obstacles = []
     while precision != FLOAT and (obstacle := _obstacle(draft, node, precision)):
         obstacles.append(obstacle)
@@ -90,6 +90,14 @@ def settle(draft: Draft, node: Node, wanted: Precision, reason: str = "") -> Lay
             f"{obstacle}. Try another recipe, or --target cpu."
         )
     return Layer(node.name, node.custom_code or node.op, precision, [*obstacles, reason][0])
+
+
+def _without_weights(node: Node, wanted: Precision) -> Precision:
+    """What a recipe means for an op that is no convolution, dense layer or lookup."""
+    if wanted.static or wanted == FLOAT:
+        return INT8 if wanted == W4A8 else wanted
+    stored = FP16 if wanted == FP16 else WEIGHTS_INT8
+    return stored if shrinkable_constants(node, stored) else FLOAT
 
 
 def check_integer_only(layers: Iterable[Layer]) -> None:
@@ -129,6 +137,8 @@ def _obstacle(draft: Draft, node: Node, precision: Precision) -> str | None:
         return "custom ops stay float"
     if refusal := draft.request.target.refusal(node, precision):
         return refusal
+    if precision == FP16 and not fit_float16(node):
+        return "its constants are too large or too small for float16"
     if not precision.static:
         return None
     spec = OPS[node.op]

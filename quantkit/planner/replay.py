@@ -22,17 +22,22 @@ from quantkit.planner.request import Request
 
 _MEMORY_BYTES = 3 << 30
 _MOST_CALLS = 2048
-# Assumed for a size that is known only at run time, when choosing how many calls fit in memory.
-_UNKNOWN_SIZE = 64
 
 
 class Replay:
     """Holds each live tensor's value in every call. Only what `wanted` nodes need is computed."""
 
     def __init__(
-        self, plan: Plan, graph: Graph, wanted: Collection[Node], request: Request, data: Dataset
+        self,
+        plan: Plan,
+        graph: Graph,
+        wanted: Collection[Node],
+        request: Request,
+        data: Dataset,
+        float_only: bool = False,
     ) -> None:
-        self._plan = plan
+        """With `float_only`, each layer is quantized alone, and inherits no error."""
+        self._plan, self._float_only = plan, float_only
         self._nodes, sources = _ancestors(graph, wanted)
         self._pending = Counter(t for node in self._nodes for t in node.operands if t.data is None)
         self.exact = _record(plan, sources, self._calls_that_fit(sources), request, data)
@@ -61,7 +66,11 @@ class Replay:
     def _run(self, node: Node) -> None:
         activations = {i: t for i, t in enumerate(node.inputs) if t and t.data is None}
         exact = {tensor: self.exact[tensor] for tensor in activations.values()}
-        self.exact |= self._results(node, exact, rounded=False)
+        results = self._results(node, exact, rounded=False)
+        self.exact |= results
+        if self._float_only:
+            self._noisy |= results
+            return
         inputs = [
             tensor and _as_stored(tensor, self._plan.read.get((node, index)))
             for index, tensor in enumerate(node.inputs)
@@ -134,9 +143,7 @@ def _record(
 
 
 def _bytes(tensor: Tensor) -> int:
-    shape = tensor.shape or ()
-    sizes = [size if size >= 0 else _UNKNOWN_SIZE if axis else 1 for axis, size in enumerate(shape)]
-    return 4 * math.prod(sizes)
+    return 4 * math.prod(tensor.typical_shape)
 
 
 def _parameters(encoding: Encoding) -> tuple[float, int, str]:

@@ -33,6 +33,8 @@ class Budget:
     metric: Callable[[Path, str], float] | None = None
     max_size: int | None = None
     max_arena: int | None = None
+    # The arena that a .tflite file needs on the target.
+    arena: Callable[[Path], int] | None = None
     optimize: str = "latency"
 
 
@@ -50,6 +52,9 @@ class Request:
     # Output name to the input name that it feeds on the next call.
     state_pairs: Mapping[str, str] = field(default_factory=dict)
     custom_op_libraries: tuple[Path, ...] = ()
+    # Where to calibrate, if not in this process.
+    workers: int | None = None
+    scheduler: str | None = None
     budget: Budget | None = None
     # Samples that no method is fitted to, on which a budget is confirmed.
     held_out: "Dataset | None" = None

@@ -85,10 +85,13 @@ class Search:
         for method in (MIN_MAX, *RANGE_METHODS):
             if (choices := replace(start, ranges=method)) != self.best:
                 self._try(choices, self._draft, self.score)
+        misses = 0
         for name, method in self._disputed_ranges()[: self._refinements]:
-            ranges = {**self.best.tensor_ranges, name: method}
-            choices = replace(self.best, tensor_ranges=ranges)
-            self._try(choices, self._draft, self.score + _TENSOR_GAIN_DB)
+            choices = replace(self.best, tensor_ranges={**self.best.tensor_ranges, name: method})
+            gained = self._try(choices, self._draft, self.score + _TENSOR_GAIN_DB)
+            misses = 0 if gained else misses + 1
+            if misses > self._refinements // 4:
+                break
 
     def _disputed_ranges(self) -> list[tuple[str, str]]:
         """The tensors whose range another method would change most, each with that method."""

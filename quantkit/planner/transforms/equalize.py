@@ -16,7 +16,7 @@ from quantkit.planner.transforms.channel_flow import FIXED, ChannelFlow
 # The share of the predicted noise that may remain, for a region to be worth changing.
 _WITH_STATISTICS, _FROM_WEIGHTS_ALONE = 0.9, 0.25
 # A channel that came closer than this to RELU6's limit keeps its gain, or stays this far below.
-_CAP = 5.0
+_CAP = 4.0
 
 
 def equalize(draft: Draft) -> None:

@@ -25,9 +25,7 @@ from quantkit.planner.transforms.tied import Table, split_common_row
 from quantkit.precision import FLOAT
 
 # The share of the predicted noise that may remain, for an extra op to be worth its time.
-_WORTHWHILE = 0.7
-# An output channel is stretched to this much less than the full range, to allow for unseen values.
-_HEADROOM = 1.3
+_WORTHWHILE = 0.6
 _REASON = "it rescales the channels of a quantized layer"
 
 
@@ -148,9 +146,10 @@ def _smooth_output(
     output, channels = kernel.output, draft.channels(kernel.output)
     if channels is None or len(channels.low) != len(kernel.bias):
         return
+    channels = channels.cautious()
     low, high = np.clip(channels.low, *limit), np.clip(channels.high, *limit)
     middle, half = (low + high) / 2, (high - low) / 2
-    span = np.clip(half * _HEADROOM, 1e-3 * half.max(), half.max())
+    span = np.maximum(half, 1e-3 * half.max())
     if draft.readers_by_constant()[id(kernel.weights)] > 1:
         span = np.full_like(span, half.max())
     plain = (max(high.max(), 0) - min(low.min(), 0)) / 2

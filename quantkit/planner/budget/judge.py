@@ -1,0 +1,98 @@
+"""Measure a candidate against the budget, on the real runtime."""
+
+import math
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantkit.errors import QuantkitError
+from quantkit.exporter import export
+from quantkit.plan import Plan
+from quantkit.planner.build import Builder
+from quantkit.planner.request import Budget
+from quantkit.planner.trial import open_trial
+from quantkit.rewriter import rewrite
+
+
+@dataclass(frozen=True)
+class Measured:
+    size: int
+    # None where the budget does not ask, or there are no samples.
+    sqnr_db: float | None
+    drop: float | None
+    arena: int | None
+
+
+class Judge:
+    """The search sees the tuning samples. Confirming uses those that nothing was fitted to."""
+
+    def __init__(self, builder: Builder, budget: Budget, resources: ExitStack) -> None:
+        model, request, samples = builder.model, builder.request, builder.samples
+        self.budget = budget
+        folder = resources.enter_context(tempfile.TemporaryDirectory(prefix="quantkit-"))
+        self._path = Path(folder) / "candidate.tflite"
+        parts = {"search": samples and samples.tuning, "confirm": request.held_out}
+        self.trials = {
+            part: resources.enter_context(open_trial(model, request, data, as_delivered=True))
+            for part, data in parts.items()
+            if data
+        }
+        self._float_scores: dict[str, float] = {}
+        if budget.metric:
+            export(model).write(self._path)
+            self._float_scores = {part: budget.metric(self._path, part) for part in parts}
+
+    def measure(self, plan: Plan, confirm: bool = False) -> Measured:
+        """When confirming, each figure is the worse of the two parts'."""
+        parts = ("search", "confirm") if confirm else ("search",)
+        exported, budget = export(rewrite(plan)), self.budget
+        self._path.unlink(missing_ok=True)
+        exported.write(self._path)
+        drop = None
+        if metric := budget.metric:
+            drop = max(self._float_scores[part] - metric(self._path, part) for part in parts)
+        return Measured(
+            exported.size,
+            min((self.trials[p].score(plan) for p in parts if p in self.trials), default=None),
+            drop,
+            budget.arena(self._path) if budget.arena and budget.max_arena else None,
+        )
+
+    def is_accurate(self, measured: Measured) -> bool:
+        least, most = self.budget.min_sqnr, self.budget.max_drop
+        # Top-1 in points comes from a division, so equal may differ in the last digit.
+        return _within(least, measured.sqnr_db) and _within(measured.drop, most and most + 1e-9)
+
+    def fits(self, measured: Measured) -> bool:
+        budget = self.budget
+        return _within(measured.size, budget.max_size) and _within(measured.arena, budget.max_arena)
+
+    def meets(self, measured: Measured) -> bool:
+        return self.is_accurate(measured) and self.fits(measured)
+
+    def failure(self, tried: list[Measured]) -> QuantkitError:
+        """Gives the best figure that any candidate reached."""
+        budget = self.budget
+        small = [m for m in tried if _within(m.size, budget.max_size)]
+        fitting = [m for m in small if self.fits(m)]
+        if not small:
+            best = min(m.size for m in tried)
+            problem = f"--max-size {budget.max_size:,}: the smallest file takes {best:,} bytes"
+        elif not fitting:
+            best = min(m.arena or 0 for m in small)
+            problem = f"--max-arena {budget.max_arena:,}: the smallest arena takes {best:,} bytes"
+        elif budget.min_sqnr is not None:
+            most = max(-math.inf if m.sqnr_db is None else m.sqnr_db for m in fitting)
+            problem = f"--min-sqnr {budget.min_sqnr:g}: the best reached is {most:.1f} dB"
+        else:
+            least = min(m.drop or 0.0 for m in fitting)
+            problem = f"--max-drop {budget.max_drop:g}: the least drop reached is {least:.3g}"
+        within = (
+            " within the other limits" if fitting and (budget.max_size or budget.max_arena) else ""
+        )
+        return QuantkitError(f"No plan meets {problem}{within}. Loosen the budget.")
+
+
+def _within(value: float | None, limit: float | None) -> bool:
+    return value is None or limit is None or value <= limit

@@ -1,0 +1,212 @@
+"""Order candidates from cheap to accurate by each layer's measured noise, and bisect.
+
+Noise from different layers roughly adds up, so one run for each layer and precision predicts every
+mixture. The prediction only orders the candidates: each decision rests on a real run.
+"""
+
+import logging
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantkit import progress
+from quantkit.ir import Array, Node
+from quantkit.plan import Plan, TradeOff
+from quantkit.planner import choices as named
+from quantkit.planner.budget.judge import Judge, Measured
+from quantkit.planner.budget.options import Options, cheapest, ladder, relative_cost
+from quantkit.planner.build import Builder, encode
+from quantkit.planner.choices import Choices
+from quantkit.planner.effort import Effort
+from quantkit.planner.weights import Fitted
+from quantkit.precision import FLOAT, FP16
+
+log = logging.getLogger(__name__)
+
+_REASON = "chosen to meet the budget"
+# Room for the conversions and scales that the estimate of size leaves out, per try.
+_SIZE_TRIES = 4
+# With no limit on accuracy, this weighs a share of noise against the same share of latency.
+_NOISE_AGAINST_COST = 0.1
+
+_Columns = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    plan: Plan
+    choices: Choices
+    measured: Measured
+
+
+def meet_budget(
+    builder: Builder, choices: Choices, plan: Plan | None, effort: Effort
+) -> tuple[Plan, Choices]:
+    """`plan`, if given, is what `choices` build. Raises if no candidate meets the budget."""
+    budget = builder.request.budget
+    assert budget is not None
+    # Wide islands take memory, and equalizing across RELU6 leaves a little error even in float.
+    plainer = replace(choices, widened=frozenset()).without(named.EQUALIZATION, named.SMOOTHING)
+    tried: list[tuple[Measured, float]] = []
+    with ExitStack() as resources:
+        judge = Judge(builder, budget, resources)
+        for start, built in ((choices, plan), (plainer, None)):
+            found = _Search(builder, start, judge, effort, tried).run(built)
+            if found:
+                found.plan.trade_offs = [
+                    TradeOff(m.size, m.sqnr_db, cost, judge.meets(m), chosen=m is found.measured)
+                    for m, cost in tried
+                    if m.sqnr_db is not None and math.isfinite(m.sqnr_db)
+                ]
+                return found.plan, found.choices
+            if plainer == choices or not any(
+                m.size <= (budget.max_size or m.size) for m, _ in tried
+            ):
+                break
+    raise judge.failure([measured for measured, _ in tried])
+
+
+class _Search:
+    def __init__(
+        self,
+        builder: Builder,
+        choices: Choices,
+        judge: Judge,
+        effort: Effort,
+        tried: list[tuple[Measured, float]],
+    ) -> None:
+        self.builder, self.choices, self.judge, self.tried = builder, choices, judge, tried
+        self.budget, self.draft = judge.budget, builder.probed_draft(choices)
+        trial = judge.trials.get("search")
+        units = 3 * effort.refinements(len(trial.samples) if trial else 0)
+        self.options = Options(self.draft, ladder(self.draft, self.budget), units)
+        self.fitted: dict[tuple[Node, str], Fitted] = {}
+        self.noise = np.zeros_like(self.options.size)
+        # Infinite where a unit may not go, since the arena would not hold it.
+        self.barred = np.zeros_like(self.noise)
+        self.overhead = 0.0
+
+    def run(self, built: Plan | None) -> _Candidate | None:
+        options, cost = self.options, self.cost
+        if not options.units:
+            return self.accepted(self.deliver(self.choices, built))
+        own = self.builder.request.precision
+        if own in options.rungs and all(cost[:, options.rungs.index(own)] <= cost.min(1)):
+            if found := self.accepted(self.deliver(self.choices, built)):
+                return found
+        self.fit_each_width()
+        self.measure_noise()
+        if self.budget.min_sqnr is None and self.budget.max_drop is None:
+            return self.accepted(self.fitting(self.balance(), deliver=True))
+        rates = self.rates()
+        low, high = 0, len(rates) - 1
+        while low < high:
+            middle = (low + high) // 2
+            accurate = self.judge.is_accurate(self.fitting(rates[middle], deliver=False).measured)
+            low, high = (low, middle) if accurate else (middle + 1, high)
+        # Samples that the search never saw have the last word. Each miss doubles the stride.
+        stride = max(1, len(rates) // 24)
+        while not (found := self.accepted(self.fitting(rates[low], deliver=True))):
+            if low == len(rates) - 1:
+                break
+            low, stride = min(low + stride, len(rates) - 1), 2 * stride
+        return found
+
+    @property
+    def cost(self) -> Array:
+        """What is minimised, as a share of its least. The other measure breaks ties."""
+        latency, size = (
+            t / max(t.min(1).sum(), 1) for t in (self.options.latency, self.options.size)
+        )
+        return size + 0.01 * latency if self.budget.optimize == "size" else latency + 0.01 * size
+
+    def accepted(self, candidate: _Candidate) -> _Candidate | None:
+        return candidate if self.judge.meets(candidate.measured) else None
+
+    def fit_each_width(self) -> None:
+        """Fit every layer by itself at each width, so that candidates can mix the results."""
+        samples = self.builder.samples
+        if not samples or named.COMPENSATED_ROUNDING not in self.choices.methods:
+            return
+        for column, precision in enumerate(self.options.rungs):
+            if precision.weights == "int4":
+                choices = self.choosing((column,) * len(self.options.units))
+                plan, fitted = encode(self.draft, choices, samples.fit, independently=True)
+                self.fitted |= {(n, plan.layers[n].precision.name): f for n, f in fitted.items()}
+
+    def measure_noise(self) -> None:
+        """Each unit's noise at each precision, with the rest of the model at the most accurate."""
+        options, trial = self.options, self.judge.trials.get("search")
+        top = len(options.rungs) - 1
+
+        def noise(columns: _Columns) -> float:
+            assert trial is not None
+            return float(min(10 ** (-trial.score(self.sketch(self.choosing(columns))) / 10), 1e3))
+
+        measured = [c for c, p in enumerate(options.rungs[:top]) if p not in (FP16, FLOAT)]
+        cells = [(unit, column) for unit in range(len(options.units)) for column in measured]
+        if trial:
+            exact = (top,) * len(options.units)
+            floor = noise(exact)
+            for unit, column in progress.track(cells, "Measuring each layer", len(cells)):
+                found = noise((*exact[:unit], column, *exact[unit + 1 :]))
+                self.noise[unit, column] = max(found - floor, 0.0)
+        # Each step down the ladder counts for something, also where it was not measured.
+        self.noise += 1e-9 * np.arange(top, -1, -1)
+
+    def balance(self) -> float:
+        typical = np.sum(self.noise[np.arange(len(self.noise)), self.cost.argmin(1)])
+        return _NOISE_AGAINST_COST / max(float(typical), 1e-6) * (self.budget.optimize != "size")
+
+    def rates(self) -> list[float]:
+        """The prices of noise at which the cheapest mixture changes, in rising order."""
+        distinct = {self.mixture(rate): rate for rate in np.geomspace(1e14, 1e-3, 600).tolist()}
+        return sorted(distinct.values())
+
+    def mixture(self, rate: float) -> _Columns:
+        room = (self.budget.max_size or math.inf) - self.overhead
+        return cheapest(self.cost + rate * self.noise + self.barred, self.options.size, room)
+
+    def fitting(self, rate: float, deliver: bool) -> _Candidate:
+        """The mixture for this price of noise, tightened until its real file and arena fit."""
+        options, columns = self.options, self.mixture(rate)
+        for _ in range(_SIZE_TRIES + len(options.units)):
+            choices = self.choosing(columns)
+            candidate = self.judged(self.sketch(choices), choices, confirm=False)
+            measured, budget = candidate.measured, self.budget
+            if measured.size > (budget.max_size or math.inf):
+                estimate = options.size[np.arange(len(columns)), columns].sum()
+                self.overhead = max(self.overhead, measured.size - estimate) + 64
+            elif not self.judge.fits(measured):
+                self.bar_widest(columns)
+            if self.judge.fits(measured) or columns == (columns := self.mixture(rate)):
+                break
+        if deliver and self.judge.fits(candidate.measured):
+            return self.deliver(candidate.choices, None)
+        return candidate
+
+    def bar_widest(self, columns: _Columns) -> None:
+        wide = [precision.activations != "int8" for precision in self.options.rungs]
+        if not all(wide) and (units := [unit for unit, c in enumerate(columns) if wide[c]]):
+            self.barred[max(units, key=self.options.wide_bytes), wide] = np.inf
+
+    def choosing(self, columns: _Columns) -> Choices:
+        return replace(self.choices, precisions=self.options.precisions(columns))
+
+    def sketch(self, choices: Choices) -> Plan:
+        return encode(self.draft, choices, known=self.fitted, reason=_REASON)[0]
+
+    def deliver(self, choices: Choices, built: Plan | None) -> _Candidate:
+        fit = self.builder.samples and self.builder.samples.fit
+        plan = built or encode(self.draft, choices, fit, reason=_REASON)[0]
+        return self.judged(plan, choices, confirm=True)
+
+    def judged(self, plan: Plan, choices: Choices, confirm: bool) -> _Candidate:
+        progress.report("Searching for the budget", len(self.tried))
+        measured = self.judge.measure(plan, confirm)
+        cost = relative_cost(self.draft, {n: layer.precision for n, layer in plan.layers.items()})
+        log.debug("%s at a cost of %.2f", measured, cost)
+        self.tried.append((measured, cost))
+        return _Candidate(plan, choices, measured)
