@@ -53,7 +53,7 @@ def analyze_layers(
         errors = {name: error for name in study.tensors if (error := _local_error(study, name))}
         effects = _effects(study, {name: 10 ** (-e.added_db / 10) for name, e in errors.items()})
     errors = with_blame(errors, effects, study.tensors, study.wiring)
-    return Analysis(len(study.samples), errors, study.rescaled)
+    return Analysis(len(study.samples), errors, bool(study.rescalings))
 
 
 def _local_error(study: Study, name: str) -> LayerError | None:
@@ -61,22 +61,24 @@ def _local_error(study: Study, name: str) -> LayerError | None:
     if not expected:
         return None
     signal, grid = sum(map(energy, expected)), Grid.of(study.counterparts[name])
-    added_db, weights = decibels(signal, _distance(actual, exact)), study.weights(name)
+    total_db, inherited_db, added_db = (
+        decibels(signal, _distance(*pair))
+        for pair in ((actual, expected), (exact, expected), (actual, exact))
+    )
+    if rescaling := study.rescalings.get(name):
+        # The range was chosen for the values as the file holds them.
+        expected, exact, actual = map(rescaling.apply, (expected, exact, actual))
+    weights = study.weights(name)
     source = cause(exact, actual, grid, weights is not None)
     if source == "weights" and weights and added_db < weight_sqnr(*weights) - _MAGNIFIED_DB:
         source = "uneven input" if _input_spread(study, name) >= UNEVEN else source
-    return LayerError(
-        decibels(signal, _distance(actual, expected)),
-        decibels(signal, _distance(exact, expected)),
-        added_db,
-        source,
-        distribution(expected, grid),
-    )
+    return LayerError(total_db, inherited_db, added_db, source, distribution(expected, grid))
 
 
 def _input_spread(study: Study, name: str) -> float:
     inputs = study.wiring.activations(study.wiring.producers[study.tensors[name]])[-1:]
-    runs = [run for t in inputs for values in study.expected for run in values.get(t.name, ())]
+    names = [tensor.name for tensor in inputs if tensor.name not in study.rescalings]
+    runs = [run for name in names for values in study.expected for run in values.get(name, ())]
     return channel_spread(runs) if runs else 1.0
 
 

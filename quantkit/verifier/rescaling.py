@@ -5,6 +5,7 @@ that the next layer takes back.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +13,20 @@ from quantkit.ir import Array, Tensor
 from quantkit.verifier.fidelity import LIMIT_DB, decibels, energy
 
 _MOST_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """Along the last axis, the file's value = gain * the float model's + offset."""
+
+    gain: Array
+    offset: Array
+
+    def apply(self, runs: list[Array]) -> list[Array]:
+        return [run * self.gain + self.offset for run in runs]
+
+    def undo(self, runs: list[Array]) -> list[Array]:
+        return [(run - self.offset) / self.gain for run in runs]
 
 
 def weights_were_rescaled(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
@@ -32,8 +47,8 @@ def weight_sqnr(original: Tensor, stored: Tensor) -> float:
     return decibels(energy(values[0]), energy(values[1] - values[0])) if values else -LIMIT_DB
 
 
-def undo_rescaling(expected: list[Array], actual: list[Array]) -> list[Array] | None:
-    """`actual` in the float model's scale, if a gain and offset per channel explain most of it."""
+def fit_rescaling(expected: list[Array], actual: list[Array]) -> Rescaling | None:
+    """A gain and offset per channel, if they explain most of the difference."""
     width = {run.shape[-1] if run.ndim else 0 for run in expected}
     if len(width) > 1 or not (channels := width.pop()):
         return None
@@ -50,7 +65,7 @@ def undo_rescaling(expected: list[Array], actual: list[Array]) -> list[Array] | 
     left = np.sum((y - gain * x - offset) ** 2) * len(x) / (len(x) - 2)
     if not left < np.sum((y - x) ** 2) / 2:
         return None
-    return [((run - offset) / gain).astype(np.float32) for run in actual]
+    return Rescaling(gain.astype(np.float32), offset.astype(np.float32))
 
 
 def _real_values(original: Tensor, stored: Tensor) -> tuple[Array, Array] | None:

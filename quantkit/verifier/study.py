@@ -23,7 +23,7 @@ from quantkit.runtime import run_stream
 from quantkit.runtime.litert import Session
 from quantkit.verifier import twins
 from quantkit.verifier.matching import Wiring, match_tensors
-from quantkit.verifier.rescaling import undo_rescaling, weights_were_rescaled
+from quantkit.verifier.rescaling import Rescaling, fit_rescaling, weights_were_rescaled
 from quantkit.verifier.sampling import Selection
 
 _STAGE = "Analyzing layers"
@@ -82,7 +82,7 @@ class Study:
         self._record_float(data, [name for body in bodies.signatures for name in body.inputs])
         progress.report(_STAGE, 1, 3)
         self._record_quantized(quantized)
-        self.rescaled = False
+        self.rescalings: dict[str, Rescaling] = {}
         if not same_scales and weights_were_rescaled(filter(None, map(self.weights, self.tensors))):
             self._undo_rescaling()
         progress.report(_STAGE, 2, 3)
@@ -152,10 +152,10 @@ class Study:
         for name, tensor in self.tensors.items():
             held = [index for index, recording in enumerate(self.actual) if name in recording]
             pair = _gather(self.expected, held, name), _gather(self.actual, held, name)
-            if held and tensor not in edges and (restored := undo_rescaling(*pair)):
-                self.rescaled, runs = True, iter(restored)
+            if held and tensor not in edges and (fit := fit_rescaling(*pair)):
+                self.rescalings[name] = fit
                 for index in held:
-                    self.actual[index][name] = [next(runs) for _ in self.actual[index][name]]
+                    self.actual[index][name] = fit.undo(self.actual[index][name])
 
     def _force_signatures(self, known: list[Recording]) -> None:
         twin = twins.forced(self.model, self.tensors)

@@ -6,7 +6,7 @@ from quantkit.ir import GraphBuilder, Model
 from quantkit.verifier import analyze_layers
 from quantkit.verifier.effects import search_effects
 from quantkit.verifier.matching import match_tensors
-from tests.calibrator.models import fused_lstm
+from tests.calibrator.models import fused_lstm, running_sum
 from tests.verifier import models
 from tests.verifier.models import chain, dense, edited, min_max, nameless, normal, samples
 
@@ -92,6 +92,8 @@ def test_another_tools_rescaling_is_not_an_error():
     data = samples(model)
     analysis = analyze_layers(model, min_max(models.uneven(1.0), data), data)
     assert analysis.rescaled
+    values = analysis.errors["spread"].distribution
+    assert values.clipped < 0.01 and values.channel_spread < 10
     assert all(error.effect_db > 30 for error in analysis.errors.values())
     assert not analyze_layers(model, min_max(model, data), data).rescaled
 
@@ -160,3 +162,12 @@ def test_a_fused_lstm_keeps_its_own_state():
     errors = analyze_layers(model, edited(model, lstm, lambda w: w * 1.1), data).errors
     assert first(errors) == lstm
     assert 15 < errors[lstm].added_db < 60 < errors[lstm].inherited_db
+
+
+def test_error_kept_in_a_variable_is_inherited_by_later_steps():
+    model = running_sum()
+    data = samples(model)
+    errors = analyze_layers(model, min_max(model, data), data).errors
+    read = next(node.name for node in model.nodes() if node.op == "READ_VARIABLE")
+    assert errors[read].added_db > 100 > errors[read].inherited_db
+    assert errors[first(errors)].effect_db < errors[first(errors)].added_db
