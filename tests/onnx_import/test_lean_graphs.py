@@ -172,13 +172,41 @@ def test_curves_that_only_look_alike_are_kept(body):
         "y = LayerNormalization(x, gamma, beta)",
         """m = ReduceMean<axes=[-1]>(x) c = Sub(x, m) p = Pow(c, two) v = ReduceMean<axes=[-1]>(p)
         e = Add(v, epsilon) s = Sqrt(e) n = Div(c, s) g = Mul(n, gamma) y = Add(g, beta)""",
+        """m = ReduceMean<axes=[-1]>(x) c = Sub(x, m) p = Mul(c, c) v = ReduceMean<axes=[-1]>(p)
+        e = Add(v, epsilon) s = Sqrt(e) r = Reciprocal(s) g = Mul(r, gamma) a = Mul(x, g)
+        n = Neg(m) h = Mul(n, g) b = Add(h, beta) y = Add(a, b)""",
+        """m = ReduceMean<axes=[-1]>(x) c = Sub(x, m) p = Mul(c, c) v = ReduceMean<axes=[-1]>(p)
+        e = Add(v, epsilon) s = Sqrt(e) r = Reciprocal(s) g = Mul(r, gamma) a = Mul(x, g)
+        h = Mul(m, g) b = Sub(beta, h) y = Add(a, b)""",
+        """t = ReduceSum(x, last) m = Div(t, eight) p = Mul(x, x) u = ReduceSum(p, last)
+        q = Div(u, eight) n = Mul(m, m) v = Sub(q, n) e = Add(v, epsilon) s = Sqrt(e)
+        r = Reciprocal(s) g = Mul(r, gamma) c = Sub(x, m) a = Mul(c, g) y = Add(a, beta)""",
     ],
+    ids=["one op", "PyTorch", "Keras 3", "Keras 2", "Flax"],
 )
-def test_a_layer_norm_has_no_division(body):
+def test_a_layer_norm_has_one_form(body):
     text = f"(float[B,S,8] x) => (float[B,S,8] y) {{ {body} }}"
-    model = agrees(build(text, gamma=(8,), beta=(8,), two=2.0, epsilon=1e-5), (2, 5, 8))
-    expected = ["MEAN", "SUB", "SQUARED_DIFFERENCE", "MEAN", "ADD", "RSQRT", "MUL", "MUL", "ADD"]
-    assert [node.op for node in model.nodes()] == expected
+    proto = build(text, gamma=(8,), beta=(8,), two=2.0, epsilon=1e-5, last=[-1], eight=8.0)
+    model = agrees(proto, (2, 5, 8))
+    assert ops(model) == {
+        "MEAN": 2,
+        "SUB": 1,
+        "SQUARED_DIFFERENCE": 1,
+        "ADD": 2,
+        "RSQRT": 1,
+        "MUL": 2,
+    }
+    last = model.graphs[0].nodes[-2:]
+    assert [(node.op, node.input(1).data.shape) for node in last] == [("MUL", (8,)), ("ADD", (8,))]
+
+
+@pytest.mark.parametrize(("axis", "fused"), [(1, True), (0, False)])
+def test_a_spelled_out_softmax_is_one_op(axis, fused):
+    text = f"""(float[3,5] x) => (float[3,5] y) {{
+        m = ReduceMax<axes=[{axis}]>(x) s = Sub(x, m) e = Exp(s) t = ReduceSum(e, axes)
+        y = Div(e, t)
+    }}"""
+    assert (ops(agrees(build(text, axes=[axis]))) == {"SOFTMAX": 1}) == fused
 
 
 def test_a_result_that_is_read_twice_is_not_fused_away():
