@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.onnx_import.models import agrees, build, normal, ops
+from tests.onnx_import.models import agrees, build, converted, normal, ops
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -121,6 +121,16 @@ def test_nested_control_flow_reaches_the_outermost_values():
                        else_branch = b () => (float[M,4] e) { e = Identity(s) }>
     }>"""
     assert ops(agrees(loop(step), *counts(2, 4)))["WHILE"] == 2
+
+
+def test_deeply_nested_loops_are_not_rebuilt_at_every_level():
+    body, depth = "s0 = Neg(x0)", 25
+    for n in range(depth):
+        body = f"""s{n + 1} = Loop(count, start, x{n + 1}) <body = b{n} (int64 i{n}, bool g{n},
+            float[1] x{n}) => (bool more{n}, float[1] s{n}) {{
+            {body} more{n} = Less(i{n}, count) }}>"""
+    proto = build(f"(float[1] x{depth}) => (float[1] s{depth}) {{ {body} }}", count=1, start=True)
+    assert ops(converted(proto))["WHILE"] == depth
 
 
 def test_sequences_are_unrolled():

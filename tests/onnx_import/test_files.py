@@ -153,6 +153,16 @@ def test_local_functions_are_inlined(tmp_path):
     assert [node.op for node in import_onnx(saved(proto, tmp_path)).nodes()] == ["ADD"]
 
 
+def test_functions_that_multiply_each_other_are_refused_before_they_are_inlined():
+    header = '<domain: "local", opset_import: ["" : 17, "local" : 1]>'
+    functions = [f"{header} F0 (a) => (b) {{ b = Neg(a) }}"] + [
+        f"{header} F{n + 1} (a) => (c) {{ b = local.F{n}(a) c = local.F{n}(b) }}" for n in range(40)
+    ]
+    proto = build("(float[4] x) => (float[4] y) { y = local.F40(x) }" + "\n".join(functions))
+    with pytest.raises(QuantkitError, match="1,099,511,627,776 ops, past the limit"):
+        converted(proto)
+
+
 def test_half_precision_is_widened_with_a_note(tmp_path):
     text = "(float16[2,8] x) => (float16[2,8] y) { m = MatMul(x, w) y = Tanh(m) }"
     model = import_onnx(saved(build(text, w=np.eye(8, dtype=np.float16) / 3), tmp_path))

@@ -69,7 +69,7 @@ def _settled_body(
 ) -> tuple[Scope, list[Value], list[Value], list[Value]]:
     """Build the body, again with a size unknown whenever an iteration turns out to change it."""
     outer, label = current(), current().shared.label
-    varying: set[tuple[int, int]] = set()
+    varying = outer.shared.varying_sizes[label]
     while True:
         with Scope(f"{label}/body", outer).entered() as body:
             carried = []
@@ -120,7 +120,10 @@ def _full_layout(x: Value) -> Layout:
 
 def _common_shape(a: Shape, b: Shape) -> Shape:
     if len(a) != len(b):
-        raise Unsupported(f"its branches give different ranks, {list(a)} and {list(b)}")
+        raise Unsupported(
+            f"its branches give different ranks, {list(a)} and {list(b)}; "
+            "if it tests a size, try --input-shape"
+        )
     return tuple(
         x if x == y and current().sees(x) else unknown() for x, y in zip(a, b, strict=True)
     )

@@ -41,6 +41,8 @@ def convert(
             if info.name not in layouts:
                 layouts[info.name] = edges.output_layout(x, nhwc, images_in)
                 scope.graph.outputs.append(edges.output(info.name, x, layouts[info.name]))
+    if nhwc and not images_in and all(layout == plain(len(layout)) for layout in layouts.values()):
+        scope.shared.note("--layout changed nothing: no input or output is a channels-first image.")
     positions = ({name: i for i, name in enumerate(names)} for names in (inputs, layouts))
     model = Model([Signature("serving_default", scope.graph, *positions)], notes=scope.shared.notes)
     check(model, "translation from ONNX")

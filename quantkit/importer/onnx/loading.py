@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import onnx.version_converter
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
+from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array
 
@@ -72,6 +74,7 @@ def prepare(proto: onnx.ModelProto, path: Path) -> OnnxModel:
             if tensor.data_location == tensor.EXTERNAL:
                 tensor.CopyFrom(numpy_helper.from_array(_array(tensor, path), tensor.name))
         proto.ir_version = max(proto.ir_version, 4)  # Before 4, initializers had to be inputs.
+        limits.enforce(path, "ops", _inlined_size(proto), limits.MAX_OPS)
         _check(proto)
         if proto.functions:
             proto = onnx.inliner.inline_local_functions(proto, convert_version=True)
@@ -109,6 +112,20 @@ def all_nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.Node
         yield node
         for inner in subgraphs(node):
             yield from all_nodes(inner)
+
+
+def _inlined_size(proto: onnx.ModelProto) -> int:
+    """Functions that call each other can turn a small file into a vast graph."""
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+
+    @cache
+    def size_of(key: tuple[str, str, str]) -> int:
+        return count(functions[key]) if key in functions else 1
+
+    def count(body: onnx.GraphProto | onnx.FunctionProto) -> int:
+        return sum(size_of((node.domain, node.op_type, node.overload)) for node in all_nodes(body))
+
+    return count(proto.graph)
 
 
 def _check(proto: onnx.ModelProto) -> None:

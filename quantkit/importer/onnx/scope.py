@@ -1,5 +1,6 @@
 """The graph that ops are being added to, and what it borrows from the graphs around it."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,7 +19,7 @@ from quantkit.importer.onnx.sizes import (
     is_static,
     unknowns,
 )
-from quantkit.importer.onnx.values import Layout, Value, known, laid_out, plain
+from quantkit.importer.onnx.values import Layout, Value, check_op_count, known, laid_out, plain
 from quantkit.ir import Array, Graph, Names, Node, Tensor
 from quantkit.ir.schema import TYPE_CODES
 
@@ -38,6 +39,12 @@ class Translation:
     widened: set[str] = field(default_factory=set)
     # Unknown output sizes of convolutions and pools. An input must make them all positive.
     window_counts: list[Size] = field(default_factory=list)
+    # What building each loop's body has shown, by the loop's name: the carried sizes that change,
+    # and whether its condition can. Without these, nested loops would take exponential time.
+    varying_sizes: defaultdict[str, set[tuple[int, int]]] = field(
+        default_factory=lambda: defaultdict(set)
+    )
+    stopping_loops: set[str] = field(default_factory=set)
     # The ONNX node in hand, after which new tensors are named.
     label: str = ""
 
@@ -128,6 +135,7 @@ class Scope:
         operands = [None if x is None else self.local(x) for x in inputs]
         key = (op, *operands, *subgraphs, repr(options), repr(outputs))
         if key not in self._results:
+            check_op_count(len(self.graph.nodes) + 1)
             name = f"{self.shared.label};{op}"
             results = [self.tensor(name, dtype, sizes) for dtype, sizes in outputs]
             self.graph.nodes.append(Node(op, operands, list(results), options, list(subgraphs)))

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantkit.importer.onnx.sizes import Shape, Size, Symbolic, is_static
 from quantkit.ir import Array, Tensor
+from quantkit.limits import MAX_OPS
 
 # For each axis of a TFLite tensor, the ONNX axis that it holds, or None for an extra axis of size
 # 1. ONNX axes of size 1 may be missing. So an NCHW value held as NHWC has the layout (0, 2, 3, 1).
@@ -15,7 +16,7 @@ Layout: TypeAlias = tuple[int | None, ...]
 
 WIDENED_TYPES = ("float16", "bfloat16", "float64")
 _TYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool")
-MOST_FOLDED_ELEMENTS = 2**28
+_MOST_FOLDED_ELEMENTS = 2**28
 
 
 class Unsupported(Exception):
@@ -91,11 +92,16 @@ def known(data: Any, dtype: str | None = None) -> Value:
 
 def check_foldable(shape: Sequence[Size]) -> None:
     """Stop a few bytes of a file from asking for a constant that would fill the memory."""
-    if is_static(shape) and np.prod(np.array(shape, float)) > MOST_FOLDED_ELEMENTS:
+    if is_static(shape) and np.prod(np.array(shape, float)) > _MOST_FOLDED_ELEMENTS:
         raise Unsupported(
             f"it makes a constant of shape {list(shape)}, "
-            f"past the limit of {MOST_FOLDED_ELEMENTS:,} elements"
+            f"past the limit of {_MOST_FOLDED_ELEMENTS:,} elements"
         )
+
+
+def check_op_count(count: int) -> None:
+    if count > MAX_OPS:
+        raise Unsupported(f"it takes the graph past the limit of {MAX_OPS:,} ops")
 
 
 def static(sizes: Sequence[Size], what: str) -> list[int]:

@@ -7,6 +7,7 @@ from quantkit.importer.onnx.call import Call, translates
 from quantkit.importer.onnx.control import branch, loop
 from quantkit.importer.onnx.indexing import END, gather, reverse, sizes_in
 from quantkit.importer.onnx.layout import move_axis, reshape
+from quantkit.importer.onnx.scope import current
 from quantkit.importer.onnx.sizes import at_least, maximum
 from quantkit.importer.onnx.values import Value, known
 
@@ -27,24 +28,26 @@ def _loop(call: Call) -> list[Value]:
     count = maximum(sizes_in(limit)[0], 0) if limit else None
     if count is not None and at_least(count, END):
         count = None
-    # Exporters spell a `for` loop with a condition that is always true.
-    stays_true = condition is None or bool(condition.scalar)
+    label, stopping = current().shared.label, current().shared.stopping_loops
+    if condition is not None and not condition.scalar:
+        stopping.add(label)
 
     def counted(index: Value, carried: list[Value]) -> tuple[list[Value], list[Value]]:
-        nonlocal stays_true
         going, *results = call.run_graph(body, [cast(index, "int64"), known(True), *carried])
-        stays_true = stays_true and (condition is None or bool(going.scalar))
+        if condition is not None and not going.scalar:
+            stopping.add(label)
         return results[: len(initial)], results[len(initial) :]
 
     def conditional(index: Value, carried: list[Value]) -> tuple[list[Value], list[Value]]:
         results = call.run_graph(body, [cast(index, "int64"), *carried])
         return results[: len(carried)], results[len(carried) :]
 
-    if stays_true and count is not None:
+    # Exporters spell a `for` loop with a condition that is always true.
+    if label not in stopping and count is not None:
         carried, collected = loop(counted, initial, count)
-        if stays_true:
+        if label not in stopping:
             return carried + collected
-    start = [reshape(condition, ()), *initial] if condition else initial
+    start = [reshape(condition or known(True), ()), *initial]
     carried, collected = loop(conditional, start, count, stops_early=condition is not None)
     return carried[1:] + collected
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from quantkit.importer.onnx.call import Call, translates
 from quantkit.importer.onnx.indexing import concatenate, sizes_in, split, stack
 from quantkit.importer.onnx.layout import squeeze
-from quantkit.importer.onnx.values import Unsupported, Value, known, static
+from quantkit.importer.onnx.values import Unsupported, Value, check_op_count, known, static
 
 _LIMITS = "inside one graph, with a length and positions that are known at conversion"
 
@@ -33,6 +33,7 @@ def _split_to_sequence(call: Call) -> Value:
     if given and given.rank:
         return _sequence(split(x, axis, sizes_in(given)))
     size, each = static([x.shape[axis], *sizes_in(given or known(1))], "the number of pieces")
+    check_op_count(size // each)
     pieces = split(x, axis, [min(each, size - start) for start in range(0, size, each)])
     return _sequence(piece if keep else squeeze(piece, [axis]) for piece in pieces)
 
