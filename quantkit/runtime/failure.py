@@ -18,7 +18,7 @@ def require_extra(extra: str) -> None:
     if find_spec(module) is None:
         raise QuantkitError(
             f"This target needs {product}, which is not installed. "
-            f'Install quantkit with its "{extra}" extra: pip install "quantkit[{extra}]".'
+            f'Install the "{extra}" extra: in quantkit\'s folder, run pip install ".[{extra}]".'
         )
 
 

@@ -24,6 +24,7 @@ ACCELERATORS = (
 )
 
 _REASON = re.compile(r"operator: \w+, ofm: '(.*)'\nReason: (.*)")
+_ERROR = re.compile(r"^\w*Error: (?s:.*)", re.MULTILINE)
 # For the interpreter's own records, which Vela's memory plan leaves out.
 _ARENA_BASE, _ARENA_PER_TENSOR = 2048, 128
 
@@ -40,7 +41,8 @@ class CpuOp:
     reason: str
 
     def __str__(self) -> str:
-        return f"{self.op} at {self.name!r}" + (f" ({self.reason})" if self.reason else "")
+        where = f" at {self.name!r}" if self.name else ""
+        return self.op + where + (f" ({self.reason})" if self.reason else "")
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,8 @@ def compile_for_npu(path: Path, accelerator: str | None = None) -> VelaResult:
         )
         log, output = process.stdout.decode(errors="replace"), Path(folder) / "model_vela.tflite"
         if process.returncode or not output.exists():
-            said = [line for line in log.splitlines() if not line.startswith("Warning")][-1:]
-            cause = one_line(" ".join([describe_exit(process.returncode), *said]))
+            said = _ERROR.search(log)
+            cause = one_line(said[0])[:400] if said else describe_exit(process.returncode)
             raise RuntimeFailure(f"Vela could not compile {path.name} for {accelerator}: {cause}")
         content = output.read_bytes()
     file = fb.ModelT.InitFromPackedBuf(content)

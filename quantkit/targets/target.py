@@ -105,15 +105,22 @@ class Target:
     def _ops_that_cannot_run(self, model: Model) -> list[str]:
         found: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         for node in model.nodes():
-            reason = self.refusal(node, FLOAT)
-            quantizable = any(tensor.is_float for tensor in node.operands)
-            if reason and not (quantizable and self.refusal(node, INT8) is None):
+            if reason := self._obstacle(node):
                 op = f"the custom op {node.custom_code!r}" if node.custom_code else node.op
                 found[op, reason].append(node.name)
         return [
             f"{op} at {first!r}{f' and {len(others)} more' if others else ''} ({reason})"
             for (op, reason), (first, *others) in found.items()
         ]
+
+    def _obstacle(self, node: Node) -> str | None:
+        # TFLite Micro would keep the default size, and write past the tensor's end.
+        if self.static_shapes and any(-1 in (tensor.shape or ()) for tensor in node.outputs):
+            return "its output's size changes at run time"
+        quantizable = any(tensor.is_float for tensor in node.operands)
+        if quantizable and self.refusal(node, INT8) is None:
+            return None
+        return self.refusal(node, FLOAT)
 
 
 def _as_computed(node: Node, precision: Precision) -> Precision:

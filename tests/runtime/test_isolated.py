@@ -210,5 +210,5 @@ def test_the_arena_size_is_the_smallest_that_works(tmp_path, model):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite_micro", None)
-    with pytest.raises(QuantkitError, match=r'pip install "quantkit\[micro\]"'):
+    with pytest.raises(QuantkitError, match=r'pip install "\.\[micro\]"'):
         Isolated("micro")

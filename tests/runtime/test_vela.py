@@ -45,5 +45,5 @@ def test_an_unknown_accelerator_lists_the_known_ones():
 
 def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ethosu", None)
-    with pytest.raises(QuantkitError, match=r'pip install "quantkit\[ethos-u\]"'):
+    with pytest.raises(QuantkitError, match=r'pip install "\.\[ethos-u\]"'):
         compile_for_npu(tmp_path / "model.tflite")

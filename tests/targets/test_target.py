@@ -137,7 +137,7 @@ def test_a_recipe_that_a_target_cannot_run_lists_those_it_can():
 @pytest.mark.parametrize("target, module", [(MICRO, "tflite_micro"), (ETHOS_U, "ethosu")])
 def test_a_missing_extra_is_found_first(monkeypatch, target, module):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(QuantkitError, match=rf"quantkit\[{target.name}\]"):
+    with pytest.raises(QuantkitError, match=rf"pip install .*\[{target.name}\]"):
         target.check_model(dense())
 
 
