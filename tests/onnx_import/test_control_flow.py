@@ -108,6 +108,20 @@ def test_a_loop_stops_when_its_condition_fails(trips):
     agrees(loop(step, trips, going="low"), *counts(2, 20))
 
 
+def test_weights_that_a_loop_only_passes_on_stay_constants():
+    proto = build(
+        """(float[2,4] x) => (float[2,4] y) {
+            same, y = Loop(three, , w, x) <body = step (int64 i, bool going, float[4,4] v,
+                float[2,4] state) => (bool more, float[4,4] passed, float[2,4] next) {
+                more = Identity(going) passed = Identity(v) next = MatMul(state, v)
+            }>
+        }""",
+        w=(4, 4),
+        three=3,
+    )
+    assert ops(agrees(proto))["FULLY_CONNECTED"] == 1
+
+
 def test_a_carried_value_may_grow():
     model = agrees(loop("next = Concat<axis=0>(state, x)", collected="Neg(x)"), *counts(1, 3))
     assert model.graphs[0].outputs[0].shape == (-1, 4)

@@ -95,6 +95,8 @@ IMAGE_OPS = {
         (x, , twice)""",
     "u-net": """d = Conv<strides=[2,2]>(x, w) e = Conv<strides=[2,2], pads=[1,1,1,1]>(d, w)
         s = Shape(x) u = Resize<mode="linear">(e, , , s) y = Concat<axis=1>(u, x)""",
+    "halved": """u = ConvTranspose<strides=[2,2], pads=[1,1,1,1], output_padding=[1,1]>(x, w)
+        y = Resize<mode="linear">(u, , halved)""",
     "crop": "y = Slice(x, starts, ends, spatial)",
     "tokens": """d = Conv<strides=[2,2]>(x, w) e = Conv<strides=[2,2]>(d, w) s = Shape(e)
         f = Reshape(e, tokens) g = Softmax(f) y = Reshape(g, s)""",
@@ -113,7 +115,8 @@ def test_images_of_any_size(body):
     proto = build(
         f"(float[N,3,H,W] x) => (float[N,C,A,B] y) {{ {body} }}",
         w=(3, 3, 3, 3), twice=[1.0, 1, 2, 2], starts=[1, -4], ends=[-1, 2**62], spatial=[2, 3],
-        tokens=[0, 0, -1], minus=-1, ones=[1, 1, 1, 1], pixel=(3, 1, 1),
+        tokens=[0, 0, -1], minus=-1, halved=[1.0, 1, 0.5, 0.5],
+        ones=[1, 1, 1, 1], pixel=(3, 1, 1),
         pads=[0, 0, 1, 2, 0, 0, 2, 0],
     )  # fmt: skip
     model = agrees(proto, (1, 3, 8, 11), (2, 3, 13, 10), nhwc=True)

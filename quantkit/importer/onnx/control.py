@@ -115,7 +115,7 @@ def _condition(carried: list[Value], count: Size | None, stops_early: bool) -> S
 
 
 def _full_layout(x: Value) -> Layout:
-    return layout_with(x, range(x.rank))
+    return tuple(axis for axis in layout_with(x, range(x.rank)) if axis is not None)
 
 
 def _common_shape(a: Shape, b: Shape) -> Shape:

@@ -77,11 +77,19 @@ def _slice(x: Value, spans: Spans, shape: Sequence[Size]) -> Value:
     spans = {a: span for a, span in spans.items() if shape[a] != x.shape[a] or span[2] != 1}
     if not spans:
         return x
+    if x.expanded_from and all(x.expanded_from.shape[axis] == 1 for axis in spans):
+        sized = all(current().sees(size) for size in shape)
+        if sized and 0 not in shape:
+            return expand(x.expanded_from, shape)
     every = [spans.get(axis, (0, END, 1)) for axis in range(x.rank)]
     if x.data is not None and all(map(is_static, every)):
         return known(x.data[tuple(slice(*span) for span in every)], x.dtype)
     x = at_run_time(x)
     layout = layout_with(x, spans)
+    if len(layout) > 4:  # The most that TFLite Micro slices.
+        layout = tuple(
+            axis for axis in layout if axis in spans or (axis is not None and x.shape[axis] != 1)
+        )
     if len(layout) > 5:
         return _slice_by_gather(x, spans)
     starts, stops, steps = zip(*laid_out(every, layout, (0, END, 1)), strict=True)

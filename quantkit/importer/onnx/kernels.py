@@ -38,7 +38,8 @@ def _comparison(compute: Callable[..., Any], types: tuple[str, ...] = NUMBERS) -
 
 
 def _divide_sizes(a: Size, b: Size) -> Size | None:
-    return a // b if b != 0 and sizes.at_least(a, 0) and sizes.at_least(b, 0) else None
+    """ONNX rounds toward zero, which is the floor if the quotient is not negative."""
+    return a // b if b != 0 and sizes.at_least(a // b, 0) else None
 
 
 def _divide(a: Any, b: Any) -> Any:

@@ -1,10 +1,13 @@
 """If, Loop and Scan."""
 
+from collections.abc import Sequence
 from functools import partial
+
+import onnx
 
 from quantkit.importer.onnx.arithmetic import cast
 from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.control import branch, loop
+from quantkit.importer.onnx.control import Step, branch, loop
 from quantkit.importer.onnx.indexing import END, gather, reverse, sizes_in
 from quantkit.importer.onnx.layout import move_axis, reshape
 from quantkit.importer.onnx.scope import current
@@ -23,8 +26,37 @@ def _if(call: Call) -> list[Value]:
 
 @translates("Loop", limits="carries tensors, not sequences")
 def _loop(call: Call) -> list[Value]:
-    body, limit, condition = call.attribute("body"), call.optional(0), call.optional(1)
+    body = call.attribute("body")
     initial = [call[index] for index in range(2, len(call.inputs))]
+    # tf2onnx carries the weights through the loop. Read directly, they stay constants.
+    changing = [i for i in range(len(initial)) if _origin(body, i + 1) != body.input[i + 2].name]
+
+    def with_fixed(values: Sequence[Value]) -> list[Value]:
+        given = dict(zip(changing, values, strict=True))
+        return [given.get(index, x) for index, x in enumerate(initial)]
+
+    def step(index: Value, carried: list[Value]) -> tuple[list[Value], list[Value]]:
+        going, *rest = call.run_graph(
+            body, [cast(index, "int64"), carried[0], *with_fixed(carried[1:])]
+        )
+        return [going, *(rest[i] for i in changing)], rest[len(initial) :]
+
+    carried, collected = _run_loop(call, step, [initial[index] for index in changing])
+    return with_fixed(carried) + collected
+
+
+def _origin(graph: onnx.GraphProto, output: int) -> str:
+    """The name that an output of a graph is a copy of."""
+    name = graph.output[output].name
+    for node in reversed(graph.node):
+        if node.op_type == "Identity" and node.output[0] == name:
+            name = node.input[0]
+    return str(name)
+
+
+def _run_loop(call: Call, step: Step, initial: list[Value]) -> tuple[list[Value], list[Value]]:
+    """`step` carries the loop's condition in front of the other values."""
+    limit, condition = call.optional(0), call.optional(1)
     count = maximum(sizes_in(limit)[0], 0) if limit else None
     if count is not None and at_least(count, END):
         count = None
@@ -33,23 +65,19 @@ def _loop(call: Call) -> list[Value]:
         stopping.add(label)
 
     def counted(index: Value, carried: list[Value]) -> tuple[list[Value], list[Value]]:
-        going, *results = call.run_graph(body, [cast(index, "int64"), known(True), *carried])
+        (going, *results), collected = step(index, [known(True), *carried])
         if condition is not None and not going.scalar:
             stopping.add(label)
-        return results[: len(initial)], results[len(initial) :]
-
-    def conditional(index: Value, carried: list[Value]) -> tuple[list[Value], list[Value]]:
-        results = call.run_graph(body, [cast(index, "int64"), *carried])
-        return results[: len(carried)], results[len(carried) :]
+        return results, collected
 
     # Exporters spell a `for` loop with a condition that is always true.
     if label not in stopping and count is not None:
-        carried, collected = loop(counted, initial, count)
+        results = loop(counted, initial, count)
         if label not in stopping:
-            return carried + collected
+            return results
     start = [reshape(condition or known(True), ()), *initial]
-    carried, collected = loop(conditional, start, count, stops_early=condition is not None)
-    return carried[1:] + collected
+    carried, collected = loop(step, start, count, stops_early=condition is not None)
+    return carried[1:], collected
 
 
 @translates("Scan")

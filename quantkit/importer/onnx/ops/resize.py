@@ -45,6 +45,10 @@ class _Axis:
             yield self.old, self.new, self.scale or self.new / self.old
             return
         for old, new in _TRIALS:
+            if self.scale:
+                numerator, denominator = self.scale.as_integer_ratio()
+                # A size that is certain to scale to a whole number is tried only at such sizes.
+                old *= denominator if self.new * denominator == self.old * numerator else 1
             yield old, int(old * self.scale) if self.scale else new, self.scale or new / old
 
 

@@ -9,18 +9,18 @@ from quantkit.importer.onnx import sizes
 from quantkit.importer.onnx.arithmetic import add, cast, clip, elementwise, mul, sub
 from quantkit.importer.onnx.call import Call, translates
 from quantkit.importer.onnx.indexing import concatenate, gather, narrow, of_sizes, sizes_in, split
-from quantkit.importer.onnx.layout import arrange, move_axis, reshape, unsqueeze
+from quantkit.importer.onnx.layout import arrange, in_layout, move_axis, reshape, unsqueeze
 from quantkit.importer.onnx.ops.gathering import gather_nd
 from quantkit.importer.onnx.scope import current
 from quantkit.importer.onnx.sizes import Size
-from quantkit.importer.onnx.values import Unsupported, Value, known, static
+from quantkit.importer.onnx.values import Unsupported, Value, known, plain, static
 
 _MOST_SUPPRESSIONS = 256
 
 
 @translates("GridSample", limits="`linear` and `nearest`; padding `zeros` and `border`")
 def _grid_sample(call: Call) -> Value:
-    x, grid = move_axis(call[0], 1, -1), call[1]
+    x, grid = move_axis(call[0], 1, -1), in_layout(call[1], plain(call[1].rank))
     columns = split(grid, -1, [1] * (x.rank - 2))[::-1]
     axes = [_taps(call, *pair) for pair in zip(columns, x.shape[1:-1], strict=True)]
     terms = []
