@@ -164,7 +164,10 @@ class Findings:
 
     def _latency_warning(self) -> str | None:
         before, after = self.verification.float_latency_ms, self.verification.latency_ms
-        if not before or not after or after < _TIMING_NOISE * before or self.recipe == "float":
+        # The host says nothing of an NPU, and two float files differ only by noise.
+        if self.npu or self.recipe == "float":
+            return None
+        if not before or not after or after < _TIMING_NOISE * before:
             return None
         return (
             f"The quantized model is {after / before:.1f}x slower than float on this host. "

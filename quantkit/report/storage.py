@@ -4,18 +4,13 @@ from collections import Counter
 
 from quantkit.ir import Model, Tensor
 
-# A float32 scale and an int64 zero point.
-_BYTES_PER_CHANNEL = 12
-
 
 def bytes_by_kind(model: Model, file_size: int) -> dict[str, int]:
     """Largest first. They add up to the file's size."""
     kinds: Counter[str] = Counter()
     for tensor in stored_constants(model):
         kinds[_kind(tensor)] += stored_bytes(tensor)
-    kinds["scales"] = sum(map(_parameter_bytes, model.tensors()))
-    # A writer may store equal scales once, which the tensors do not show.
-    kinds["scales"] -= max(0, kinds.total() - file_size)
+    kinds["scales"] = _parameter_bytes(model)
     kinds["graph and names"] = file_size - kinds.total()
     return {kind: size for kind, size in sorted(kinds.items(), key=_largest) if size > 0}
 
@@ -49,12 +44,11 @@ def _kind(tensor: Tensor) -> str:
     return f"{tensor.dtype} weights"
 
 
-def _parameter_bytes(tensor: Tensor) -> int:
-    parameters = tensor.quantization
-    if parameters is None:
-        return 0
-    scale = parameters.scale
-    return scale.nbytes if parameters.block_size else scale.size * _BYTES_PER_CHANNEL
+def _parameter_bytes(model: Model) -> int:
+    """The arrays are views of the file, where a writer may have stored equal ones once."""
+    parameters = [tensor.quantization for tensor in model.tensors() if tensor.quantization]
+    arrays = [p.scale for p in parameters] + [p.zero_point for p in parameters if not p.block_size]
+    return sum({array.ctypes.data: array.nbytes for array in arrays}.values())
 
 
 def _largest(entry: tuple[str, int]) -> tuple[int, str]:

@@ -136,7 +136,8 @@ def test_integer_inputs_print_a_scale_that_reads_back_exactly(tmp_path):
 
 def test_the_arena_and_ops_that_miss_the_npu_are_named(good):
     npu = VelaResult(b"", "ethos-u55-128", (CpuOp("ERF", "head/erf", "int8", ""),), 3, 4096)
-    text = flat(planned(replace(good, arena_bytes=12_345), npu=npu))
+    text = flat(planned(replace(good, arena_bytes=12_345, latency_ms=1e3), npu=npu))
+    assert "WARNING The quantized model is" not in text
     assert "Arena 12,345 bytes" in text
     assert "3 ops on ethos-u55-128, 1 on the CPU" in text
     assert "fall back from the NPU to the CPU: ERF at 'head/erf'" in text
