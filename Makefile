@@ -17,7 +17,7 @@ lint: $(VENV)/.dev
 	ruff check
 	ruff format --check
 	mypy
-	lint-imports
+	lint-imports --no-logo
 
 bench: $(VENV)/.dev
 	python calibration/bench/run.py

@@ -1,19 +1,22 @@
 """Turn the limits that the user set into the planner's budget."""
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 
 from quantkit.api.choices import GOALS, check_choice
+from quantkit.api.delivery import Delivery
 from quantkit.api.feeding import Feeding
 from quantkit.api.metrics import Evaluation, Metric, Top1, as_score, halves_of
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
 from quantkit.planner.request import Budget
 from quantkit.runtime import Isolated
+from quantkit.runtime.vela import compile_for_npu
 from quantkit.targets import Target
 
 _SAME_DATA = (
@@ -76,20 +79,23 @@ class Limits:
             if at_fault:
                 raise QuantkitError(message)
 
-    def budget(
-        self, model: Model, feeding: Feeding, target: Target, resources: ExitStack
-    ) -> Budget | None:
-        """Its metric works until `resources` closes."""
+    @contextmanager
+    def budget(self, model: Model, feeding: Feeding, delivery: Delivery) -> Iterator[Budget | None]:
+        """Its metric and arena are measured in a child process that ends with the block."""
         if not self.given:
-            return None
-        return Budget(
-            min_sqnr=self.min_sqnr,
-            max_drop=self.max_drop,
-            metric=self._metric(model, feeding, target, resources),
-            max_size=self.max_size and int(self.max_size),
-            max_arena=self.max_arena and int(self.max_arena),
-            optimize=self.optimize or "latency",
-        )
+            yield None
+            return
+        child = Isolated(delivery.target.runtime, 1, feeding.custom_op_libraries)
+        with closing(child):
+            yield Budget(
+                min_sqnr=self.min_sqnr,
+                max_drop=self.max_drop,
+                metric=self._metric(model, feeding, child),
+                max_size=self.max_size and int(self.max_size),
+                max_arena=self.max_arena and int(self.max_arena),
+                arena=partial(_arena_bytes, child, delivery.accelerator),
+                optimize=self.optimize or "latency",
+            )
 
     def check_size(self, size: int) -> None:
         """The search measures files without a reset signature or separate constants."""
@@ -107,7 +113,7 @@ class Limits:
         return [_SAME_DATA] if self.evaluate else []
 
     def _metric(
-        self, model: Model, feeding: Feeding, target: Target, resources: ExitStack
+        self, model: Model, feeding: Feeding, child: Isolated
     ) -> Callable[[Path, str], float] | None:
         if evaluate := self.evaluate:
             return lambda path, half: as_score(evaluate(path))
@@ -119,8 +125,16 @@ class Limits:
         metric: Metric | Top1 | None = self.metric
         if metric is None:
             metric = self._top1 = Top1.of(model, samples, feeding.state_pairs)
-        child = resources.enter_context(Isolated(target.runtime, 1, feeding.custom_op_libraries))
         return Evaluation(halves, child, feeding.state_pairs, metric)
+
+
+def _arena_bytes(child: Isolated, accelerator: str | None, path: Path) -> int:
+    if accelerator:
+        return compile_for_npu(path, accelerator).arena_bytes
+    child.load(path)
+    size = child.arena_bytes()
+    assert size is not None
+    return size
 
 
 def _check_number(option: str, value: object, least: float) -> None:

@@ -65,9 +65,10 @@ def open_statistics(stats: Statistics | PathArgument | None) -> Statistics | Non
     return stats
 
 
-def check_statistics(stats: Statistics, model: Model, target: Target) -> None:
+def check_statistics(stats: Statistics | None, model: Model, target: Target) -> None:
     try:
-        stats.check_matches(model)
+        if stats is not None:
+            stats.check_matches(model)
     except QuantkitError as error:
         if not target.static_shapes:
             raise

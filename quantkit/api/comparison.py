@@ -12,7 +12,6 @@ from quantkit.errors import QuantkitError
 from quantkit.importer.tflite import read_tflite
 from quantkit.report import Report, build_report
 from quantkit.targets import TARGETS
-from quantkit.verifier import verify
 
 
 def compare(
@@ -41,15 +40,7 @@ def compare(
     feeding.check(model)
     samples = feeding.open(data, model)
     warnings = data_warnings(samples, model)
-    verification = verify(
-        model,
-        Path(quantized),
-        samples,
-        runtime=TARGETS[target].runtime,
-        state_pairs=feeding.state_pairs,
-        custom_op_libraries=feeding.custom_op_libraries,
-        held_out=None,
-    )
+    verification = feeding.verify(model, Path(quantized), samples, TARGETS[target], held_out=None)
     data_name, flags = data_for_advice(data)
     flags += [*model.source.flags(), *feeding.flags()]
     flags += [f"--state={output}={fed}" for output, fed in feeding.state_pairs.items()]

@@ -10,6 +10,8 @@ from quantkit.api.source import PathArgument
 from quantkit.data import DataOptions, Dataset, data_warnings, open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
+from quantkit.targets import Target
+from quantkit.verifier import Verification, verify
 from quantkit.verifier.interface import same_shape
 
 # The share held out, and the most samples for a model without state and for a stream.
@@ -80,6 +82,8 @@ class Feeding:
 
     def divide(self, data: object, model: Model, fits: bool, budget: bool) -> Samples:
         """Hold some samples out, unless there are too few; all of them if nothing `fits` to any."""
+        if data is None:
+            return Samples()
         samples = self.open(data, model)
         warnings = data_warnings(samples, model)
         if not fits:
@@ -88,6 +92,24 @@ class Feeding:
         stateful = self.is_stateful(model)
         fitted, held = samples.split(fraction, most_steps if stateful else most, stateful)
         return Samples(fitted, held or None, warnings)
+
+    def verify(
+        self,
+        model: Model,
+        path: Path,
+        samples: Dataset | None,
+        target: Target,
+        held_out: bool | None,
+    ) -> Verification:
+        return verify(
+            model,
+            path,
+            samples,
+            runtime=target.runtime,
+            state_pairs=self.state_pairs,
+            custom_op_libraries=self.custom_op_libraries,
+            held_out=held_out,
+        )
 
     def flags(self) -> Iterator[str]:
         """Not for the state pairs, which the report takes from the request."""

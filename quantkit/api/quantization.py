@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,19 +10,18 @@ from quantkit import progress
 from quantkit.api.budgets import Limits
 from quantkit.api.calibration import check_cluster, check_statistics, open_statistics
 from quantkit.api.delivery import Delivery
-from quantkit.api.feeding import Feeding, Samples, data_for_advice, paths_in
+from quantkit.api.feeding import Feeding, data_for_advice, paths_in
 from quantkit.api.metrics import Metric
 from quantkit.api.result import Result
-from quantkit.api.settings import Settings, precisions_in
+from quantkit.api.settings import Settings, open_recipe
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
-from quantkit.calibrator import Statistics, calibrate
+from quantkit.calibrator import Statistics
 from quantkit.data import DataOptions
 from quantkit.errors import QuantkitError
 from quantkit.exporter import Exported
 from quantkit.planner import make_plan
 from quantkit.report import build_report
 from quantkit.rewriter import rewrite
-from quantkit.verifier import verify
 
 _NO_CLUSTER = "No Dask cluster was used, since there was nothing to calibrate."
 
@@ -67,39 +66,35 @@ def quantize(
     and without to "dynamic-int8". docs/api.md describes every option. Whatever the caller can put
     right raises `QuantkitError`.
     """
-    # Everything that can be refused without the model is refused first.
+    # Whatever can be refused without the model is refused first.
     delivery = Delivery.of(target, accelerator, constants, reset_signature)
     feeding = Feeding.of(data_options, state_pairs, custom_op_libraries)
-    settings = Settings(recipe, plan, effort, input_type or io, output_type or io, integer_only)
     limits = Limits(min_sqnr, max_drop, eval_data, metric, evaluate, max_size, max_arena, optimize)
     limits.check(delivery.target, has_data=data is not None)
-    rules, precision = settings.settle(delivery.target, data is not None or stats is not None)
+    settings = Settings(
+        delivery.target,
+        *open_recipe(recipe, plan, limits.given),
+        effort,
+        (input_type or io, output_type or io),
+        integer_only,
+        has_data=data is not None,
+        has_stats=stats is not None,
+    )
     check_cluster(workers, scheduler)
-    inputs = paths_in(data, eval_data, stats, recipe, plan, custom_op_libraries)
-    stats = open_statistics(stats)
+    statistics = open_statistics(stats)
 
     loaded = open_model(model, signatures, input_shapes, layout, delivery.target.static_shapes)
     delivery.check(loaded)
     feeding.check(loaded)
-    if stats is not None:
-        check_statistics(stats, loaded, delivery.target)
-    request = settings.request(rules, precision, delivery.target, loaded, feeding)
+    check_statistics(statistics, loaded, delivery.target)
+    request = replace(settings.request(loaded, feeding), workers=workers, scheduler=scheduler)
 
-    used = precisions_in(rules, precision)
-    fits = limits.given or any(each.static or each.dynamic for each in used)
-    samples = Samples() if data is None else feeding.divide(data, loaded, fits, limits.given)
-    # Statistics from elsewhere may have seen the samples that we hold out.
-    held_out = None if stats is not None and samples.held else bool(samples.held)
-    notes = limits.notes()
-    with ExitStack() as resources:
-        budget = limits.budget(loaded, feeding, delivery.target, resources)
+    # A plan from a search divides the samples as the search did, and so gives the same file.
+    budgeted = limits.given or getattr(settings.saved, "from_budget", False)
+    samples = feeding.divide(data, loaded, settings.rounds or budgeted, budgeted)
+    with limits.budget(loaded, feeding, delivery) as budget:
         request = replace(request, budget=budget, held_out=samples.held)
-        if (workers or scheduler) and stats is None and samples.fitted:
-            libraries = feeding.custom_op_libraries
-            stats = calibrate(loaded, samples.fitted, state_pairs, libraries, workers, scheduler)
-        elif workers or scheduler:
-            notes.append(_NO_CLUSTER)
-        decided = make_plan(loaded, request, samples.fitted, stats)
+        decided = make_plan(loaded, request, samples.fitted, statistics, settings.saved)
 
     progress.report("Writing")
     exported = delivery.export(rewrite(decided))
@@ -107,19 +102,14 @@ def quantize(
 
     with _on_disk(exported) as path:
         npu = delivery.compile(path)
-        verification = verify(
-            loaded,
-            path,
-            samples.held or samples.fitted,
-            runtime=delivery.target.runtime,
-            state_pairs=feeding.state_pairs,
-            custom_op_libraries=feeding.custom_op_libraries,
-            held_out=held_out,
+        # Statistics from elsewhere may have seen the samples that we held out.
+        held_out = None if statistics is not None and samples.held else bool(samples.held)
+        verification = feeding.verify(
+            loaded, path, samples.held or samples.fitted, delivery.target, held_out
         )
         data_name, flags = data_for_advice(data)
-        flags += [
-            word for part in (loaded.source, feeding, settings, delivery) for word in part.flags()
-        ]
+        parts = loaded.source, feeding, settings, delivery
+        idle_cluster = (workers or scheduler) and (statistics is not None or not samples.fitted)
         report = build_report(
             verification,
             plan=decided,
@@ -127,11 +117,11 @@ def quantize(
             npu=npu,
             source=str(loaded.source.path),
             data=data_name,
-            options=flags,
-            notes=notes,
-            warnings=[*samples.warnings, *(stats.warnings if stats else ()), *limits.warnings()],
+            options=flags + [word for part in parts for word in part.flags()],
+            notes=limits.notes() + ([_NO_CLUSTER] if idle_cluster else []),
+            warnings=[*samples.warnings, *limits.warnings()],
         )
-    inputs.append(loaded.source.path)
+    inputs = paths_in(loaded.source.path, data, eval_data, stats, recipe, plan, custom_op_libraries)
     return Result(report, exported, decided, verification, npu, delivery, inputs)
 
 

@@ -13,6 +13,7 @@ from quantkit.exporter import Exported
 from quantkit.exporter.c_source import c_sources
 from quantkit.files import atomic_output
 from quantkit.plan import Plan
+from quantkit.planner.plan_file import save_plan
 from quantkit.report import Report
 from quantkit.runtime.vela import VelaResult
 from quantkit.verifier import Verification
@@ -56,8 +57,6 @@ class Result:
             if self._npu:
                 outputs.enter_context(atomic_output(vela_path(path))).write_bytes(self._npu.content)
             if plan:
-                from quantkit.planner.plan_file import save_plan
-
                 save_plan(self._plan, outputs.enter_context(atomic_output(plan)))
             self._exported.save(path)
         return list(paths)

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 
 from quantkit.api.choices import EFFORTS, IO_TYPES, check_choice
 from quantkit.api.feeding import Feeding
 from quantkit.api.source import PathArgument
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
+from quantkit.planner.choices import COMPENSATED_ROUNDING
+from quantkit.planner.plan_file import SavedPlan, load_plan
 from quantkit.planner.recipes import Recipe, load_recipe, resolve_rules
 from quantkit.planner.request import Request
 from quantkit.precision import DYNAMIC_INT8, INT8, Precision
@@ -17,73 +20,109 @@ from quantkit.targets import Target
 
 @dataclass(frozen=True)
 class Settings:
-    recipe: PathArgument | None
-    plan: PathArgument | None
+    target: Target
+    recipe: Recipe
+    saved: SavedPlan | None
     effort: str
-    # None leaves the type to the target.
-    input_type: str | None
-    output_type: str | None
+    # For the inputs, then the outputs. None leaves the type to the target.
+    io_types: tuple[str | None, str | None]
     integer_only: bool
+    has_data: bool
+    has_stats: bool
 
-    def settle(self, target: Target, calibrated: bool) -> tuple[Recipe, Precision]:
-        """The recipe, and its precision. `calibrated` says that there is data or statistics."""
+    def __post_init__(self) -> None:
         check_choice("effort", self.effort, EFFORTS)
-        for dtype in filter(None, (self.input_type, self.output_type)):
-            check_choice("input or output type", dtype, IO_TYPES)
-        if not isinstance(self.recipe, str | PathLike | None):
-            raise QuantkitError("The recipe must be a name such as 'int8', or a .toml file's path.")
-        recipe = Recipe("default", None) if self.recipe is None else load_recipe(self.recipe)
-        needs_integers = self.integer_only or bool(self._integer_edges)
-        data_free = not calibrated and DYNAMIC_INT8 in target.precisions and not needs_integers
-        precision = recipe.precision or (DYNAMIC_INT8 if data_free else INT8)
-        used = precisions_in(recipe, precision)
-        for each in used:
-            target.check_precision(each)
-        static = [each.name for each in used if each.static]
-        if static and not calibrated:
-            way_out = ", or use --recipe dynamic-int8" if DYNAMIC_INT8 in target.precisions else ""
-            raise QuantkitError(
-                f"{static[0]} takes its ranges from samples. Give --data or --stats"
-                f"{'' if needs_integers else way_out}."
-            )
-        if needs_integers and not static:
-            option = "--integer-only" if self.integer_only else f"{self._integer_edges[0]} I/O"
-            raise QuantkitError(
-                f"{option} needs integer activations, and {precision.name} computes in float. "
-                "Use --recipe int8, int16x8 or w4a8."
-            )
-        return recipe, precision
+        for dtype in self.io_types:
+            if dtype is not None:
+                check_choice("input or output type", dtype, IO_TYPES)
+        self.target.check_precision(self.precision)
+        for rule in self.recipe.rules:
+            self.target.check_precision(rule.setting.precision or self.precision)
+        self._check_needs()
 
-    def request(
-        self, recipe: Recipe, precision: Precision, target: Target, model: Model, feeding: Feeding
-    ) -> Request:
-        default = target.default_io if target.default_io == "float32" else precision.activations
-        types = {None: default, "float": "float32"} | {name: name for name in IO_TYPES[1:]}
-        return Request(
-            precision,
-            target,
-            rules=resolve_rules(recipe, model, precision),
+    @property
+    def precision(self) -> Precision:
+        """The whole model's. By default `int8`, unless that lacks samples and another will do."""
+        if chosen := (self.saved or self.recipe).precision:
+            return chosen
+        calibrated = self.has_data or self.has_stats
+        return DYNAMIC_INT8 if self._may_be_dynamic and not calibrated else INT8
+
+    @property
+    def precisions(self) -> list[Precision]:
+        """All that are asked for."""
+        ruled = [rule.setting.precision for rule in self.recipe.rules]
+        planned = self.saved.choices.precisions.values() if self.saved else ()
+        return list(dict.fromkeys([self.precision, *filter(None, ruled), *planned]))
+
+    @property
+    def rounds(self) -> bool:
+        """Whether there are integers, whose rounding and ranges may be fitted to samples."""
+        return any(precision.weights.startswith("int") for precision in self.precisions)
+
+    def request(self, model: Model, feeding: Feeding) -> Request:
+        float_io = self.target.default_io == "float32"
+        special = {None: "float32" if float_io else self.precision.activations, "float": "float32"}
+        input_type, output_type = (special.get(name, str(name)) for name in self.io_types)
+        request = Request(
+            self.precision,
+            self.target,
+            rules=resolve_rules(self.recipe, model, self.precision),
             effort=self.effort,
-            input_type=types[self.input_type],
-            output_type=types[self.output_type],
+            input_type=input_type,
+            output_type=output_type,
             integer_only=self.integer_only,
             state_pairs=feeding.state_pairs,
             custom_op_libraries=feeding.custom_op_libraries,
         )
+        return self.saved.applied_to(model, request) if self.saved else request
 
     def flags(self) -> Iterator[str]:
-        if self.input_type:
-            yield from ("--input-type", self.input_type)
-        if self.output_type:
-            yield from ("--output-type", self.output_type)
+        for flag, dtype in zip(("--input-type", "--output-type"), self.io_types, strict=True):
+            if dtype:
+                yield from (flag, dtype)
 
     @property
-    def _integer_edges(self) -> list[str]:
-        return [
-            dtype for dtype in (self.input_type, self.output_type) if dtype and dtype != "float"
-        ]
+    def _integer_demand(self) -> str | None:
+        """An option that only integer activations can satisfy."""
+        edges = [f"{dtype} I/O" for dtype in self.io_types if dtype not in (None, "float")]
+        return "--integer-only" if self.integer_only else next(iter(edges), None)
+
+    @property
+    def _may_be_dynamic(self) -> bool:
+        return DYNAMIC_INT8 in self.target.precisions and not self._integer_demand
+
+    def _check_needs(self) -> None:
+        saved, static = self.saved, [each.name for each in self.precisions if each.static]
+        if saved and COMPENSATED_ROUNDING in saved.choices.methods and not self.has_data:
+            raise QuantkitError(
+                f"The plan {saved.path} rounds weights with samples. Give the --data that it was "
+                f"made with, or take {COMPENSATED_ROUNDING!r} out of its methods."
+            )
+        if static and not (self.has_data or self.has_stats):
+            other = ", or use --recipe dynamic-int8" if self._may_be_dynamic and not saved else ""
+            raise QuantkitError(
+                f"{static[0]} takes its ranges from samples. Give --data or --stats{other}."
+            )
+        if self._integer_demand and not static:
+            raise QuantkitError(
+                f"{self._integer_demand} needs integer activations, and {self.precision.name} "
+                "computes in float. Use --recipe int8, int16x8 or w4a8."
+            )
 
 
-def precisions_in(recipe: Recipe, default: Precision) -> list[Precision]:
-    ruled = (rule.setting.precision for rule in recipe.rules)
-    return list(dict.fromkeys([default, *filter(None, ruled)]))
+def open_recipe(
+    recipe: PathArgument | None, plan: PathArgument | None, budget: bool
+) -> tuple[Recipe, SavedPlan | None]:
+    if not isinstance(recipe, str | PathLike | None):
+        raise QuantkitError("The recipe must be a name such as 'int8', or a .toml file's path.")
+    if not isinstance(plan, str | PathLike | None):
+        raise QuantkitError("The plan must be the path of a saved plan.")
+    if plan is not None and (recipe is not None or budget):
+        raise QuantkitError(
+            "--plan fixes every layer's precision. Leave out --recipe and budgets, or --plan."
+        )
+    return (
+        Recipe("default", None) if recipe is None else load_recipe(recipe),
+        None if plan is None else load_plan(Path(plan)),
+    )

@@ -23,10 +23,11 @@ _LOG_S = 30.0
 class Commands(click.Group):
     """The only place where an error becomes an exit code."""
 
-    def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> NoReturn:  # type: ignore[override]
+    def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> NoReturn:
+        options["standalone_mode"] = False
         before = signal.signal(signal.SIGTERM, _terminate)
         try:
-            status = super().main(args, *more, **options | {"standalone_mode": False})
+            status: int | None = super().main(args, *more, **options)
         except click.exceptions.NoArgsIsHelpError as error:
             error.show()
             status = error.exit_code

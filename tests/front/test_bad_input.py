@@ -51,6 +51,8 @@ def refused(run, folder):
         (f"{DATA} --max-arena 9000", "--target micro"),
         (f"{DATA} --max-size big", "not a size"),
         (f"{DATA} --optimize size", "meet a budget"),
+        (f"{DATA} --plan plan.json --recipe int8", "Leave out --recipe"),
+        (f"{DATA} --plan plan.json", "Cannot read the plan plan.json"),
         (f"{DATA} --workers 0", "above 0"),
         (f"{DATA} --workers 2 --scheduler here", "not both"),
         (f"{DATA} --input-shape 1,32", "NAME=1,64"),

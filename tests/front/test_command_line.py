@@ -1,6 +1,7 @@
 """What each command does when it is used well."""
 
 import inspect
+import json
 import shlex
 from dataclasses import fields
 from pathlib import Path
@@ -125,6 +126,41 @@ def test_state_pairs_share_a_scale_over_several_streams(run, folder):
     signature = read_tflite(Path("q.tflite")).signatures[0]
     state, next_state = signature.input_tensors()["state"], signature.output_tensors()["next_state"]
     assert state.quantization.key() == next_state.quantization.key()
+
+
+def test_a_budget_is_met_and_its_plan_gives_the_same_file(run, folder):
+    report = run(f"{QUANTIZE} --data data.npz --min-sqnr 45 --save-plan plan.json --json").json
+    assert report["sqnr_db"] >= 45
+    assert (report["samples"]["count"], report["files"]) == (25, ["q.tflite", "plan.json"])
+    again = run("quantize model.tflite -o again.tflite --data data.npz --plan plan.json")
+    assert again.status == 0, again.stderr
+    assert (folder / "again.tflite").read_bytes() == (folder / "q.tflite").read_bytes()
+
+
+def test_an_edited_plan_is_applied(run, folder):
+    run(f"{QUANTIZE} --data data.npz --save-plan plan.json")
+    plan = json.loads((folder / "plan.json").read_text())
+    plan["layers"][0]["precision"] = "float"
+    (folder / "plan.json").write_text(json.dumps(plan))
+    run("quantize model.tflite -o q.tflite --data data.npz --plan plan.json")
+    assert types("q.tflite") == [("float32", "float32"), ("int8", "int8"), ("int8", "int8")]
+
+
+def test_a_drop_in_top_1_is_limited(run):
+    x, session = models.samples(200, seed=2), Session(Path("model.tflite"))
+    labels = [session.run("serving_default", {"x": v[None]})["y"].argmax() for v in x]
+    np.savez("labelled.npz", x=x, label=labels)
+    result = run(f"{QUANTIZE} --data data.npz --recipe w4a8 --max-drop 2 --eval-data labelled.npz")
+    assert result.status == 0, result.stderr
+    session = Session(Path("q.tflite"))
+    answers = [session.run("serving_default", {"x": v[None]})["y"].argmax() for v in x]
+    assert np.mean(np.equal(answers, labels)) >= 0.98
+
+
+@pytest.mark.parametrize("target", ["micro", "ethos-u"])
+def test_an_arena_that_is_too_small_is_measured_on_the_target(run, target):
+    message = run(f"{QUANTIZE} --data data.npz --target {target} --max-arena 100").error
+    assert "the smallest arena takes" in message
 
 
 def test_compare_reports_on_a_file_and_writes_a_page(run, folder):

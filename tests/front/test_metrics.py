@@ -8,11 +8,11 @@ import pytest
 
 import quantkit
 from quantkit.api.budgets import Limits
+from quantkit.api.delivery import Delivery
 from quantkit.api.feeding import Feeding
 from quantkit.api.metrics import Top1
 from quantkit.data import Sample
 from quantkit.runtime.litert import Session
-from quantkit.targets import TARGETS
 from tests.front import models
 
 
@@ -24,9 +24,8 @@ def scorer(folder):
         def scorer(eval_data=None, metric=None, evaluate=None):
             limits = Limits(None, 1.0, eval_data, metric, evaluate, None, None, None)
             feeding = Feeding.of(quantkit.DataOptions(max_samples=5), None, ())
-            budget = limits.budget(
-                quantkit.load("model.tflite"), feeding, TARGETS["cpu"], resources
-            )
+            model, delivery = quantkit.load("model.tflite"), Delivery.of("cpu", None, None, False)
+            budget = resources.enter_context(limits.budget(model, feeding, delivery))
             return lambda half: budget.metric(folder / "model.tflite", half), limits
 
         yield scorer
