@@ -221,6 +221,12 @@ def test_a_result_that_is_read_twice_is_not_fused_away():
     assert ops(agrees(proto)) == {"FULLY_CONNECTED": 1, "ADD": 1}
 
 
+@pytest.mark.parametrize(("limit", "expected"), [(2.0, {"LESS"}), (2.5, {"CAST", "LESS"})])
+def test_integers_are_compared_as_integers(limit, expected):
+    proto = build("(int32[4] x) => (bool[4] y) { f = Cast<to=1>(x) y = Less(f, c) }", c=limit)
+    assert set(ops(agrees(proto, {"x": np.arange(4, dtype=np.int32)}))) == expected
+
+
 def test_tied_weights_stay_one_tensor():
     proto = build(
         """(int64[1,S] x) => (float[1,S,50] y) {

@@ -1,4 +1,4 @@
-"""Bring norms and softmax, which each framework spells differently, to forms that quantize well.
+"""Bring what each framework spells differently, such as norms, to forms that quantize well.
 
 A layer norm becomes (x - mean) * rsqrt(mean((x - mean)^2) + epsilon) * gamma + beta.
 """
@@ -9,6 +9,7 @@ from itertools import permutations
 import numpy as np
 
 from quantkit.importer.onnx.editor import Editor, Rule
+from quantkit.importer.onnx.kernels import KERNELS
 from quantkit.ir import Node, Tensor
 
 
@@ -142,6 +143,23 @@ def _drop_nan_guard(editor: Editor, node: Node) -> None:
         editor.absorb(node, softmax)
 
 
+def _compare_integers(editor: Editor, node: Node) -> None:
+    """tf2onnx compares loop counters as floats, which would be quantized."""
+    if node.op not in KERNELS or KERNELS[node.op].result != "bool" or not node.input(0).is_float:
+        return
+    casts = {
+        t: op.input(0) for t in node.operands if (op := editor.producer(t, "CAST", alone=False))
+    }
+    constants = {t: t.data for t in node.operands if t.data is not None}
+    types = {source.dtype for source in casts.values()}
+    whole = all(
+        (np.abs(data) < 2**24).all() and (data % 1 == 0).all() for data in constants.values()
+    )
+    if types in ({"int32"}, {"int64"}) and whole and {*casts, *constants} == {*node.operands}:
+        (dtype,) = types
+        node.inputs = [casts.get(t) or editor.constant(constants[t], dtype) for t in node.operands]
+
+
 RULES: tuple[Rule, ...] = (
     _mean_from_sum,
     _centred_variance,
@@ -151,4 +169,5 @@ RULES: tuple[Rule, ...] = (
     _gamma_last,
     _softmax,
     _drop_nan_guard,
+    _compare_integers,
 )
