@@ -123,6 +123,20 @@ def test_images_of_any_size(body):
     assert model.graphs[0].outputs[0].shape[-1] in (3, 6)
 
 
+def test_an_input_without_a_shape_needs_one():
+    proto = build("(float[] x) => (float[] y) { y = Relu(x) }")
+    with pytest.raises(QuantkitError, match=r"'x' has no shape.*--input-shape"):
+        converted(proto)
+    assert converted(proto, input_shapes={"x": [-1, 3]}).graphs[0].outputs[0].shape == (-1, 3)
+
+
+def test_a_size_cast_to_float_keeps_the_fractions_beside_it():
+    text = """(float[N] x) => (float[2] y) {
+        s = Shape(x) f = Cast<to=1>(s) y = Concat<axis=0>(f, half)
+    }"""
+    agrees(build(text, half=[0.5]), (3,))
+
+
 def test_a_mask_that_masks_nothing_folds_away():
     proto = build(
         """(float[B,S,4] x) => (float[B,S,S] y) {

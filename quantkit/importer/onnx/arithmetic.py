@@ -115,7 +115,8 @@ def where(condition: Value, a: Number, b: Number) -> Value:
 
 
 def _where(condition: Value, a: Value, b: Value) -> Value:
-    if condition.is_constant and a.data is not None and b.data is not None:
+    mixed = a.dtype == "float32" and not (a.is_constant and b.is_constant)
+    if condition.is_constant and a.data is not None and b.data is not None and not mixed:
         check_foldable(broadcast_shape([condition.shape, a.shape, b.shape]))
         return known(np.where(np.asarray(condition.data), a.data, b.data), a.dtype)
     return broadcasting("SELECT_V2", [condition, a, b], a.dtype)

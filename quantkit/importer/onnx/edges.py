@@ -6,11 +6,12 @@ import numpy as np
 import onnx
 
 from quantkit.errors import QuantkitError
+from quantkit.escaping import printable
 from quantkit.importer.onnx.call import tensor_type
 from quantkit.importer.onnx.layout import arrange, channels_last
 from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.scope import current
-from quantkit.importer.onnx.sizes import Size, Symbolic, unknown
+from quantkit.importer.onnx.sizes import Size, Symbolic, is_static, unknown
 from quantkit.importer.onnx.values import Layout, Unsupported, Value, laid_out, plain
 from quantkit.ir import Graph, Names, Node, Tensor
 from quantkit.ir.schema import TYPE_CODES
@@ -28,7 +29,7 @@ def declare_inputs(
             f"--input-shape names {strangers[0]!r}, but the inputs of {model.name} are "
             f"{', '.join(map(repr, infos))}."
         )
-    declared = {name: _declared_shape(info) for name, info in infos.items()}
+    declared = {name: _declared_shape(info, given.get(name)) for name, info in infos.items()}
     layouts = {name: _input_layout(shape, nhwc) for name, shape in declared.items()}
     fixed = {name: _given_shape(name, declared[name], layouts[name], given[name]) for name in given}
     named = _named_sizes(declared, fixed)
@@ -36,40 +37,46 @@ def declare_inputs(
         _fix_batch(declared, named)
     inputs = {}
     for name, info in infos.items():
+        numbers = fixed.get(name) or _numbers(declared[name])
         shape = tuple(
             size if size >= 0 else named.setdefault(str(label), unknown(least=1))
-            for label, size in zip(
-                declared[name], fixed.get(name) or _numbers(declared[name]), strict=True
-            )
+            for label, size in zip(declared[name], numbers, strict=True)
         )
-        if static and any(isinstance(size, Symbolic) for size in shape):
-            example = ",".join(
-                "N" if isinstance(n, Symbolic) else str(n) for n in laid_out(shape, layouts[name])
-            )
-            raise QuantkitError(
-                f"This target needs fixed shapes, and input {name!r} has unknown sizes. "
-                f"Pass --input-shape {name}={example} with a number for each N."
-            )
+        if static:
+            _require_fixed(name, laid_out(shape, layouts[name]))
         inputs[name] = current().input(name, _input_type(info), shape, layouts[name])
     return inputs
 
 
-def _declared_shape(info: onnx.ValueInfoProto) -> list[int | str]:
+def _require_fixed(name: str, shape: Sequence[Size]) -> None:
+    if not is_static(shape):
+        example = ",".join("N" if isinstance(size, Symbolic) else str(size) for size in shape)
+        raise QuantkitError(
+            f"This target needs fixed shapes, and input {name!r} has unknown sizes. "
+            f"Pass --input-shape {printable(name)}={example} with a number for each N."
+        )
+
+
+def _declared_shape(info: onnx.ValueInfoProto, given: Sequence[int] | None) -> list[int | str]:
     """Each size, or a name for it."""
-    kind = info.type.tensor_type
     if not info.type.HasField("tensor_type"):
         raise QuantkitError(
             f"Input {info.name!r} is a sequence, map or optional, and TFLite takes only tensors."
         )
-    return [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        # Exporters also write "?" or "None" for sizes that have nothing to do with each other.
-        else dim.dim_param
-        if dim.dim_param not in ("", "?", "None", "-1")
-        else f"{info.name}[{axis}]"
-        for axis, dim in enumerate(kind.shape.dim)
-    ]
+    if info.type.tensor_type.HasField("shape"):
+        dims = list(info.type.tensor_type.shape.dim)
+    elif given is not None:
+        dims = [onnx.TensorShapeProto.Dimension() for _ in given]
+    else:
+        raise QuantkitError(f"Input {info.name!r} has no shape. Give it one with --input-shape.")
+    return [_declared_size(dim, f"{info.name}[{axis}]") for axis, dim in enumerate(dims)]
+
+
+def _declared_size(dim: onnx.TensorShapeProto.Dimension, unique_name: str) -> int | str:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    # Exporters write these for sizes that have nothing to do with each other.
+    return unique_name if dim.dim_param in ("", "?", "None", "-1") else str(dim.dim_param)
 
 
 def _numbers(declared: Sequence[int | str]) -> list[int]:
@@ -117,10 +124,7 @@ def _named_sizes(
     return named
 
 
-def _fix_batch(
-    declared: Mapping[str, Sequence[int | str]],
-    named: dict[str, Size],
-) -> None:
+def _fix_batch(declared: Mapping[str, Sequence[int | str]], named: dict[str, Size]) -> None:
     for name, shape in declared.items():
         if len(shape) > 1 and isinstance(shape[0], str) and shape[0] not in named:
             named[shape[0]] = 1

@@ -153,7 +153,9 @@ def concatenate(values: Sequence[Value], axis: int) -> Value:
         return of_sizes([size for x in values for size in sizes_in(x)], first.dtype)
     arrays = [x.data for x in values if x.data is not None]
     length = sum(x.shape[axis] for x in values)
-    if len(arrays) == len(values):
+    # Sizes are computed as integers, so they cannot share an array with fractions.
+    mixed = first.dtype == "float32" and not all(x.is_constant for x in values)
+    if len(arrays) == len(values) and not mixed:
         check_foldable(first.resized(axis, length))
         return known(np.concatenate(arrays, axis), first.dtype)
     columns = zip(*(x.resized(axis, length) for x in values), strict=True)

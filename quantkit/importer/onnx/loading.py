@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 
 from quantkit import limits
 from quantkit.errors import QuantkitError
+from quantkit.escaping import printable
 from quantkit.ir import Array
 
 OLDEST_OPSET = 11
@@ -89,7 +90,7 @@ def prepare(proto: onnx.ModelProto, path: Path) -> OnnxModel:
         TypeError,
         ValueError,
     ) as error:
-        reason = " ".join(str(error).split())
+        reason = printable(" ".join(str(error).split()))
         raise QuantkitError(
             f"{path} is not a valid ONNX model of opset {OLDEST_OPSET} or later, and cannot be "
             f"converted to one: {reason}. Export it again."
@@ -133,10 +134,10 @@ def _check(proto: onnx.ModelProto) -> None:
     standard = (node for node in all_nodes(proto.graph) if node.domain in DEFAULT_DOMAINS)
     if not all(onnx.defs.has(node.op_type, opset) for node in standard):
         return  # The checker would stop at the first. The translator lists them all.
-    # The checker demands output shapes, which runtimes do without and some exporters leave out.
+    # The checker demands shapes, which runtimes do without and some exporters leave out.
     bare = [
         info.type.tensor_type
-        for info in proto.graph.output
+        for info in (*proto.graph.input, *proto.graph.output)
         if info.type.HasField("tensor_type") and not info.type.tensor_type.HasField("shape")
     ]
     for kind in bare:

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from quantkit.errors import QuantkitError
+from quantkit.escaping import printable
 from quantkit.importer.onnx import functions, ops
 from quantkit.importer.onnx.call import Call, tensor_type
 from quantkit.importer.onnx.loading import DEFAULT_DOMAINS, OnnxModel, opset_of, subgraphs
@@ -159,7 +160,7 @@ def node_name(node: onnx.NodeProto) -> str:
 
 def _qualified(node: onnx.NodeProto) -> str:
     name = node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
-    return repr(name)[1:-1]
+    return printable(name)
 
 
 @cache
