@@ -1,8 +1,9 @@
 """Scales, zero points and rounding. Arrays in, arrays out."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
-from typing import Any
 
 Array = NDArray[Any]
 Interval = tuple[float, float]
@@ -55,7 +56,7 @@ def covered_interval(scale: float, zero_point: int, dtype: str) -> Interval:
 
 
 def to_integers(
-    values: Array, scale: Array | float, zero_point: int, limits: tuple[int, int]
+    values: Array, scale: Array | np.floating | float, zero_point: int, limits: tuple[int, int]
 ) -> Array:
     """Round to nearest and clamp. The result keeps a float type."""
     with np.errstate(over="ignore"):

@@ -57,5 +57,5 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     trade_offs: list[TradeOff] = field(default_factory=list)
-    # Gives the decisions as a plan file holds them. That digests the model, so it waits to be asked.
+    # The decisions as a plan file holds them. That digests the model, so it waits to be asked.
     saved: Callable[[], dict[str, Any]] = dict

@@ -11,7 +11,14 @@ from quantkit.importer.lowering.parent import lower
 from quantkit.importer.source import identify
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Model, check, make_names_unique
-from quantkit.passes import densify, fold_constants, freeze_variables, propagate_shapes, prune
+from quantkit.passes import (
+    densify,
+    fold_constants,
+    freeze_variables,
+    fuse_list_writes,
+    propagate_shapes,
+    prune,
+)
 from quantkit.runtime import RuntimeFailure
 
 
@@ -44,6 +51,8 @@ def load_model(
         _simplify(model)
         if layout:
             model.notes.append("--layout changed nothing: it applies to ONNX models only.")
+    if static and fuse_list_writes(model):
+        prune(model)
     make_names_unique(model)
     check(model, after="import")
     return model

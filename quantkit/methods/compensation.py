@@ -46,7 +46,7 @@ class Moments:
             self._cross += centered.mT @ ((exact - noisy) @ self.weights.mT)
 
     def is_finite(self) -> bool:
-        sums = [self._exact_sum, self._noisy_sum]
+        sums: list[Array] = [self._exact_sum, self._noisy_sum]
         sums += [self._gram, self._cross] if self.second_order else []
         return all(np.isfinite(values).all() for values in sums)
 
@@ -144,8 +144,8 @@ class _Problem:
             block = slice(start, start + _BLOCK)
             wanted = self.target[:, block] + self.feedback[:, block, :start] @ error[:, :start]
             for k in range(start, start + wanted.shape[1]):
-                recent = self.feedback[:, k : k + 1, start:k] @ error[:, start:k]
-                value = self._nearest(wanted[:, k - start] + recent[:, 0], steps[:, k])
+                recent = _mix(self.feedback[:, k, start:k], error[:, start:k])
+                value = self._nearest(wanted[:, k - start] + recent, steps[:, k])
                 error[:, k] = self.target[:, k] - value
         return error
 
@@ -155,8 +155,13 @@ class _Problem:
             moved = np.zeros_like(slope)
             for i in range(slope.shape[1]):
                 k = start + i
-                pull = slope[:, i] - (self.hessian[:, k : k + 1, start:k] @ moved[:, :i])[:, 0]
+                pull = slope[:, i] - _mix(self.hessian[:, k, start:k], moved[:, :i])
                 value = self.target[:, k] - error[:, k]
                 wanted = value + pull / self.hessian[:, k, k, None]
                 moved[:, i] = self._nearest(wanted, steps[:, k]) - value
                 error[:, k] -= moved[:, i]
+
+
+def _mix(shares: Array, rows: Array) -> Array:
+    """A product too small for BLAS, whose threads would spend the time waiting for each other."""
+    return np.asarray(np.einsum("gk,gko->go", shares, rows))

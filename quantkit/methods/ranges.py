@@ -35,7 +35,7 @@ def percentile(edges: Array, counts: Array, steps: int, tail: float) -> Interval
 
 
 def padded(edges: Array, counts: Array, steps: int) -> Interval:
-    """A quarter more than was seen, for tensors so small that calibration met few of their values."""
+    """A quarter more than was seen, for tensors of which calibration met few values."""
     return 1.25 * float(edges[0]), 1.25 * float(edges[-1])
 
 

@@ -2,8 +2,16 @@
 
 from quantkit.passes.constants import fold_constants
 from quantkit.passes.dead_code import prune
+from quantkit.passes.list_writes import fuse_list_writes
 from quantkit.passes.shapes import propagate_shapes
 from quantkit.passes.sparse import densify
 from quantkit.passes.variables import freeze_variables
 
-__all__ = ["densify", "fold_constants", "freeze_variables", "propagate_shapes", "prune"]
+__all__ = [
+    "densify",
+    "fold_constants",
+    "freeze_variables",
+    "fuse_list_writes",
+    "propagate_shapes",
+    "prune",
+]

@@ -54,11 +54,15 @@ class Builder:
                 self._observed[node.name] = Observed(interval, self._observed[node.name].channels)
 
     @property
+    def fit_to(self) -> Dataset | None:
+        return self.samples.fit if self.samples else None
+
+    @property
     def can_widen(self) -> bool:
         return bool(self.islands) and wider(self.request) != self.request.precision
 
     def plan(self, choices: Choices) -> Plan:
-        return encode(self.probed_draft(choices), choices, self.samples and self.samples.fit)[0]
+        return encode(self.probed_draft(choices), choices, self.fit_to)[0]
 
     def probed_draft(self, choices: Choices) -> Draft:
         """With the histograms that the choices need. Probing is slow, so the latest is kept."""
@@ -115,7 +119,7 @@ class Builder:
     def _measure(self, draft: Draft, names: Collection[str]) -> dict[str, Observed]:
         if not self.samples:
             return {}
-        data, request = self.samples.all, self.request
+        data, request = self.samples.probing, self.request
         with progress.listen(None):
             stats = calibrate(draft.model, data, request.state_pairs, request.custom_op_libraries)
         return {name: Observed.of(stats[name]) for name in names if name in stats}

@@ -36,9 +36,10 @@ def link_types(draft: Draft, links: list[Link], edges: dict[Tensor | Read, str])
     """Carry a value no wider than it is computed, and no wider than it is used."""
     producers = {tensor: node for node in draft.model.nodes() for tensor in node.outputs}
     reads = reads_of(draft.model)
-    link_at: dict[Tensor | Read, int] = {
-        place: n for n, link in enumerate(links) for place in (*link.reads, *link.writes)
-    }
+    link_at: dict[Tensor | Read, int] = {}
+    for n, link in enumerate(links):
+        link_at |= dict.fromkeys(link.reads, n)
+        link_at |= dict.fromkeys(link.writes, n)
     made, used = [-1] * len(links), [-1] * len(links)
     onward: list[tuple[int, int]] = []
 

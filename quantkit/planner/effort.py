@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 
 from quantkit.data import Dataset
+from quantkit.data.selection import at_most
 from quantkit.ir import Model
 from quantkit.ops import weight_tensor
 from quantkit.planner.request import Request
@@ -25,6 +26,8 @@ class Samples:
     # to divide, all three are one.
     fit: Dataset
     tuning: Dataset
+    # Those that probe a rescaled model again: all that can be afforded.
+    probing: Dataset
 
 
 class Effort:
@@ -43,7 +46,9 @@ class Effort:
     def divide(self, data: Dataset) -> Samples:
         most = int(min(max(self._scale * _WORK_OF_A_TRIAL / self._call, 8), 512))
         fit, tuning = data.split(_TUNING_SHARE, most, self._stateful)
-        return Samples(data, fit, tuning) if tuning else Samples(data, data, data)
+        fit, tuning = (fit, tuning) if tuning else (data, data)
+        probing = fit.subset(at_most(fit.signatures, 3 * most, self._stateful))
+        return Samples(data, fit, tuning, probing)
 
     def refinements(self, samples: int) -> int:
         """How many candidates one step may try, if each runs on this many samples."""

@@ -25,7 +25,7 @@ class Kernel:
 
     @classmethod
     def multiplying(cls, node: Node) -> "Kernel | None":
-        """None unless the node multiplies an activation by constant weights, with a constant bias."""
+        """None unless the node multiplies an activation by constant weights and bias."""
         kernel = cls.of(node)
         if kernel is None or kernel.spec.source is None or kernel.source.data is not None:
             return None

@@ -28,8 +28,8 @@ def add_notes(plan: Plan, request: Request, choices: Choices, has_samples: bool)
     widened = [layer for layer in layers if layer.reason == WIDENED]
     if widened and not widened[0].precision.static:
         plan.notes.append(
-            f"{len(widened)} of {len(layers)} ops were widened to float for accuracy. An NPU cannot "
-            "run them, so they split the graph there; --integer-only widens to int16 instead."
+            f"{len(widened)} of {len(layers)} ops were widened to float for accuracy. An NPU "
+            "cannot run them, so they split the graph; --integer-only widens to int16 instead."
         )
     unmet = Counter(
         (rule.origin, rule.precision.name)

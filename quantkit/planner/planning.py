@@ -1,8 +1,5 @@
 """From a model and a request to a plan: calibrate, choose methods, build."""
 
-import logging
-from dataclasses import replace
-
 from quantkit import progress
 from quantkit.calibrator import Statistics, calibrate
 from quantkit.data import Dataset
@@ -22,8 +19,6 @@ from quantkit.planner.search import Search
 from quantkit.planner.transforms.canonical import canonical_copy
 from quantkit.planner.trial import open_trial
 from quantkit.precision import FLOAT, FP16
-
-log = logging.getLogger(__name__)
 
 
 def make_plan(
@@ -102,19 +97,7 @@ def _search(
 ) -> tuple[Plan, Choices]:
     """Choose with `stats`, then build with all that is known, and keep the best that results."""
     with open_trial(builder.model, builder.request, samples.tuning) as trial:
-        blind = Builder(builder.model, builder.request, stats, replace(samples, all=samples.fit))
-        found = Search(blind, trial, effort.refinements(len(trial.samples))).run()
-        best: tuple[float, Plan, Choices] | None = None
-        # Compensated rounding is right in principle, so it gets the benefit of the doubt.
-        for choices, bonus in (
-            (found.using(named.COMPENSATED_ROUNDING), 0.3),
-            (found, 0.0),
-            (Choices(), 0.0),
-        ):
-            plan = builder.plan(choices)
-            score = trial.score(plan)
-            log.debug("finally %.2f dB with %s", score, choices)
-            if best is None or score + bonus > best[0]:
-                best = score + bonus * (choices != Choices()), plan, choices
-    assert best is not None
-    return best[1:]
+        blind = Builder(builder.model, builder.request, stats, samples)
+        search = Search(blind, trial, effort.refinements(len(trial.samples)))
+        search.run()
+        return search.finish(builder)

@@ -3,15 +3,18 @@
 import logging
 import math
 from dataclasses import replace
+from operator import itemgetter
 
 from quantkit import numerics, progress
 from quantkit.methods.ranges import MIN_MAX, RANGE_METHODS
+from quantkit.plan import Plan
 from quantkit.planner import choices as named
 from quantkit.planner.build import Builder, encode
 from quantkit.planner.choices import Choices
 from quantkit.planner.draft import Draft
 from quantkit.planner.needs import Needs
 from quantkit.planner.trial import Trial
+from quantkit.precision import INT8
 
 log = logging.getLogger(__name__)
 
@@ -24,36 +27,64 @@ _WORTH_SLOWING_DB, _WORTH_SLOWING_WHEN_POOR_DB = 6.0, 4.0
 _NARROWING_LOSS_DB = 1.0
 # One tensor's range is a fine choice, which noise in the score must not decide.
 _TENSOR_GAIN_DB = 0.3
+# A method that is sound in principle is kept even if it scores this much lower: scores are noisy.
+_BENEFIT_OF_DOUBT_DB = 0.3
+# No rounding makes up for this much, in a recipe whose weights are as fine as its activations.
+_BEYOND_ROUNDING_DB = 12.0
+
+
+def _slowing_margin(score: float) -> float:
+    return _WORTH_SLOWING_WHEN_POOR_DB if score < _POOR_DB else _WORTH_SLOWING_DB
 
 
 class Search:
-    """Greedy: `best` only ever changes to a candidate that scored higher."""
+    """Greedy: each step starts from the best candidate so far."""
 
     def __init__(self, builder: Builder, trial: Trial, refinements: int) -> None:
         """`refinements` bounds the candidates of each step that looks at parts of the model."""
         self._builder, self._trial, self._refinements = builder, trial, refinements
         self.best = Choices()
+        # The best before widening, if it may yet win once its weights are fitted.
+        self._narrow: Choices | None = None
         self._draft = builder.draft(self.best)
         self.score = self._measure(self.best, self._draft)
 
-    def run(self) -> Choices:
+    def run(self) -> None:
         precision = self._builder.request.precision
         free = (named.CONSUMER_LIMITS, named.POOL_AS_MEAN) if precision.static else ()
-        for method in (*free, named.SCALE_SEARCH, named.BIAS_CORRECTION, named.EQUALIZATION):
-            # These are sound in principle, so the benefit of the doubt is theirs.
-            self._try_method(method, margin=-0.2)
+        for method in (*free, named.BIAS_CORRECTION, named.SCALE_SEARCH, named.EQUALIZATION):
+            self._try_method(method, margin=-_BENEFIT_OF_DOUBT_DB)
         if precision.dynamic:
             self._try_method(named.SMOOTHING, margin=0.5)
         if precision.static:
             if self.score < _GOOD_ENOUGH_DB:
-                self._try_method(named.GATE_SPLITTING, self._slowing_margin(), named.EQUALIZATION)
+                self._try_method(
+                    named.GATE_SPLITTING, _slowing_margin(self.score), named.EQUALIZATION
+                )
             self._choose_ranges()
             if self.score < _GOOD_ENOUGH_DB and self._widen():
                 self._choose_ranges()
-        return self.best
 
-    def _slowing_margin(self) -> float:
-        return _WORTH_SLOWING_WHEN_POOR_DB if self.score < _POOR_DB else _WORTH_SLOWING_DB
+    def finish(self, builder: Builder) -> tuple[Plan, Choices]:
+        """Build the finalists in full, with compensated rounding, and keep the best."""
+
+        def build(choices: Choices, bonus: float = 0.0) -> tuple[float, Plan, Choices]:
+            plan = builder.plan(choices)
+            score = self._trial.score(plan)
+            log.debug("%.2f dB in full with %s", score, choices)
+            return score + bonus, plan, choices
+
+        def rounded(choices: Choices) -> tuple[float, Plan, Choices]:
+            compensated = build(choices.using(named.COMPENSATED_ROUNDING), _BENEFIT_OF_DOUBT_DB)
+            return max(compensated, build(choices), key=itemgetter(0))
+
+        best = rounded(self.best)
+        if self._narrow:
+            # What widening seemed to gain may have been weight error, which rounding removes too.
+            narrow = rounded(self._narrow)
+            if narrow[0] >= _GOOD_ENOUGH_DB or best[0] < narrow[0] + _slowing_margin(narrow[0]):
+                best = narrow
+        return max(best, build(Choices(), _BENEFIT_OF_DOUBT_DB), key=itemgetter(0))[1:]
 
     def _measure(self, choices: Choices, draft: Draft) -> float:
         progress.report("Trying methods", self._trial.runs)
@@ -122,13 +153,16 @@ class Search:
 
     def _widen(self) -> bool:
         """Widen everything between the weight layers, then narrow again all that can be."""
-        builder, needed = self._builder, self.score + self._slowing_margin()
+        builder, needed = self._builder, self.score + _slowing_margin(self.score)
         if not builder.can_widen:
             return False
         start = replace(self.best, ranges=MIN_MAX, tensor_ranges={}).using(named.SMOOTHING)
         choices = replace(start, widened=frozenset(builder.islands))
+        narrow, narrow_score = self.best, self.score
         if not self._try(choices, builder.draft(choices), needed):
             return False
+        if builder.request.precision != INT8 or self.score < narrow_score + _BEYOND_ROUNDING_DB:
+            self._narrow = narrow
         least = max(min(self.score - _NARROWING_LOSS_DB, _GOOD_ENOUGH_DB + 5), needed)
         for names in self._island_batches():
             choices = replace(self.best, widened=self.best.widened.difference(names))

@@ -89,6 +89,11 @@ class Trial:
             signature.graph.outputs[index] = (
                 _softmax_input(model, key, name) or signature.graph.outputs[index]
             )
+        for tensor in model.tensors():
+            # The same integers run several times faster as int8, whose kernels XNNPACK has.
+            blockwise = tensor.quantization and tensor.quantization.block_size
+            if tensor.dtype == "int4" and not blockwise and not self._as_delivered:
+                tensor.dtype = "int8"
         # The runtime still has the last file mapped, so that one must not be written over.
         self._path.unlink(missing_ok=True)
         export(model).write(self._path)

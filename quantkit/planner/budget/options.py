@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from quantkit.ir import Array, Node
 from quantkit.ops import weight_tensor
 from quantkit.planner.draft import Draft
 from quantkit.planner.links import reads_of
-from quantkit.planner.precisions import SHAPE_READERS, real_activations, settle
+from quantkit.planner.precisions import real_activations, settle
 from quantkit.planner.request import Budget
 from quantkit.precision import (
     DYNAMIC_INT4,
@@ -66,14 +65,23 @@ class Options:
         chosen = {node: self.rungs[column] for unit, column in pairs for node in unit}
         coarsest = min(chosen.values(), key=_width, default=FLOAT)
         for node in self._followers:
+            # An op that was widened for a reason stays so.
+            layer = self._draft.layers[node]
             before = [self._producers.get(t) for t in real_activations(node.operands)]
-            chosen[node] = self._following(
-                node, [coarsest, *(chosen.get(n) for n in before if n)], max
-            )
+            around = [layer.precision] * bool(layer.reason) + [
+                chosen[n] for n in before if n in chosen
+            ]
+            chosen[node] = max([*around, coarsest], key=_width)
         for node in reversed(self._followers):
             after = [u for t in node.outputs for u, _ in self._reads[t] if isinstance(u, Node)]
-            readers = [chosen.get(user) for user in after if user.op not in SHAPE_READERS]
-            chosen[node] = max(chosen[node], self._following(node, readers, min), key=_width)
+            readers = [chosen[user] for user in after if user in chosen]
+            chosen[node] = max(chosen[node], min(readers, key=_width, default=coarsest), key=_width)
+        for node in self._followers:
+            own = self._draft.precision(node)
+            if _width(chosen[node]) == _width(own):
+                chosen[node] = own
+            elif not chosen[node].static:
+                chosen[node] = FLOAT
         return {node.name: precision for node, precision in chosen.items()}
 
     def wide_bytes(self, unit: int) -> int:
@@ -84,14 +92,6 @@ class Options:
             )
             for node in self.units[unit]
         )
-
-    def _following(self, node: Node, around: list[Precision | None], pick: type) -> Precision:
-        """An op is as wide as its neighbours, and never narrower than the methods left it."""
-        own = self._draft.precision(node)
-        wanted = pick([p for p in around if p] or [own], key=_width)
-        if _width(wanted) <= _width(own):
-            return own
-        return wanted if wanted.static else FLOAT
 
     def _settled(self, node: Node, precision: Precision) -> Precision:
         return settle(self._draft, node, precision).precision

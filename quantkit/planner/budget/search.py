@@ -93,9 +93,11 @@ class _Search:
         if not options.units:
             return self.accepted(self.deliver(self.choices, built))
         own = self.builder.request.precision
-        if own in options.rungs and all(cost[:, options.rungs.index(own)] <= cost.min(1)):
-            if found := self.accepted(self.deliver(self.choices, built)):
-                return found
+        cheapest_already = own in options.rungs and all(
+            cost[:, options.rungs.index(own)] <= cost.min(1)
+        )
+        if cheapest_already and (found := self.accepted(self.deliver(self.choices, built))):
+            return found
         self.fit_each_width()
         self.measure_noise()
         if self.budget.min_sqnr is None and self.budget.max_drop is None:
@@ -199,8 +201,7 @@ class _Search:
         return encode(self.draft, choices, known=self.fitted, reason=_REASON)[0]
 
     def deliver(self, choices: Choices, built: Plan | None) -> _Candidate:
-        fit = self.builder.samples and self.builder.samples.fit
-        plan = built or encode(self.draft, choices, fit, reason=_REASON)[0]
+        plan = built or encode(self.draft, choices, self.builder.fit_to, reason=_REASON)[0]
         return self.judged(plan, choices, confirm=True)
 
     def judged(self, plan: Plan, choices: Choices, confirm: bool) -> _Candidate:

@@ -1,4 +1,4 @@
-"""Apply a gain and an offset to each channel of an activation, with new ops or with existing ones."""
+"""Apply a gain and an offset to each channel of an activation, with new ops or existing ones."""
 
 from dataclasses import replace
 

@@ -100,7 +100,7 @@ class ChannelFlow:
         return sources
 
     def _linear_factor(self, node: Node, width: int) -> list[Tensor]:
-        """A product follows a gain on one factor. The smaller, or the second, is taken for a gate."""
+        """A product follows a gain on one factor. The smaller, or the second, is the gate."""
         free = [t for t in node.operands if t in self.channels and _width(t) == width]
         if not free or node.input(0) is node.input(1):
             return []

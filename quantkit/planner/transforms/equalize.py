@@ -17,9 +17,13 @@ from quantkit.planner.transforms.channel_flow import FIXED, ChannelFlow
 _WITH_STATISTICS, _FROM_WEIGHTS_ALONE = 0.9, 0.25
 # A channel that came closer than this to RELU6's limit keeps its gain, or stays this far below.
 _CAP = 4.0
+# Rescaled weights are copies in memory, where the originals are mapped from a file.
+_LARGEST_MODEL = 1 << 30
 
 
 def equalize(draft: Draft) -> None:
+    if sum(t.data.nbytes for t in draft.model.tensors() if t.data is not None) > _LARGEST_MODEL:
+        return
     for graph in draft.model.graphs:
         _Equalizer(draft, graph).run()
 
@@ -46,7 +50,7 @@ class _Equalizer:
         index = {t: np.searchsorted(numbers, self.flow.channels[t]) for t in tensors}
         writers = [kernel for kernel in self.flow.writers if kernel.output in index]
         kernels = [kernel for kernel in self.flow.readers if kernel.source in index]
-        measured = {t: channels for t in tensors if (channels := self.draft.channels(t))}
+        measured = {t: known for t in tensors if (known := self.draft.channels(t))}
         capped = [tensor for tensor in self.flow.capped if tensor in index]
         guessed = len(measured) < len(tensors)
         if not kernels or (guessed and capped):

@@ -1,0 +1,182 @@
+"""Build small seeded models, quantize them, and run the result on LiteRT."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.data import open_dataset
+from quantkit.exporter import export
+from quantkit.importer.tflite import read_tflite
+from quantkit.ir import GraphBuilder, Model, Node, Tensor
+from quantkit.plan import Plan
+from quantkit.planner import make_plan
+from quantkit.planner.request import Request
+from quantkit.precision import PRECISIONS
+from quantkit.rewriter import rewrite
+from quantkit.runtime import run_stream
+from quantkit.runtime.litert import Session
+from quantkit.targets import TARGETS
+
+MATRIX_OPS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL")
+
+
+def f32(value):
+    return np.asarray(value, np.float32)
+
+
+def i32(*values):
+    return np.array(values, np.int32)
+
+
+class Net(GraphBuilder):
+    """Layers with random weights that keep the variance of their input."""
+
+    def __init__(self, name="main", names=None, seed=0):
+        super().__init__(name, names)
+        self.random = np.random.default_rng(seed)
+
+    def normal(self, *shape, std=1.0):
+        return f32(self.random.normal(size=shape) * std)
+
+    def dense(self, x, units, name="dense", activation="NONE", weights=None, bias=None):
+        if weights is None:
+            weights = self.normal(units, x.shape[-1], std=x.shape[-1] ** -0.5)
+        bias = self.normal(units, std=0.1) if bias is None else f32(bias)
+        return self.add(
+            "FULLY_CONNECTED",
+            [x, weights if isinstance(weights, Tensor) else f32(weights), bias],
+            (*x.shape[:-1], units),
+            name=name,
+            keep_num_dims=True,
+            fused_activation_function=activation,
+        )
+
+    def conv(self, x, units, size=1, name="conv", activation="NONE", gain=1.0, bias=None):
+        """`gain` multiplies the weights, of shape (units, size, size, channels)."""
+        shape = (units, size, size, x.shape[-1])
+        weights = f32(self.normal(*shape, std=np.prod(shape[1:]) ** -0.5) * gain)
+        bias = self.normal(units, std=0.1) if bias is None else f32(bias)
+        return self._convolve("CONV_2D", x, weights, bias, name, activation)
+
+    def depthwise(self, x, name="depthwise", activation="NONE", gain=1.0):
+        weights = f32(self.normal(1, 3, 3, x.shape[-1], std=1 / 3) * gain)
+        bias = np.zeros(x.shape[-1], np.float32)
+        return self._convolve(
+            "DEPTHWISE_CONV_2D", x, weights, bias, name, activation, depth_multiplier=1
+        )
+
+    def _convolve(self, op, x, weights, bias, name, activation, **options):
+        options |= {"stride_h": 1, "stride_w": 1, "fused_activation_function": activation}
+        return self.add(op, [x, weights, bias], (*x.shape[:3], len(bias)), name=name, **options)
+
+    def op(self, op, *inputs, name=None, **options):
+        """An op whose result is shaped as its inputs broadcast."""
+        inputs = [x if isinstance(x, Tensor) else f32(x) for x in inputs]
+        shape = max((x.shape for x in inputs), key=lambda s: (len(s), abs(np.prod(s))))
+        return self.add(op, inputs, shape, name=name, **options)
+
+    def reshape(self, x, *shape, name=None):
+        return self.add("RESHAPE", [x, i32(*shape)], shape, x.dtype, name)
+
+    def concat(self, *parts, name=None):
+        shape = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
+        return self.add("CONCATENATION", parts, shape, name=name, axis=-1)
+
+    def split(self, x, count):
+        shape = (*x.shape[:-1], x.shape[-1] // count)
+        parts = [self.tensor("part", shape) for _ in range(count)]
+        axis = self.constant(np.int32(len(shape) - 1))
+        self.graph.nodes.append(Node("SPLIT", [axis, x], parts, {"num_splits": count}))
+        return parts
+
+    def model(self, *outputs):
+        return Model.of(self.finish(*outputs))
+
+
+def noise(model, count=96, std=1.0, seed=1):
+    generator = np.random.default_rng(seed)
+    inputs = model.signatures[0].input_tensors()
+    return {k: f32(generator.normal(size=(count, *t.shape[1:])) * std) for k, t in inputs.items()}
+
+
+def request_for(recipe="int8", target="cpu", **options):
+    return Request(PRECISIONS[recipe], TARGETS[target], **options)
+
+
+@dataclass
+class Quantized:
+    original: Model
+    plan: Plan
+    content: bytes
+    state_pairs: dict
+
+    @property
+    def model(self):
+        """As it reads back from the file."""
+        return read_tflite(self.content)
+
+    def nodes(self, *ops):
+        return [node for node in self.model.nodes() if node.op in ops]
+
+    def layer(self, name):
+        return next(layer for layer in self.plan.layers.values() if layer.name == name)
+
+    def tensor(self, name):
+        return next(tensor for tensor in self.model.tensors() if tensor.name == name)
+
+    @property
+    def methods(self):
+        return {method for layer in self.plan.layers.values() for method in layer.methods}
+
+    @property
+    def float_ops(self):
+        nodes = [node for node in self.model.nodes() if node.op != "DEQUANTIZE"]
+        return [node.op for node in nodes if any(tensor.is_float for tensor in node.outputs)]
+
+    @property
+    def matrix_types(self):
+        """The (activation, weight) types of the matrix ops."""
+        return {(node.input(0).dtype, node.input(1).dtype) for node in self.nodes(*MATRIX_OPS)}
+
+    def sqnr(self, data=None, session=None):
+        """Of the worst output, by default on noise that calibration did not see."""
+        data = noise(self.original, 48, seed=2) if data is None else data
+        samples = open_dataset(data, self.original, state_pairs=self.state_pairs)
+        sessions = Session(export(self.original).to_bytes()), session or Session(self.content)
+        expected, actual = (list(run_stream(s, samples, self.state_pairs)) for s in sessions)
+        sums = {}
+        for wanted, found in zip(expected, actual, strict=True):
+            for name, value in wanted.items():
+                assert found[name].shape == value.shape
+                energies = np.sum(np.float64([value, found[name] - value]).reshape(2, -1) ** 2, 1)
+                sums[name] = sums.get(name, 0) + energies
+        return min(
+            10 * np.log10((signal + 1e-30) / (error + 1e-40)) for signal, error in sums.values()
+        )
+
+
+def quantized(
+    model, recipe="int8", data="noise", effort="standard", stats=None, saved=None, **options
+):
+    request = request_for(recipe, effort=effort, **options)
+    data = noise(model) if isinstance(data, str) else data
+    dataset = data and open_dataset(data, model, state_pairs=request.state_pairs)
+    plan = make_plan(model, request, dataset, stats, saved)
+    return Quantized(model, plan, export(rewrite(plan)).to_bytes(), dict(request.state_pairs))
+
+
+def small_cnn():
+    net = Net()
+    x = net.conv(net.input("x", (1, 8, 8, 4)), 32, 3, "stem", "RELU")
+    y = net.conv(net.depthwise(x, activation="RELU"), 32, name="project")
+    x = net.op("ADD", x, y, name="residual")
+    x = net.add("MEAN", [x, i32(1, 2)], (1, 32), name="pool")
+    return net.model(net.dense(x, 8, "head"))
+
+
+def mlp(width=64, depth=3):
+    net = Net()
+    x = net.input("x", (1, 4, width))
+    for index in range(depth - 1):
+        x = net.dense(x, width, f"hidden{index}", "RELU")
+    return net.model(net.dense(x, 8, "head"))

@@ -1,0 +1,201 @@
+"""Each model here is ruined by min/max ranges, and one method rescues it."""
+
+import numpy as np
+import pytest
+
+from quantkit.data import open_dataset
+from quantkit.exporter import export
+from quantkit.planner import choices
+from quantkit.runtime.litert import Session
+from tests.planner.kit import Net, f32, i32, mlp, noise, quantized
+
+GAINS = np.geomspace(1, 1000, 16, dtype=np.float32)
+
+
+def rescued(model, method, least_db, data="noise", test=None, **options):
+    assert quantized(model, data=data, effort="fast", **options).sqnr(test) < least_db - 6
+    result = quantized(model, data=data, **options)
+    assert method in result.methods
+    assert result.sqnr(test) > least_db
+    return result
+
+
+def uneven_depthwise(activation="RELU", gains=GAINS):
+    net = Net()
+    x = net.conv(net.input("x", (1, 8, 8, 4)), 16, activation="RELU")
+    x = net.depthwise(x, activation=activation, gain=gains)
+    return net.model(net.conv(x, 8, gain=1 / gains))
+
+
+@pytest.mark.parametrize(("activation", "gains"), [("RELU", GAINS), ("RELU6", GAINS / 300)])
+def test_equalization_across_a_depthwise_layer(activation, gains):
+    result = rescued(uneven_depthwise(activation, gains), choices.EQUALIZATION, 24)
+    assert result.float_ops == []
+
+
+def test_equalization_with_no_data():
+    result = quantized(uneven_depthwise(), "weights-int8", data=None)
+    assert choices.EQUALIZATION in result.methods
+    assert result.sqnr() > 35
+
+
+def test_equalization_across_a_concat_and_a_flatten():
+    net = Net()
+    x = net.input("x", (1, 2, 2, 8))
+    both = net.concat(
+        net.conv(x, 8, activation="RELU"), net.conv(x, 8, activation="RELU", gain=300)
+    )
+    weights = net.normal(8, 4, 16, std=0.1) / np.repeat(f32([1, 300]), 8)
+    model = net.model(net.dense(net.reshape(both, 1, 64), 8, weights=weights.reshape(8, 64)))
+    assert rescued(model, choices.EQUALIZATION, 24).float_ops == []
+
+
+@pytest.mark.parametrize("swish", ["hard", "smooth"])
+def test_equalization_across_a_swish_and_squeeze_excite(swish):
+    net, gains = Net(), np.geomspace(1, 100, 16, dtype=np.float32)
+    x = net.depthwise(net.conv(net.input("x", (1, 8, 8, 4)), 16), gain=gains)
+    x = net.op("HARD_SWISH", x) if swish == "hard" else net.op("MUL", x, net.op("LOGISTIC", x))
+    pooled = net.add("MEAN", [x, i32(1, 2)], (1, 1, 1, 16), keep_dims=True)
+    gate = net.op("LOGISTIC", net.conv(pooled, 16, gain=1 / gains))
+    model = net.model(net.conv(net.op("MUL", x, gate), 8, gain=1 / gains))
+    assert rescued(model, choices.GATE_SPLITTING, 25).float_ops == []
+
+
+def test_rare_outliers_are_clipped():
+    net = Net()
+    model = net.model(net.dense(net.op("TANH", net.dense(net.input("x", (1, 32, 16)), 32)), 8))
+    data = noise(model, 128)
+    data["x"][[5, 70], 3, 3] = 500
+    assert rescued(model, "bias-correction", 27, data).float_ops == []
+
+
+@pytest.mark.parametrize("effort", ["fast", "standard"])
+@pytest.mark.parametrize("form", ["multiplied", "selected", "constant", "infinite", "given"])
+def test_attention_masks_do_not_swallow_the_scores(form, effort):
+    net = Net()
+    x, mask = net.input("x", (1, 12, 16)), net.input("mask", (1, 1, 12))
+    scores = net.add("BATCH_MATMUL", [net.dense(x, 16), net.dense(x, 16)], (1, 12, 12), adj_y=True)
+    scores = net.op("MUL", scores, 0.25)
+    kept = f32(np.arange(12) < net.random.integers(4, 13, (96, 1, 1)))
+    if form == "multiplied":
+        scores = net.op("ADD", scores, net.op("MUL", net.op("SUB", 1, mask), np.finfo("f4").min))
+    elif form == "selected":
+        scores = net.add("SELECT_V2", [np.tri(12, dtype=bool), scores, f32(-1e9)], (1, 12, 12))
+    elif form == "given":
+        scores, kept = net.op("ADD", scores, mask), (kept - 1) * f32(1e9)
+    else:
+        scores = net.op(
+            "ADD", scores, np.where(np.tri(12), 0, -1e4 if form == "constant" else -np.inf)
+        )
+    weights = net.op("SOFTMAX", scores, beta=1.0)
+    model = net.model(net.add("BATCH_MATMUL", [weights, net.dense(x, 16)], (1, 12, 16)))
+    result = quantized(model, data={"x": net.normal(96, 12, 16), "mask": kept}, effort=effort)
+    assert result.float_ops == []
+    assert result.sqnr({"x": net.normal(96, 12, 16), "mask": kept}) > 23
+
+
+def test_a_saturating_gate_limits_its_input():
+    net = Net()
+    x = net.dense(net.input("x", (1, 8, 16)), 16, "wide", weights=net.normal(16, 16) * 20)
+    result = quantized(net.model(net.op("TANH", net.reshape(x, 1, 128))), effort="fast")
+    assert result.tensor("wide").quantization.scale == pytest.approx(8 / 255)
+
+
+def test_a_global_pool_gets_a_scale_of_its_own():
+    net = Net()
+    x = net.conv(net.input("x", (1, 17, 16, 4)), 8, bias=np.zeros(8))
+    window = {"filter_height": 16, "filter_width": 16, "stride_h": 16, "stride_w": 16}
+    model = net.model(net.add("AVERAGE_POOL_2D", [x], (1, 1, 1, 8), padding="VALID", **window))
+    result = quantized(model, effort="fast")
+    assert [node.outputs[0].dtype for node in result.nodes("MEAN")] == ["int8"]
+    assert result.sqnr() > 28
+
+
+def detector():
+    net = Net()
+    trunk = net.conv(net.input("x", (1, 6, 6, 3)), 16, 3, activation="RELU")
+    boxes = net.op("MUL", net.op("LOGISTIC", net.conv(trunk, 4)), 640)
+    return net.model(net.concat(boxes, net.op("LOGISTIC", net.conv(trunk, 3)), name="joined"))
+
+
+@pytest.mark.parametrize(("integer_only", "dtype"), [(False, "float32"), (True, "int16")])
+def test_a_joined_output_is_widened(integer_only, dtype):
+    result = quantized(detector(), integer_only=integer_only)
+    assert result.nodes("CONCATENATION")[0].outputs[0].dtype == dtype
+    assert result.matrix_types == {("int8", "int8")}
+    assert any("NPU" in note for note in result.plan.notes) == (not integer_only)
+    assert bool(result.float_ops) == (not integer_only)
+
+
+def test_a_healthy_model_is_not_widened():
+    assert quantized(mlp()).float_ops == []
+
+
+def language_model(ids_shape=(1, 16)):
+    """A residual stream with an outlier channel, and a head that is tied to the embedding."""
+    net = Net()
+    table = net.constant(net.normal(200, 32, std=0.3) + np.eye(32, dtype=np.float32)[5])
+    ids = net.input("ids", ids_shape, "int64")
+    x = net.add("GATHER", [table, ids], (*ids_shape, 32), name="embed")
+    update = net.dense(net.op("GELU", net.dense(x, 64)), 32, bias=np.eye(32)[3] * 100)
+    gamma, beta = 1 + 60 * np.eye(32)[5], -100 * np.eye(32)[3] + 40 * np.eye(32)[7]
+    x = net.op("ADD", net.op("MUL", net.op("ADD", x, update), gamma), beta)
+    logits = net.dense(x, 200, "logits", weights=table, bias=np.zeros(200))
+    return net.model(logits), {"ids": net.random.integers(0, 200, (96, 16))}
+
+
+def divergence(result, data):
+    sessions = Session(export(result.original).to_bytes()), Session(result.content)
+    total = 0.0
+    for sample in open_dataset(data, result.original):
+        p, q = (session.run(sample.signature, sample.feed)["logits"] for session in sessions)
+        p, q = (x - np.logaddexp.reduce(x, axis=-1, keepdims=True) for x in (p, q))
+        total += (np.exp(p) * (p - q)).sum(-1).mean()
+    return total / len(data["ids"])
+
+
+@pytest.mark.parametrize("recipe", ["int8", "dynamic-int8"])
+@pytest.mark.parametrize("ids_shape", [(1, 16), (-1, -1)])
+def test_a_tied_head_is_stored_once(recipe, ids_shape):
+    model, data = language_model(ids_shape)
+    result = quantized(model, recipe, data)
+    tables = [t.data for t in result.model.tensors() if t.data is not None and t.shape == (200, 32)]
+    assert {table.dtype.name for table in tables} == {"int8"}
+    assert len({table.tobytes() for table in tables}) == 1
+    assert len(result.nodes("EMBEDDING_LOOKUP")) == 1
+    assert divergence(result, data) < 0.01
+
+
+def test_smoothing_rescues_a_static_language_model():
+    model, data = language_model()
+    result = quantized(model, data=data)
+    assert choices.SMOOTHING in result.methods
+    assert result.matrix_types == {("int8", "int8")}
+    assert (
+        divergence(result, data) < divergence(quantized(model, data=data, effort="fast"), data) / 4
+    )
+
+
+def test_smoothing_folds_into_a_norm_before_a_dynamic_layer():
+    net = Net()
+    x = net.op("ADD", net.op("MUL", net.input("x", (1, 4, 16)), GAINS), 3 * GAINS)
+    model = net.model(net.dense(x, 8, weights=net.normal(8, 16) / GAINS))
+    result = rescued(model, choices.SMOOTHING, 35, recipe="dynamic-int8")
+    assert [node.op for node in result.model.nodes()] == ["MUL", "ADD", "FULLY_CONNECTED"]
+
+
+def test_rows_that_calibration_never_read_keep_their_range():
+    net = Net()
+    table = net.normal(100, 16) * f32([1] * 50 + [4] * 50)[:, None]
+    model = net.model(net.add("GATHER", [table, net.input("ids", (1, 6), "int32")], (1, 6, 16)))
+    result = quantized(model, data={"ids": net.random.integers(0, 50, (64, 6), np.int32)})
+    assert result.nodes("GATHER")[0].input(0).dtype == "int8"
+    assert result.sqnr({"ids": net.random.integers(50, 100, (64, 6), np.int32)}) > 35
+
+
+@pytest.mark.parametrize("recipe", ["w4a8", "dynamic-int4"])
+def test_compensated_rounding_beats_nearest_on_correlated_inputs(recipe):
+    model, net = mlp(), Net(seed=3)
+    mixing = net.normal(8, 64)
+    data, test = ({"x": net.normal(n, 4, 8) @ mixing / 3} for n in (256, 64))
+    rescued(model, choices.COMPENSATED_ROUNDING, 25, data, test, recipe=recipe)
