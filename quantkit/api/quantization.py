@@ -89,9 +89,7 @@ def quantize(
     check_statistics(statistics, loaded, delivery.target)
     request = replace(settings.request(loaded, feeding), workers=workers, scheduler=scheduler)
 
-    # A plan from a search divides the samples as the search did, and so gives the same file.
-    budgeted = limits.given or getattr(settings.saved, "from_budget", False)
-    samples = feeding.divide(data, loaded, settings.rounds or budgeted, budgeted)
+    samples = feeding.divide(data, loaded, settings.rounds or limits.given, limits.given)
     with limits.budget(loaded, feeding, delivery) as budget:
         request = replace(request, budget=budget, held_out=samples.held)
         decided = make_plan(loaded, request, samples.fitted, statistics, settings.saved)

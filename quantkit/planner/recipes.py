@@ -126,7 +126,7 @@ def _parse_rule(table: dict[str, Any], where: str) -> Rule:
     for op in ops:
         if op not in OP_CODES:
             raise QuantkitError(f"in {where}, {op!r} is not a TFLite op.{_hint(op, OP_CODES)}")
-    picks = [*map(json.dumps, layer), *ops, *(f"after {json.dumps(name)}" for name in ancestors)]
+    picks = [*(f'"{glob}"' for glob in layer), *ops, *(f'after "{glob}"' for glob in ancestors)]
     setting = LayerRule(
         origin=f"{where} ({', '.join(picks)})",
         precision=_precision(table, "precision", where),
@@ -141,7 +141,7 @@ def _check_keys(table: Mapping[str, Any], known: tuple[str, ...], where: str) ->
     for key in table:
         if key not in known:
             raise QuantkitError(
-                f"{where} has the unknown key {key!r}.{_hint(key.lower(), known)} "
+                f"{where} has the unknown key {key!r}.{_hint(key, known)} "
                 f"Its keys are {', '.join(known)}."
             )
 
@@ -211,5 +211,6 @@ def _fault(rule: Rule, nodes: set[Node], names: dict[Node, list[str]], default: 
 
 
 def _hint(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    spellings = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), spellings, n=1)
+    return f" Did you mean {spellings[close[0]]!r}?" if close else ""

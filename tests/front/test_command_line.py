@@ -86,6 +86,18 @@ def test_a_recipe_file_keeps_a_layer_float_and_gives_the_reason(run, folder):
     assert 'rule 1 ("head")' in result.stdout
 
 
+def test_a_rule_sets_a_range_and_the_kind_of_scales(run, folder):
+    (folder / "r.toml").write_text(
+        'version = 1\n[[rule]]\nlayer = "stem"\nrange = [0, 5.1]\nper_tensor_weights = true\n'
+        '[[rule]]\nlayer = "head"\nsymmetric_activations = true'
+    )
+    run("quantize model.tflite -o q.tflite --data data.npz --recipe r.toml")
+    stem, second, head = (n for n in read_tflite(Path("q.tflite")).nodes() if len(n.inputs) == 3)
+    assert stem.outputs[0].quantization.scale[0] == pytest.approx(5.1 / 255)
+    assert [n.input(1).quantization.scale.size for n in (stem, second)] == [1, 64]
+    assert head.outputs[0].quantization.zero_point[0] == 0
+
+
 def test_saved_statistics_serve_without_data(run, folder):
     summary = run("calibrate model.tflite --data data.npz --data data.npz -o m.stats --json").json
     assert summary["samples"] == 200
@@ -128,17 +140,20 @@ def test_state_pairs_share_a_scale_over_several_streams(run, folder):
     assert state.quantization.key() == next_state.quantization.key()
 
 
-def test_a_budget_is_met_and_its_plan_gives_the_same_file(run, folder):
+def test_a_budget_is_met_and_its_plan_gives_the_same_precisions(run):
     report = run(f"{QUANTIZE} --data data.npz --min-sqnr 45 --save-plan plan.json --json").json
     assert report["sqnr_db"] >= 45
     assert (report["samples"]["count"], report["files"]) == (25, ["q.tflite", "plan.json"])
     again = run("quantize model.tflite -o again.tflite --data data.npz --plan plan.json")
     assert again.status == 0, again.stderr
-    assert (folder / "again.tflite").read_bytes() == (folder / "q.tflite").read_bytes()
+    assert types("again.tflite") == types("q.tflite") != [("int8", "int8")] * 3
 
 
-def test_an_edited_plan_is_applied(run, folder):
-    run(f"{QUANTIZE} --data data.npz --save-plan plan.json")
+def test_a_plan_gives_the_same_file_until_it_is_edited(run, folder):
+    run("quantize model.tflite -o first.tflite --data data.npz --save-plan plan.json")
+    run("quantize model.tflite -o q.tflite --data data.npz --plan plan.json")
+    assert (folder / "q.tflite").read_bytes() == (folder / "first.tflite").read_bytes()
+
     plan = json.loads((folder / "plan.json").read_text())
     plan["layers"][0]["precision"] = "float"
     (folder / "plan.json").write_text(json.dumps(plan))

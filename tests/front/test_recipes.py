@@ -106,6 +106,7 @@ def test_a_printed_rule_is_short_where_it_can_be():
     [
         ('layer = "stemm"\nprecision = "float"', 'rule 1 ("stemm") matches no layer'),
         ('layer = ["stem", "sqash"]\nprecision = "float"', "Did you mean 'squash'?"),
+        ('layer = "STEM"\nprecision = "float"', "Did you mean 'stem'?"),
         ('layer = "ste"\nprecision = "float"', "matches no layer"),
         ('op = "CONV_2D"\nprecision = "float"', "matches no layer"),
         ('descendants_of = "head"\nprecision = "float"', "matches no layer"),
