@@ -8,13 +8,27 @@ aimed at the float network's outputs, so it also undoes some of the error that i
 Weights have shape (groups, outputs, columns): a depthwise convolution has a group per channel.
 """
 
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from quantkit.methods.rounding import Grid, Rounded, choose_scales
 from quantkit.numerics import Array
 
 _BLOCK = 64
 _DAMPING = 0.005
+_WORTH_THREADS = 512
+
+
+def _one_thread() -> AbstractContextManager[Any]:
+    """Over many small products BLAS threads mostly wait, and on a busy machine for very long."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+_thread_pools = cache(ThreadpoolController)
 
 
 class Moments:
@@ -42,8 +56,9 @@ class Moments:
         self._noisy_sum += noisy.sum(1, dtype=np.float64)
         if self.second_order:
             centered = noisy - self._origin
-            self._gram += centered.mT @ centered
-            self._cross += centered.mT @ ((exact - noisy) @ self.weights.mT)
+            with _one_thread() if exact.shape[2] < _WORTH_THREADS else nullcontext():
+                self._gram += centered.mT @ centered
+                self._cross += centered.mT @ ((exact - noisy) @ self.weights.mT)
 
     def is_finite(self) -> bool:
         sums: list[Array] = [self._exact_sum, self._noisy_sum]
@@ -65,6 +80,11 @@ class Moments:
 
 def round_compensating(moments: Moments, grid: Grid, thorough: bool = False) -> Rounded:
     """Round for the least output error, given that the bias will absorb the mean."""
+    with _one_thread():
+        return _round(moments, grid, thorough)
+
+
+def _round(moments: Moments, grid: Grid, thorough: bool) -> Rounded:
     covariance, inherited = moments.covariances()
     scarcity = covariance.shape[-1] / moments.count
     # With few rows to a column, most of a fit would be to the samples' noise.
@@ -144,7 +164,7 @@ class _Problem:
             block = slice(start, start + _BLOCK)
             wanted = self.target[:, block] + self.feedback[:, block, :start] @ error[:, :start]
             for k in range(start, start + wanted.shape[1]):
-                recent = _mix(self.feedback[:, k, start:k], error[:, start:k])
+                recent = (self.feedback[:, k : k + 1, start:k] @ error[:, start:k])[:, 0]
                 value = self._nearest(wanted[:, k - start] + recent, steps[:, k])
                 error[:, k] = self.target[:, k] - value
         return error
@@ -155,13 +175,8 @@ class _Problem:
             moved = np.zeros_like(slope)
             for i in range(slope.shape[1]):
                 k = start + i
-                pull = slope[:, i] - _mix(self.hessian[:, k, start:k], moved[:, :i])
+                pull = slope[:, i] - (self.hessian[:, k : k + 1, start:k] @ moved[:, :i])[:, 0]
                 value = self.target[:, k] - error[:, k]
                 wanted = value + pull / self.hessian[:, k, k, None]
                 moved[:, i] = self._nearest(wanted, steps[:, k]) - value
                 error[:, k] -= moved[:, i]
-
-
-def _mix(shares: Array, rows: Array) -> Array:
-    """A product too small for BLAS, whose threads would spend the time waiting for each other."""
-    return np.asarray(np.einsum("gk,gko->go", shares, rows))

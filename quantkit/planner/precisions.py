@@ -1,6 +1,7 @@
 """Give each layer the precision that was asked for, or the nearest one that can be had."""
 
 from collections.abc import Collection, Iterable, Mapping
+from itertools import accumulate
 
 from quantkit.errors import QuantkitError
 from quantkit.ir import Graph, Model, Node, Tensor
@@ -29,6 +30,8 @@ WIDENED = "8 bits cannot hold its values accurately enough"
 
 _NEXT_BEST = {DYNAMIC_INT4: DYNAMIC_INT8, DYNAMIC_INT8: WEIGHTS_INT8, W4A8: INT8}
 _MOST_NAMED = 8
+# Of all weights, the most that keep 8 bits under w4a8: in depthwise layers, and in the smallest.
+_DEPTHWISE_SHARE, _SMALL_SHARE = 0.1, 0.01
 
 
 def wider(request: Request) -> Precision:
@@ -39,26 +42,43 @@ def wider(request: Request) -> Precision:
 def assign_precisions(draft: Draft, widened: Collection[str]) -> None:
     """Fill `draft.layers`. `widened` names the nodes that need a wider type."""
     request, opaque = draft.request, _opaque_graphs(draft.model)
-    tables = {id(n.input(0).data) for n in draft.model.nodes() if n.op == "GATHER"}
+    spared = _spared_from_int4(draft.model, request.precision)
     for graph in draft.model.graphs:
         for node in filter(_computes, graph.nodes):
-            rule, weights = draft.rule(node), weight_tensor(node)
+            rule = draft.rule(node)
             if graph in opaque:
-                layer = settle(draft, node, FLOAT, "it is inside an op that stays float")
+                wanted, reason = FLOAT, "it is inside an op that stays float"
             elif rule.precision:
-                layer = settle(draft, node, rule.precision, f"set by {rule.origin}")
+                wanted, reason = rule.precision, f"set by {rule.origin}"
             elif node.name in widened and not request.target.refusal(node, wider(request)):
-                layer = settle(draft, node, wider(request), WIDENED)
-            elif (
-                request.precision == DYNAMIC_INT4
-                and weights
-                and (node.op == "EMBEDDING_LOOKUP" or id(weights.data) in tables)
-            ):
-                layer = settle(draft, node, DYNAMIC_INT8, "embedding tables keep 8 bits")
+                wanted, reason = wider(request), WIDENED
+            elif node in spared:
+                wanted, reason = _NEXT_BEST[request.precision], spared[node]
             else:
-                layer = settle(draft, node, request.precision)
-            draft.layers[node] = layer
+                wanted, reason = request.precision, ""
+            draft.layers[node] = settle(draft, node, wanted, reason)
     _leave_idle_moves_float(draft)
+
+
+def _spared_from_int4(model: Model, precision: Precision) -> dict[Node, str]:
+    """The layers to which 4 bits would do much harm or save little, each with the reason."""
+    weights = {
+        node: t.data for node in model.nodes() if (t := weight_tensor(node)) and t.data is not None
+    }
+    if precision == DYNAMIC_INT4:
+        tables = {id(node.input(0).data) for node in model.nodes() if node.op == "GATHER"}
+        tied = [n for n in weights if n.op == "EMBEDDING_LOOKUP" or id(weights[n]) in tables]
+        return dict.fromkeys(tied, "embedding tables keep 8 bits")
+    if precision != W4A8:
+        return {}
+    total = sum(data.size for data in weights.values())
+    spared = [node for node in weights if node.op == "DEPTHWISE_CONV_2D"]
+    if sum(weights[node].size for node in spared) > _DEPTHWISE_SHARE * total:
+        spared = []
+    others = sorted((n for n in weights if n not in spared), key=lambda node: weights[node].size)
+    sizes = accumulate(weights[node].size for node in others)
+    spared += [n for n, size in zip(others, sizes, strict=True) if size <= _SMALL_SHARE * total]
+    return dict.fromkeys(spared, "it has so few weights that 4 bits would save little")
 
 
 def override_precisions(
