@@ -89,7 +89,8 @@ def quantize(
     check_statistics(statistics, loaded, delivery.target)
     request = replace(settings.request(loaded, feeding), workers=workers, scheduler=scheduler)
 
-    samples = feeding.divide(data, loaded, settings.rounds or limits.given, limits.given)
+    confirms = limits.given or bool(settings.saved and settings.saved.from_budget)
+    samples = feeding.divide(data, loaded, settings.rounds or confirms, confirms)
     with limits.budget(loaded, feeding, delivery) as budget:
         request = replace(request, budget=budget, held_out=samples.held)
         decided = make_plan(loaded, request, samples.fitted, statistics, settings.saved)

@@ -27,6 +27,8 @@ class SavedPlan:
     precision: Precision
     effort: str
     integer_only: bool
+    # A budget holds more samples out, and the same file needs the same ones.
+    from_budget: bool
     rules: Mapping[str, LayerRule]
     choices: Choices
 
@@ -45,7 +47,9 @@ class SavedPlan:
         )
 
 
-def describe(model: Model, request: Request, choices: Choices, plan: Plan) -> dict[str, Any]:
+def describe(
+    model: Model, request: Request, choices: Choices, plan: Plan, from_budget: bool
+) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -53,6 +57,7 @@ def describe(model: Model, request: Request, choices: Choices, plan: Plan) -> di
         "recipe": request.precision.name,
         "effort": request.effort,
         "integer_only": request.integer_only,
+        "from_budget": from_budget,
         "methods": [method for method in METHODS if method in choices.methods],
         "ranges": choices.ranges,
         "tensor_ranges": dict(choices.tensor_ranges),
@@ -118,6 +123,7 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         _precision(_field(document, "recipe", str)),
         _one_of(_field(document, "effort", str), ("fast", "standard", "max"), "effort"),
         _field(document, "integer_only", bool),
+        _field(document, "from_budget", bool),
         {name: _rule(rule) for name, rule in _field(document, "rules", dict).items()},
         choices,
     )

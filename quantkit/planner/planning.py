@@ -62,7 +62,8 @@ def make_plan(
         check_integer_only(plan.layers.values())
     plan.warnings += stats.warnings if stats else []
     add_notes(plan, request, choices, has_samples=bool(data))
-    plan.saved = lambda: describe(model, request, choices, plan)
+    from_budget = saved.from_budget if saved else bool(request.budget)
+    plan.saved = lambda: describe(model, request, choices, plan, from_budget)
     return plan
 
 

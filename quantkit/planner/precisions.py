@@ -43,6 +43,8 @@ def assign_precisions(draft: Draft, widened: Collection[str]) -> None:
     """Fill `draft.layers`. `widened` names the nodes that need a wider type."""
     request, opaque = draft.request, _opaque_graphs(draft.model)
     spared = _spared_from_int4(draft.model, request.precision)
+    may_be_float = request.precision.static and not request.integer_only
+    deciding = _deciding_loops(draft.model) if may_be_float else set()
     for graph in draft.model.graphs:
         for node in filter(_computes, graph.nodes):
             rule = draft.rule(node)
@@ -50,6 +52,8 @@ def assign_precisions(draft: Draft, widened: Collection[str]) -> None:
                 wanted, reason = FLOAT, "it is inside an op that stays float"
             elif rule.precision:
                 wanted, reason = rule.precision, f"set by {rule.origin}"
+            elif node in deciding:
+                wanted, reason = FLOAT, "rounding could change when its loop ends"
             elif node.name in widened and not request.target.refusal(node, wider(request)):
                 wanted, reason = wider(request), WIDENED
             elif node in spared:
@@ -141,6 +145,31 @@ def real_activations(tensors: list[Tensor]) -> list[Tensor]:
 def _computes(node: Node) -> bool:
     touches_real = any(tensor.is_float for tensor in node.operands + node.outputs)
     return touches_real and node.op not in CARRIERS and node.op not in SHAPE_READERS
+
+
+def _deciding_loops(model: Model) -> set[Node]:
+    """The ops, weight layers aside, of loops whose end depends on real numbers."""
+    nodes: set[Node] = set()
+    for loop in (node for node in model.nodes() if node.op == "WHILE"):
+        condition, body = loop.subgraphs
+        inside = [node for node in condition.nodes + body.nodes if node.op not in SHAPE_READERS]
+        links = {t: node.operands for node in inside for t in node.outputs}
+        links |= {
+            t: [result]
+            for g in loop.subgraphs
+            for t, result in zip(g.inputs, body.outputs, strict=True)
+        }
+        reached, waiting = set(), list(condition.outputs)
+        while waiting:
+            if (tensor := waiting.pop()) not in reached:
+                reached.add(tensor)
+                waiting += links.get(tensor, [])
+        nodes.update(
+            node
+            for node in inside
+            if reached.intersection(node.outputs) and not weight_tensor(node)
+        )
+    return nodes
 
 
 def _opaque_graphs(model: Model) -> set[Graph]:

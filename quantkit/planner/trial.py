@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,10 +17,13 @@ from quantkit.plan import Plan
 from quantkit.planner.request import Request
 from quantkit.rewriter import rewrite
 from quantkit.runtime import Isolated, RuntimeFailure, run_stream
+from quantkit.verifier.fidelity import decibels, energy
 from quantkit.verifier.parts import Part, output_parts
 
 _REFERENCE_BYTES = 256 << 20
-_BEST_DB = 120.0
+# A call that takes this many seconds, plus this many times the float model's whole run, is stuck in
+# a loop that rounding keeps from ending.
+_STUCK_SECONDS, _STUCK_FACTOR = 10, 20
 
 
 class Trial:
@@ -30,35 +34,38 @@ class Trial:
     """
 
     def __init__(
-        self,
-        runner: Isolated,
-        path: Path,
-        model: Model,
-        request: Request,
-        data: Dataset,
-        as_delivered: bool,
+        self, runner: Isolated, path: Path, model: Model, request: Request, as_delivered: bool
     ) -> None:
-        self._runner, self._path, self._pairs = runner, path, request.state_pairs
+        self.runner, self._path, self._pairs = runner, path, request.state_pairs
         self._as_delivered = as_delivered
         self._before_softmax = set() if as_delivered else _softmax_outputs(model, request)
         self._parts = {s.key: output_parts(model, s.key) for s in model.signatures}
         self.samples: list[Sample] = []
         self._expected: list[dict[str, Array]] = []
         self.runs = 0
-        samples, spent = list(data), dict.fromkeys(self._parts, 0)
+
+    def record(self, model: Model, data: Dataset) -> None:
+        """Keep samples, and the float model's outputs for them, while those fit in memory."""
+        spent = dict.fromkeys(self._parts, 0)
+
+        def affordable() -> Iterator[Sample]:
+            for sample in data:
+                if spent[sample.signature] < _REFERENCE_BYTES / len(spent):
+                    self.samples.append(sample)
+                    yield sample
+
         self._load(model.copy())
-        wanted = (s for s in samples if spent[s.signature] < _REFERENCE_BYTES / len(spent))
-        for outputs in run_stream(runner, self._kept(wanted), self._pairs):
+        for outputs in run_stream(self.runner, affordable(), self._pairs):
             self._expected.append(outputs)
             spent[self.samples[-1].signature] += sum(value.nbytes for value in outputs.values())
 
     def score(self, plan: Plan) -> float:
-        """In dB. A candidate that does not run scores minus infinity."""
+        """In dB. A candidate that does not run, or gives NaN, scores minus infinity."""
         self.runs += 1
         errors = {(key, part): np.zeros(4) for key, parts in self._parts.items() for part in parts}
         try:
             self._load(rewrite(plan))
-            actual = run_stream(self._runner, self.samples, self._pairs)
+            actual = run_stream(self.runner, self.samples, self._pairs)
             for sample, expected, outputs in zip(self.samples, self._expected, actual, strict=True):
                 for part in self._parts[sample.signature]:
                     pair = expected[part.output], outputs[part.output]
@@ -71,24 +78,13 @@ class Trial:
             if sums[1::2].any()
         ]
         ratio = float((np.max if self._as_delivered else np.mean)(ratios or [0]))
-        return (
-            -10 * math.log10(max(ratio, 10 ** (-_BEST_DB / 10)))
-            if math.isfinite(ratio)
-            else -math.inf
-        )
-
-    def _kept(self, samples: Iterator[Sample]) -> Iterator[Sample]:
-        for sample in samples:
-            self.samples.append(sample)
-            yield sample
+        return decibels(1.0, ratio) if math.isfinite(ratio) else -math.inf
 
     def _load(self, model: Model) -> None:
         for key, name in self._before_softmax:
             signature = model.signature(key)
-            index = signature.outputs[name]
-            signature.graph.outputs[index] = (
-                _softmax_input(model, key, name) or signature.graph.outputs[index]
-            )
+            if logits := _softmax_input(model, key, name):
+                signature.graph.outputs[signature.outputs[name]] = logits
         for tensor in model.tensors():
             # The same integers run several times faster as int8, whose kernels XNNPACK has.
             blockwise = tensor.quantization and tensor.quantization.block_size
@@ -97,19 +93,19 @@ class Trial:
         # The runtime still has the last file mapped, so that one must not be written over.
         self._path.unlink(missing_ok=True)
         export(model).write(self._path)
-        self._runner.load(self._path)
+        self.runner.load(self._path)
 
     def _errors(self, key: str, part: Part, expected: Array, actual: Array) -> list[float]:
         """Noise and signal of the values, then of the distribution that they stand for."""
         if expected.shape != actual.shape:
-            return [float(np.square(expected, dtype=np.float64).sum())] * 2 + [0, 0]
+            return [energy(expected), energy(expected), 0, 0]
         if (key, part.output) in self._before_softmax:
             return [0, 0, *_divergence(expected, actual)]
         expected, actual = part.select(expected), part.select(actual)
         if part.kind == "indices":
             # A tie broken the other way is no disaster: all wrong counts as 10 dB.
             return [0.1 * np.count_nonzero(expected != actual), expected.size, 0, 0]
-        plain = [_energy(actual - expected), _energy(expected)]
+        plain = [energy(actual - expected), energy(expected)]
         by_class = part.kind == "logits" and not self._as_delivered
         return plain + (list(_divergence(expected, actual)) if by_class else [0, 0])
 
@@ -119,11 +115,17 @@ def open_trial(
     model: Model, request: Request, data: Dataset, as_delivered: bool = False
 ) -> Iterator[Trial]:
     threads = usable_cores() if is_heavy(model.nodes()) else 1
-    with (
-        Isolated("litert", threads, request.custom_op_libraries) as runner,
-        tempfile.TemporaryDirectory(prefix="quantkit-") as folder,
-    ):
-        yield Trial(runner, Path(folder) / "candidate.tflite", model, request, data, as_delivered)
+    settings = "litert", threads, request.custom_op_libraries
+    with tempfile.TemporaryDirectory(prefix="quantkit-") as folder, Isolated(*settings) as runner:
+        trial = Trial(runner, Path(folder) / "candidate.tflite", model, request, as_delivered)
+        start = time.monotonic()
+        trial.record(model, data)
+        if not any(node.op == "WHILE" for node in model.nodes()):
+            yield trial
+            return
+        patience = _STUCK_SECONDS + _STUCK_FACTOR * (time.monotonic() - start)
+        with Isolated(*settings, timeout_s=patience) as trial.runner:
+            yield trial
 
 
 def _softmax_outputs(model: Model, request: Request) -> set[tuple[str, str]]:
@@ -142,11 +144,6 @@ def _softmax_input(model: Model, key: str, output: str) -> Tensor | None:
     while node and node.op in ("QUANTIZE", "DEQUANTIZE"):
         node = producers.get(node.input(0))
     return node.input(0) if node and node.op == "SOFTMAX" else None
-
-
-def _energy(values: Array) -> float:
-    flat = values.reshape(-1)
-    return float(np.einsum("i,i->", flat, flat, dtype=np.float64))
 
 
 def _divergence(expected: Array, actual: Array) -> tuple[float, float]:

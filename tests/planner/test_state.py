@@ -9,7 +9,16 @@ from quantkit.ir import Model, Signature
 from quantkit.rewriter import add_reset_signature, rewrite
 from quantkit.runtime import Isolated
 from quantkit.runtime.litert import Session, open_interpreter
-from tests.calibrator.models import assign, branch, fused_lstm, initialize, initializer, loop, read
+from tests.calibrator.models import (
+    assign,
+    branch,
+    call,
+    fused_lstm,
+    initialize,
+    initializer,
+    loop,
+    read,
+)
 from tests.planner.kit import Net, f32, mlp, noise, quantized
 
 ROW = (1, 4)
@@ -37,6 +46,22 @@ def test_nested_loops_are_kept_and_quantized_inside():
     assert len(result.nodes("WHILE")) == 2
     assert result.float_ops == []
     assert result.sqnr() > 22
+
+
+def test_a_loop_that_counts_in_floats_runs_as_often():
+    net = Net()
+    test, body = Net("test", net.names), Net("body", net.names)
+    going = test.add("LESS", [test.input("time", ()), f32(2.999)], (), "bool")
+    test.input("value", ROW)
+    later = body.op("ADD", body.input("time", ()), 0.005, name="later")
+    moved = body.op("TANH", body.dense(body.input("value", ROW), 4, weights=np.eye(4) / 2))
+    graphs = [test.finish(going), body.finish(later, moved)]
+    x = call(net, "WHILE", [net.constant(f32(0)), net.input("x", ROW)], graphs, "loop")
+    model = net.model(x, net.graph.nodes[-1].outputs[0])
+    result = quantized(model, data=noise(model, 4), effort="fast")
+    assert "when its loop ends" in result.layer("later").reason
+    assert result.matrix_types == {("int8", "int8")}
+    assert result.sqnr() > 20
 
 
 def test_an_arm_never_taken_is_quantized_and_later_ranges_cover_it():
