@@ -26,8 +26,8 @@ def variants(plan: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     for method in plan["methods"]:
         yield f"Without `{method}`", {"methods": [m for m in plan["methods"] if m != method]}
     if plan["widened"]:
-        yield "Without wider types", {"widened": []}
-    yield "Min/max and nearest", {"methods": [], "widened": [], **_NO_RANGES}
+        yield "Without wider types", {"widened": [], "wide_layers": []}
+    yield "Min/max and nearest", {"methods": [], "widened": [], "wide_layers": [], **_NO_RANGES}
 
 
 def measure(folder: Path, recipe: str, scratch: Path) -> dict[str, float]:

@@ -31,6 +31,7 @@ from quantkit.planner.transforms.gates import split_gates
 from quantkit.planner.transforms.lookups import gathers_to_lookups
 from quantkit.planner.transforms.masks import soften_masks
 from quantkit.planner.transforms.pools import pools_to_means
+from quantkit.planner.transforms.respell import respell
 from quantkit.planner.transforms.smooth import smooth, split_common_rows
 from quantkit.planner.weights import Fitted, WeightEncoder
 
@@ -61,6 +62,15 @@ class Builder:
     def can_widen(self) -> bool:
         return bool(self.islands) and wider(self.request) != self.request.precision
 
+    def layers_by_crest(self) -> list[str]:
+        """The weight layers, from the one whose input or output peaks highest above its median."""
+        crests = {
+            kernel.node.name: max(self._observed[t.name].crest() for t in edges)
+            for kernel in filter(None, map(Kernel.multiplying, self.model.nodes()))
+            if (edges := [t for t in (kernel.source, kernel.output) if t.name in self._observed])
+        }
+        return sorted(crests, key=crests.__getitem__, reverse=True)
+
     def plan(self, choices: Choices) -> Plan:
         return encode(self.probed_draft(choices), choices, self.fit_to)[0]
 
@@ -83,7 +93,8 @@ class Builder:
             )
         islands = [self.islands[name] for name in sorted(choices.widened)]
         wide = {name for island in islands for name in island.tensors}
-        assign_precisions(draft, {name for island in islands for name in island.nodes})
+        respell(draft)
+        assign_precisions(draft, choices.wide_layers.union(*(island.nodes for island in islands)))
         gathers_to_lookups(draft)
         for method, transform in (
             (named.CONSUMER_LIMITS, soften_masks),
@@ -131,15 +142,13 @@ def encode(
     fit_to: Dataset | None = None,
     independently: bool = False,
     known: Mapping[tuple[Node, str], Fitted] | None = None,
-    reason: str = "set by the saved plan",
 ) -> tuple[Plan, dict[Node, Fitted]]:
     """The plan, and the weights that were fitted. The draft is left as it is.
 
     Weights are fitted to the samples given, or else taken from `known`, by node and precision, or
     rounded to nearest. Fitted `independently`, a layer does not make up for those before it.
-    `reason` explains `choices.precisions`.
     """
-    draft = draft.with_layers(override_precisions(draft, choices.precisions, reason))
+    draft = draft.with_layers(override_precisions(draft, choices))
     plan, needs = Plan(draft.model, draft.layers), Needs(draft, choices)
     encode_activations(plan, draft, needs)
     for node, layer in plan.layers.items():

@@ -82,7 +82,9 @@ def _link_type(draft: Draft, link: Link, widths: list[int], edges: dict[Tensor |
 
 
 def _calibrated(draft: Draft, link: Link) -> bool:
-    return all(tensor.name in draft.observed for tensor in real_activations(link.sources))
+    return all(
+        tensor.name in draft.observed for tensor in real_activations(link.sources + link.writes)
+    )
 
 
 def describe_variable(draft: Draft, link: Link, dtype: str) -> dict[Node, Layer]:
@@ -91,7 +93,7 @@ def describe_variable(draft: Draft, link: Link, dtype: str) -> dict[Node, Layer]
     if _BY_WIDTH.index(dtype) > _BY_WIDTH.index(draft.request.precision.activations):
         reason = "the variable is stored as wide as the ops that write and read it compute"
         if not _calibrated(draft, link):
-            reason = "calibration never reached a write of the variable"
+            reason = "calibration never reached a use of the variable"
     return {
         node: Layer(node.name, node.op, _STORED_AS[dtype], reason)
         for node in draft.model.nodes()

@@ -37,8 +37,11 @@ class Choices:
     tensor_ranges: Mapping[str, str] = field(default_factory=dict)
     # The islands that are computed in a wider type.
     widened: frozenset[str] = frozenset()
-    # Layers whose precision was changed last, by a budget search or by editing a saved plan.
+    # The weight layers that are, which is a last resort.
+    wide_layers: frozenset[str] = frozenset()
+    # Layers whose precision is changed last, after the transforms, and why.
     precisions: Mapping[str, Precision] = field(default_factory=dict)
+    reasons: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         counts = f"{len(self.tensor_ranges)} own ranges, {len(self.widened)} wide islands"
@@ -46,6 +49,10 @@ class Choices:
 
     def using(self, *methods: str) -> "Choices":
         return replace(self, methods=self.methods.union(methods))
+
+    def setting(self, precisions: Mapping[str, Precision], reason: str) -> "Choices":
+        reasons = {**self.reasons, **dict.fromkeys(precisions, reason)}
+        return replace(self, precisions={**self.precisions, **precisions}, reasons=reasons)
 
     def without(self, *methods: str) -> "Choices":
         return replace(self, methods=self.methods.difference(methods))

@@ -48,6 +48,17 @@ class Observed:
     # Rescaling loses the histogram, until the model is probed again.
     histogram: Callable[[], tuple[Array, Array]] | None = None
 
+    def crest(self) -> float:
+        """The largest magnitude over the median of those that are not zero."""
+        if self.histogram is None:
+            return 1.0
+        edges, counts = self.histogram()
+        sizes = np.abs(edges[:-1] + edges[1:]) / 2
+        counts = np.where(sizes > 1e-30, counts, 0)
+        if not counts.any():
+            return 1.0
+        return float(sizes.max() / np.quantile(sizes, 0.5, weights=counts, method="inverted_cdf"))
+
     @classmethod
     def of(cls, seen: TensorStatistics) -> "Observed":
         low, high = seen.channel_min, seen.channel_max

@@ -62,6 +62,7 @@ def describe(
         "ranges": choices.ranges,
         "tensor_ranges": dict(choices.tensor_ranges),
         "widened": sorted(choices.widened),
+        "wide_layers": sorted(choices.wide_layers),
         "rules": {
             name: {
                 "origin": rule.origin,
@@ -115,6 +116,7 @@ def _parse(path: Path, document: Any) -> SavedPlan:
             for name, method in _field(document, "tensor_ranges", dict).items()
         },
         frozenset(map(str, _field(document, "widened", list))),
+        frozenset(map(str, _field(document, "wide_layers", list))),
         {_field(x, "name", str): _precision(_field(x, "precision", str)) for x in layers},
     )
     return SavedPlan(

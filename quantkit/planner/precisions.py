@@ -1,6 +1,6 @@
 """Give each layer the precision that was asked for, or the nearest one that can be had."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from itertools import accumulate
 
 from quantkit.errors import QuantkitError
@@ -8,9 +8,11 @@ from quantkit.ir import Graph, Model, Node, Tensor
 from quantkit.numerics import activation_parameters
 from quantkit.ops import OPS, weight_tensor
 from quantkit.plan import Layer
+from quantkit.planner.choices import Choices
 from quantkit.planner.constants import fit_float16, shrinkable_constants
 from quantkit.planner.draft import Draft
 from quantkit.planner.links import CARRIERS, Partition, reads_of
+from quantkit.planner.loops import ENDS_A_LOOP, deciding_nodes
 from quantkit.planner.request import Request
 from quantkit.precision import (
     DYNAMIC_INT4,
@@ -44,7 +46,7 @@ def assign_precisions(draft: Draft, widened: Collection[str]) -> None:
     request, opaque = draft.request, _opaque_graphs(draft.model)
     spared = _spared_from_int4(draft.model, request.precision)
     may_be_float = request.precision.static and not request.integer_only
-    deciding = _deciding_loops(draft.model) if may_be_float else set()
+    deciding = deciding_nodes(draft.model) if may_be_float else set()
     for graph in draft.model.graphs:
         for node in filter(_computes, graph.nodes):
             rule = draft.rule(node)
@@ -52,8 +54,8 @@ def assign_precisions(draft: Draft, widened: Collection[str]) -> None:
                 wanted, reason = FLOAT, "it is inside an op that stays float"
             elif rule.precision:
                 wanted, reason = rule.precision, f"set by {rule.origin}"
-            elif node in deciding:
-                wanted, reason = FLOAT, "rounding could change when its loop ends"
+            elif node in deciding and not weight_tensor(node):
+                wanted, reason = FLOAT, ENDS_A_LOOP
             elif node.name in widened and not request.target.refusal(node, wider(request)):
                 wanted, reason = wider(request), WIDENED
             elif node in spared:
@@ -85,10 +87,9 @@ def _spared_from_int4(model: Model, precision: Precision) -> dict[Node, str]:
     return dict.fromkeys(spared, "it has so few weights that 4 bits would save little")
 
 
-def override_precisions(
-    draft: Draft, precisions: Mapping[str, Precision], reason: str
-) -> dict[Node, Layer]:
-    """A copy of the draft's layers, with these changed."""
+def override_precisions(draft: Draft, choices: Choices) -> dict[Node, Layer]:
+    """A copy of the draft's layers, with the precisions that the choices set."""
+    precisions = choices.precisions
     if unknown := precisions.keys() - {layer.name for layer in draft.layers.values()}:
         raise QuantkitError(
             f"The plan sets the precision of {min(unknown)!r}, and with its methods, target and "
@@ -97,6 +98,7 @@ def override_precisions(
     layers = {}
     for node, old in draft.layers.items():
         wanted = precisions.get(old.name, old.precision)
+        reason = choices.reasons.get(old.name, "set by the saved plan")
         new = old if wanted == old.precision else settle(draft, node, wanted, reason)
         layers[node] = Layer(old.name, old.op, new.precision, new.reason, list(old.methods))
     return layers
@@ -145,31 +147,6 @@ def real_activations(tensors: list[Tensor]) -> list[Tensor]:
 def _computes(node: Node) -> bool:
     touches_real = any(tensor.is_float for tensor in node.operands + node.outputs)
     return touches_real and node.op not in CARRIERS and node.op not in SHAPE_READERS
-
-
-def _deciding_loops(model: Model) -> set[Node]:
-    """The ops, weight layers aside, of loops whose end depends on real numbers."""
-    nodes: set[Node] = set()
-    for loop in (node for node in model.nodes() if node.op == "WHILE"):
-        condition, body = loop.subgraphs
-        inside = [node for node in condition.nodes + body.nodes if node.op not in SHAPE_READERS]
-        links = {t: node.operands for node in inside for t in node.outputs}
-        links |= {
-            t: [result]
-            for g in loop.subgraphs
-            for t, result in zip(g.inputs, body.outputs, strict=True)
-        }
-        reached, waiting = set(), list(condition.outputs)
-        while waiting:
-            if (tensor := waiting.pop()) not in reached:
-                reached.add(tensor)
-                waiting += links.get(tensor, [])
-        nodes.update(
-            node
-            for node in inside
-            if reached.intersection(node.outputs) and not weight_tensor(node)
-        )
-    return nodes
 
 
 def _opaque_graphs(model: Model) -> set[Graph]:

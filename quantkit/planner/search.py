@@ -7,14 +7,16 @@ from operator import itemgetter
 
 from quantkit import numerics, progress
 from quantkit.methods.ranges import MIN_MAX, RANGE_METHODS
+from quantkit.ops import weight_tensor
 from quantkit.plan import Plan
 from quantkit.planner import choices as named
 from quantkit.planner.build import Builder, encode
 from quantkit.planner.choices import Choices
 from quantkit.planner.draft import Draft
+from quantkit.planner.loops import ENDS_A_LOOP, deciding_nodes
 from quantkit.planner.needs import Needs
 from quantkit.planner.trial import Trial
-from quantkit.precision import INT8
+from quantkit.precision import FLOAT, INT8
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 _GOOD_ENOUGH_DB = 30.0
 # Below this one, a smaller gain justifies it.
 _POOR_DB = 18.0
+# Below this one, even a weight layer may leave int8.
+_RUINED_DB = 15.0
 _WORTH_SLOWING_DB, _WORTH_SLOWING_WHEN_POOR_DB = 6.0, 4.0
 # What may be given back of that gain to keep more of the model in 8 bits.
 _NARROWING_LOSS_DB = 1.0
@@ -48,6 +52,13 @@ class Search:
         self._narrow: Choices | None = None
         self._draft = builder.draft(self.best)
         self.score = self._measure(self.best, self._draft)
+        if self.score == -math.inf and not builder.request.integer_only:
+            # A loop that runs to a tolerance may circle for ever on rounded values.
+            names = {node.name for node in deciding_nodes(builder.model) if weight_tensor(node)}
+            self._try(
+                self.best.setting(dict.fromkeys(names, FLOAT), ENDS_A_LOOP), self._draft, self.score
+            )
+        self._plain = self.best
 
     def run(self) -> None:
         precision = self._builder.request.precision
@@ -84,7 +95,7 @@ class Search:
             narrow = rounded(self._narrow)
             if narrow[0] >= _GOOD_ENOUGH_DB or best[0] < narrow[0] + _slowing_margin(narrow[0]):
                 best = narrow
-        return max(best, build(Choices(), _BENEFIT_OF_DOUBT_DB), key=itemgetter(0))[1:]
+        return max(best, build(self._plain, _BENEFIT_OF_DOUBT_DB), key=itemgetter(0))[1:]
 
     def _measure(self, choices: Choices, draft: Draft) -> float:
         progress.report("Trying methods", self._trial.runs)
@@ -153,22 +164,35 @@ class Search:
 
     def _widen(self) -> bool:
         """Widen everything between the weight layers, then narrow again all that can be."""
-        builder, needed = self._builder, self.score + _slowing_margin(self.score)
+        builder = self._builder
         if not builder.can_widen:
             return False
+        narrow = self.best, self._draft, self.score
+        needed = self.score + _slowing_margin(self.score)
         start = replace(self.best, ranges=MIN_MAX, tensor_ranges={}).using(named.SMOOTHING)
         choices = replace(start, widened=frozenset(builder.islands))
-        narrow, narrow_score = self.best, self.score
-        if not self._try(choices, builder.draft(choices), needed):
+        self._try(choices, builder.draft(choices), -math.inf)
+        if max(self.score, narrow[2]) < _RUINED_DB and builder.request.precision.weights == "int8":
+            self._widen_weight_layers()
+        if not self.score > needed:
+            self.best, self._draft, self.score = narrow
             return False
-        if builder.request.precision != INT8 or self.score < narrow_score + _BEYOND_ROUNDING_DB:
-            self._narrow = narrow
+        if builder.request.precision != INT8 or self.score < narrow[2] + _BEYOND_ROUNDING_DB:
+            self._narrow = narrow[0]
         least = max(min(self.score - _NARROWING_LOSS_DB, _GOOD_ENOUGH_DB + 5), needed)
         for names in self._island_batches():
             choices = replace(self.best, widened=self.best.widened.difference(names))
-            if choices.widened:
+            if choices.widened or choices.wide_layers:
                 self._try(choices, builder.draft(choices), least)
         return True
+
+    def _widen_weight_layers(self) -> None:
+        """The last resort, for a layer such as a filter bank whose outputs span many decades."""
+        for name in self._builder.layers_by_crest()[: self._refinements]:
+            if self.score < _POOR_DB:
+                choices = replace(self.best, wide_layers=self.best.wide_layers | {name})
+                least = self.score + _WORTH_SLOWING_WHEN_POOR_DB
+                self._try(choices, self._builder.draft(choices), least)
 
     def _island_batches(self) -> list[list[str]]:
         """Each island alone if that is affordable, or else those with the same ops together."""

@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,9 +20,6 @@ from quantkit.verifier.fidelity import decibels, energy
 from quantkit.verifier.parts import Part, output_parts
 
 _REFERENCE_BYTES = 256 << 20
-# A call that takes this many seconds, plus this many times the float model's whole run, is stuck in
-# a loop that rounding keeps from ending.
-_STUCK_SECONDS, _STUCK_FACTOR = 10, 20
 
 
 class Trial:
@@ -36,7 +32,7 @@ class Trial:
     def __init__(
         self, runner: Isolated, path: Path, model: Model, request: Request, as_delivered: bool
     ) -> None:
-        self.runner, self._path, self._pairs = runner, path, request.state_pairs
+        self._runner, self._path, self._pairs = runner, path, request.state_pairs
         self._as_delivered = as_delivered
         self._before_softmax = set() if as_delivered else _softmax_outputs(model, request)
         self._parts = {s.key: output_parts(model, s.key) for s in model.signatures}
@@ -55,9 +51,10 @@ class Trial:
                     yield sample
 
         self._load(model.copy())
-        for outputs in run_stream(self.runner, affordable(), self._pairs):
+        for outputs in run_stream(self._runner, affordable(), self._pairs):
             self._expected.append(outputs)
             spent[self.samples[-1].signature] += sum(value.nbytes for value in outputs.values())
+        self._runner.limit_runs(self._runner.slowest_run_s)
 
     def score(self, plan: Plan) -> float:
         """In dB. A candidate that does not run, or gives NaN, scores minus infinity."""
@@ -65,7 +62,7 @@ class Trial:
         errors = {(key, part): np.zeros(4) for key, parts in self._parts.items() for part in parts}
         try:
             self._load(rewrite(plan))
-            actual = run_stream(self.runner, self.samples, self._pairs)
+            actual = run_stream(self._runner, self.samples, self._pairs)
             for sample, expected, outputs in zip(self.samples, self._expected, actual, strict=True):
                 for part in self._parts[sample.signature]:
                     pair = expected[part.output], outputs[part.output]
@@ -93,7 +90,7 @@ class Trial:
         # The runtime still has the last file mapped, so that one must not be written over.
         self._path.unlink(missing_ok=True)
         export(model).write(self._path)
-        self.runner.load(self._path)
+        self._runner.load(self._path)
 
     def _errors(self, key: str, part: Part, expected: Array, actual: Array) -> list[float]:
         """Noise and signal of the values, then of the distribution that they stand for."""
@@ -118,14 +115,8 @@ def open_trial(
     settings = "litert", threads, request.custom_op_libraries
     with tempfile.TemporaryDirectory(prefix="quantkit-") as folder, Isolated(*settings) as runner:
         trial = Trial(runner, Path(folder) / "candidate.tflite", model, request, as_delivered)
-        start = time.monotonic()
         trial.record(model, data)
-        if not any(node.op == "WHILE" for node in model.nodes()):
-            yield trial
-            return
-        patience = _STUCK_SECONDS + _STUCK_FACTOR * (time.monotonic() - start)
-        with Isolated(*settings, timeout_s=patience) as trial.runner:
-            yield trial
+        yield trial
 
 
 def _softmax_outputs(model: Model, request: Request) -> set[tuple[str, str]]:

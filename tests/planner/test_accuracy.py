@@ -127,6 +127,15 @@ def test_a_joined_output_is_widened(integer_only, dtype):
     assert bool(result.float_ops) == (not integer_only)
 
 
+def test_a_filter_bank_before_a_log_is_widened_as_a_last_resort():
+    net = Net()
+    power = net.op("EXP", net.op("MUL", net.input("x", (1, 4, 16)), 3))
+    bank = net.dense(power, 16, "bank", weights=np.eye(16), bias=np.full(16, 1e-6))
+    result = quantized(net.model(net.dense(net.op("LOG", bank), 8, "head")))
+    assert [result.layer(name).precision.name for name in ("bank", "head")] == ["float", "int8"]
+    assert result.sqnr() > 28
+
+
 def test_a_healthy_model_is_not_widened():
     assert quantized(mlp()).float_ops == []
 

@@ -135,6 +135,17 @@ def test_an_op_with_no_kernel_stays_float_with_a_reason():
     assert result.sqnr() > 25
 
 
+def test_ops_with_an_integer_equal_are_respelled():
+    net = Net()
+    x = net.input("x", (8, 8))
+    y = net.op("ADD", net.op("NEG", net.op("SQUARE", x)), net.op("POW", x, 2.0))
+    model = net.model(net.add("FULLY_CONNECTED", [net.op("ADD", x, y), x, None], (8, 8)))
+    data = {"x": net.random.uniform(-1, 1, (32, 8, 8)).astype(np.float32)}
+    result = quantized(model, data=data, integer_only=True, effort="fast")
+    assert result.float_ops == []
+    assert result.sqnr(data) > 30
+
+
 def test_integer_only_names_the_float_op():
     with pytest.raises(QuantkitError, match="CUMSUM 'running'"):
         quantized(with_cumulative_sum(), integer_only=True)

@@ -48,7 +48,9 @@ def meet_budget(
     budget = builder.request.budget
     assert budget is not None
     # Wide islands take memory, and equalizing across RELU6 leaves a little error even in float.
-    plainer = replace(choices, widened=frozenset()).without(named.EQUALIZATION, named.SMOOTHING)
+    plainer = replace(choices, widened=frozenset(), wide_layers=frozenset()).without(
+        named.EQUALIZATION, named.SMOOTHING
+    )
     tried: list[tuple[Measured, float]] = []
     with ExitStack() as resources:
         judge = Judge(builder, budget, resources)
@@ -195,13 +197,13 @@ class _Search:
             self.barred[max(units, key=self.options.wide_bytes), wide] = np.inf
 
     def choosing(self, columns: _Columns) -> Choices:
-        return replace(self.choices, precisions=self.options.precisions(columns))
+        return self.choices.setting(self.options.precisions(columns), _REASON)
 
     def sketch(self, choices: Choices) -> Plan:
-        return encode(self.draft, choices, known=self.fitted, reason=_REASON)[0]
+        return encode(self.draft, choices, known=self.fitted)[0]
 
     def deliver(self, choices: Choices, built: Plan | None) -> _Candidate:
-        plan = built or encode(self.draft, choices, self.builder.fit_to, reason=_REASON)[0]
+        plan = built or encode(self.draft, choices, self.builder.fit_to)[0]
         return self.judged(plan, choices, confirm=True)
 
     def judged(self, plan: Plan, choices: Choices, confirm: bool) -> _Candidate:
