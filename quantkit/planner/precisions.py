@@ -10,9 +10,9 @@ from quantkit.ops import OPS, weight_tensor
 from quantkit.plan import Layer
 from quantkit.planner.choices import Choices
 from quantkit.planner.constants import fit_float16, shrinkable_constants
+from quantkit.planner.decisions import ENDS_A_LOOP, PICKS_AN_ARM, branch_deciders, loop_deciders
 from quantkit.planner.draft import Draft
 from quantkit.planner.links import CARRIERS, Partition, reads_of
-from quantkit.planner.loops import ENDS_A_LOOP, deciding_nodes
 from quantkit.planner.request import Request
 from quantkit.precision import (
     DYNAMIC_INT4,
@@ -45,8 +45,9 @@ def assign_precisions(draft: Draft, widened: Collection[str]) -> None:
     """Fill `draft.layers`. `widened` names the nodes that need a wider type."""
     request, opaque = draft.request, _opaque_graphs(draft.model)
     spared = _spared_from_int4(draft.model, request.precision)
+    deciding = dict.fromkeys(branch_deciders(draft.model), PICKS_AN_ARM)
+    deciding |= {n: ENDS_A_LOOP for n in loop_deciders(draft.model) if not weight_tensor(n)}
     may_be_float = request.precision.static and not request.integer_only
-    deciding = deciding_nodes(draft.model) if may_be_float else set()
     for graph in draft.model.graphs:
         for node in filter(_computes, graph.nodes):
             rule = draft.rule(node)
@@ -54,8 +55,8 @@ def assign_precisions(draft: Draft, widened: Collection[str]) -> None:
                 wanted, reason = FLOAT, "it is inside an op that stays float"
             elif rule.precision:
                 wanted, reason = rule.precision, f"set by {rule.origin}"
-            elif node in deciding and not weight_tensor(node):
-                wanted, reason = FLOAT, ENDS_A_LOOP
+            elif node in deciding and may_be_float and not request.target.refusal(node, FLOAT):
+                wanted, reason = FLOAT, deciding[node]
             elif node.name in widened and not request.target.refusal(node, wider(request)):
                 wanted, reason = wider(request), WIDENED
             elif node in spared:

@@ -12,8 +12,8 @@ from quantkit.plan import Plan
 from quantkit.planner import choices as named
 from quantkit.planner.build import Builder, encode
 from quantkit.planner.choices import Choices
+from quantkit.planner.decisions import ENDS_A_LOOP, loop_deciders
 from quantkit.planner.draft import Draft
-from quantkit.planner.loops import ENDS_A_LOOP, deciding_nodes
 from quantkit.planner.needs import Needs
 from quantkit.planner.trial import Trial
 from quantkit.precision import FLOAT, INT8
@@ -31,6 +31,8 @@ _WORTH_SLOWING_DB, _WORTH_SLOWING_WHEN_POOR_DB = 6.0, 4.0
 _NARROWING_LOSS_DB = 1.0
 # One tensor's range is a fine choice, which noise in the score must not decide.
 _TENSOR_GAIN_DB = 0.3
+# Clipping errors are rare and large, so a few samples make a percentile look better than it is.
+_CLIPPING_GAIN_DB = {"percentile-99.99": 0.5, "percentile-99.9": 1.5}
 # A method that is sound in principle is kept even if it scores this much lower: scores are noisy.
 _BENEFIT_OF_DOUBT_DB = 0.3
 # No rounding makes up for this much, in a recipe whose weights are as fine as its activations.
@@ -54,7 +56,7 @@ class Search:
         self.score = self._measure(self.best, self._draft)
         if self.score == -math.inf and not builder.request.integer_only:
             # A loop that runs to a tolerance may circle for ever on rounded values.
-            names = {node.name for node in deciding_nodes(builder.model) if weight_tensor(node)}
+            names = {node.name for node in loop_deciders(builder.model) if weight_tensor(node)}
             self._try(
                 self.best.setting(dict.fromkeys(names, FLOAT), ENDS_A_LOOP), self._draft, self.score
             )
@@ -126,11 +128,12 @@ class Search:
         start = replace(self.best, tensor_ranges={})
         for method in (MIN_MAX, *RANGE_METHODS):
             if (choices := replace(start, ranges=method)) != self.best:
-                self._try(choices, self._draft, self.score)
+                self._try(choices, self._draft, self.score + _CLIPPING_GAIN_DB.get(method, 0.0))
         misses = 0
         for name, method in self._disputed_ranges()[: self._refinements]:
             choices = replace(self.best, tensor_ranges={**self.best.tensor_ranges, name: method})
-            gained = self._try(choices, self._draft, self.score + _TENSOR_GAIN_DB)
+            margin = _CLIPPING_GAIN_DB.get(method, _TENSOR_GAIN_DB)
+            gained = self._try(choices, self._draft, self.score + margin)
             misses = 0 if gained else misses + 1
             if misses > self._refinements // 4:
                 break

@@ -78,6 +78,14 @@ def test_an_arm_never_taken_is_quantized_and_later_ranges_cover_it():
     assert result.sqnr(data) > 20
 
 
+def test_a_value_just_past_the_threshold_takes_the_right_arm():
+    net = Net()
+    arms = (lambda b, h, seed=seed: inside(b, seed).dense(h, 4) for seed in (1, 2))
+    result = quantized(net.model(branch(net, net.input("x", ROW), 0.0, *arms)), effort="fast")
+    assert result.matrix_types == {("int8", "int8")}
+    assert result.sqnr({"x": f32([[1, -1, 1, -0.999], [1, -1, 1, -1.001]])}) > 30
+
+
 def leaky_sum(in_loop=False):
     """memory = 0.5 * memory + dense(x), starting from ones."""
 
