@@ -219,3 +219,23 @@ def test_the_entry_used_longest_ago_makes_room(cache_folder, monkeypatch):
     cache.find(a)
     cache.store(c, exported)
     assert sorted(entry.name[0] for entry in cache_folder.iterdir()) == ["a", "c"]
+
+
+def test_the_activation_after_a_product_of_two_inputs_survives(tmp_path):
+    import tensorflow as tf
+
+    def serve(a, b):
+        def step(i, h):
+            return i + 1, tf.nn.relu(h @ b, name="gate") - 1
+
+        looped = tf.while_loop(lambda i, _: i < 2, step, (0, a))[1]
+        return {"capped": tf.nn.relu6(a @ b), "looped": looped}
+
+    feed = {"a": normal(2, 8), "b": 3 * normal(8, 8)}
+    function = tf.function(serve).get_concrete_function(
+        tf.TensorSpec([2, 8]), tf.TensorSpec([8, 8])
+    )
+    tf.saved_model.save(tf.Module(), str(tmp_path), signatures=function)
+    outputs = run(load(tmp_path), **feed)
+    for name, expected in serve(**feed).items():
+        np.testing.assert_allclose(outputs[name], expected, atol=1e-3)

@@ -16,6 +16,7 @@ from quantkit.importer import input_shapes
 from quantkit.importer.input_shapes import Shapes
 from quantkit.importer.lowering import converter
 from quantkit.importer.lowering.job import ANSWER_FILE, FLATBUFFER_FILE, JOB_FILE, Answer, Job
+from quantkit.importer.lowering.lost_activations import activations_named, fused_into_matmuls
 
 if TYPE_CHECKING:
     from quantkit.importer.lowering.saved_model import SavedModel
@@ -104,10 +105,21 @@ def _convert_any_batch(job: Job, folder: Path, model: "SavedModel", shapes: Shap
 
 
 def _convert(job: Job, folder: Path, model: "SavedModel", shapes: Shapes) -> bytes:
+    model.check(list(shapes))
+    content = _convert_once(job, folder, model, shapes, set())
+    fused = fused_into_matmuls(content)
+    if activations_named(model.graph.graph_def, fused):
+        return _convert_once(job, folder, model, shapes, fused)
+    return content
+
+
+def _convert_once(
+    job: Job, folder: Path, model: "SavedModel", shapes: Shapes, apart: set[str]
+) -> bytes:
     keys, copy = list(shapes), Path(tempfile.mkdtemp(dir=folder)) / "model"
-    model.check(keys)
     # A Keras model has just been traced at these shapes, and under other names.
-    model.write_copy(copy, shapes if job.kind == "saved_model" else model.input_shapes(keys))
+    fixed = shapes if job.kind == "saved_model" else model.input_shapes(keys)
+    model.write_copy(copy, fixed, apart)
     convert = converter.convert_publicly if job.public_api else converter.convert_natively
     return convert(copy, model.tags, keys)
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 # Put after every output. The converter renames the op that makes an output, so this one takes
-# the loss in place of the model's last layer, and is then removed.
-OUTPUT_MARKER = "DeepCopy"
+# the loss in place of the model's last layer, and is then removed. It also stops a fusion.
+MARKER = "DeepCopy"
 JOB_FILE, ANSWER_FILE, FLATBUFFER_FILE = "job.json", "answer.json", "lowered.tflite"
 
 

@@ -16,12 +16,12 @@ from quantkit.importer.lowering.job import (
     ANSWER_FILE,
     FLATBUFFER_FILE,
     JOB_FILE,
-    OUTPUT_MARKER,
+    MARKER,
     Answer,
     Job,
 )
 from quantkit.importer.tflite import read_tflite
-from quantkit.ir import Graph, Model, Signature
+from quantkit.ir import Graph, Model, Signature, Tensor
 from quantkit.passes import propagate_shapes
 from quantkit.runtime import RuntimeFailure
 from quantkit.runtime.isolated import child_environment, describe_exit
@@ -81,6 +81,8 @@ def _lower_in_child(job: Job) -> Model:
             raise QuantkitError(answer.error)
         # The mapping outlives the file.
         model = read_tflite(folder / FLATBUFFER_FILE, job.path)
+    for graph in model.graphs:
+        _remove_markers(graph)
     model.signatures = [
         _restore(model.signature(key), *names) for key, names in answer.names.items()
     ]
@@ -125,17 +127,14 @@ def _restore(signature: Signature, inputs: dict[str, str], outputs: dict[str, st
     for lowered, name in inputs.items():
         if lowered != name:
             given[lowered].name = name
-    _remove_markers(graph)
     positions = ({name: i for i, name in enumerate(side.values())} for side in (inputs, outputs))
     return Signature(signature.key, graph, *positions)
 
 
 def _remove_markers(graph: Graph) -> None:
-    markers = {
-        node: node.input(0)
-        for node in graph.nodes
-        if node.custom_code in (OUTPUT_MARKER, f"Flex{OUTPUT_MARKER}")
-        if node.outputs[0] in graph.outputs
-    }
+    markers = [node for node in graph.nodes if node.custom_code in (MARKER, f"Flex{MARKER}")]
+    sources: dict[Tensor, Tensor] = {}
+    for node in markers:
+        sources[node.outputs[0]] = sources.get(node.input(0), node.input(0))
     graph.nodes = [node for node in graph.nodes if node not in markers]
-    graph.replace_uses({node.outputs[0]: source for node, source in markers.items()})
+    graph.replace_uses(sources)

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from tensorflow.core.protobuf import saved_model_pb2
 from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.importer.input_shapes import Shape, Shapes
-from quantkit.importer.lowering.job import OUTPUT_MARKER
+from quantkit.importer.lowering.job import MARKER
+from quantkit.importer.lowering.lost_activations import keep_apart
 from quantkit.importer.refusals import fake_quant_error, tensorflow_ops_error
 
 # Restoring variables runs part of the graph, so these are refused before anything runs.
@@ -81,8 +82,11 @@ class SavedModel:
     def has_tensor_lists(self, keys: Sequence[str]) -> bool:
         return any(node.op.startswith("TensorList") for node in self._nodes(keys))
 
-    def write_copy(self, folder: Path, shapes: Shapes) -> None:
-        """With only the signatures in `shapes`, at those shapes, and with marked outputs."""
+    def write_copy(self, folder: Path, shapes: Shapes, apart: Set[str]) -> None:
+        """With only the signatures in `shapes`, at those shapes, and with marked outputs.
+
+        The activations named in `apart` will not be fused.
+        """
         copy = saved_model_pb2.SavedModel(saved_model_schema_version=1, meta_graphs=[self.graph])
         graph = copy.meta_graphs[0]
         for key in set(self.keys()) - set(shapes):
@@ -100,6 +104,7 @@ class SavedModel:
                     _set_shape(info, nodes[_node_name(info.name)], shape)
             for _, info in sorted(signature.outputs.items()):
                 _mark_output(graph.graph_def, info)
+        keep_apart(graph.graph_def, apart)
         batches = {shape[0] for inputs in shapes.values() for shape in inputs.values() if shape}
         if shapes != declared and len(batches) == 1 and -1 not in batches:
             _set_loop_batch(graph, batches.pop())
@@ -183,7 +188,7 @@ def _set_loop_batch(graph: Any, batch: int) -> None:
 
 def _mark_output(graph_def: Any, info: Any) -> None:
     marker = graph_def.node.add(
-        name=f"quantkit_output_{len(graph_def.node)}", op=OUTPUT_MARKER, input=[info.name]
+        name=f"quantkit_output_{len(graph_def.node)}", op=MARKER, input=[info.name]
     )
     marker.attr["T"].type = info.dtype
     info.name = f"{marker.name}:0"
