@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -70,9 +71,17 @@ class Dataset:
         return len(self._indices)
 
     def __iter__(self) -> Iterator[Sample]:
-        position = 0
-        for number, rows in self._catalog.by_source(self._indices):
-            for feed, label in self._catalog.sources[number].read(rows):
+        # Sources may take turns, and each is still read in one pass.
+        stretches = list(self._catalog.by_source(self._indices))
+        wanted: dict[int, list[int]] = {}
+        for number, rows in stretches:
+            wanted.setdefault(number, []).extend(rows)
+        readers = {n: iter(self._catalog.sources[n].read(rows)) for n, rows in wanted.items()}
+        left, position = {n: len(rows) for n, rows in wanted.items()}, 0
+        for number, rows in stretches:
+            left[number] -= len(rows)
+            reader = islice(readers[number], len(rows)) if left[number] else readers.pop(number)
+            for feed, label in reader:
                 index = int(self._indices[position])
                 yield Sample(self.signatures[position], feed, self.streams[position], index, label)
                 position += 1

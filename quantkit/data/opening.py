@@ -10,7 +10,7 @@ from quantkit.data.dataset import Dataset
 from quantkit.data.interface import Interface
 from quantkit.data.options import DataOptions
 from quantkit.data.paths import open_path
-from quantkit.data.selection import at_most
+from quantkit.data.selection import at_most, taking_turns
 from quantkit.data.source import Source, check_sample_count
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
@@ -44,9 +44,25 @@ def open_dataset(
     check_sample_count(count, where)
     streams = _number_streams(groups) if stateful else [0 for s in sources for _ in s.runs]
     dataset = Dataset(sources, streams, list(dict.fromkeys(notes)), stateful)
+    if stateful and len(model.signatures) > 1:
+        dataset = dataset.subset(_call_order(dataset, groups))
     if options.max_samples is None:
         return dataset
     return dataset.subset(at_most(dataset.signatures, options.max_samples, stateful))
+
+
+def _call_order(dataset: Dataset, groups: list[Group]) -> list[int]:
+    """A single source, such as an iterable, states its own order."""
+    order: list[int] = []
+    for group in groups:
+        start, count = len(order), sum(map(len, group))
+        signatures = dataset.signatures[start : start + count]
+        if len(group) > 1 and len(set(signatures)) > 1:
+            turns = taking_turns(signatures, dataset.streams[start : start + count])
+            order += (start + turns).tolist()
+        else:
+            order += range(start, start + count)
+    return order
 
 
 def _open_groups(

@@ -48,6 +48,20 @@ def held_out(
     return held
 
 
+def taking_turns(signatures: Sequence[str], streams: Sequence[int]) -> Array:
+    """An order for signatures that share state, where the data does not say how they are called.
+
+    In each stream, the first half of a signature's samples is one run, in which state builds up.
+    The rest take turns, so that each signature meets many of the states that the others leave.
+    """
+    turns, numbers = np.zeros(len(signatures)), np.asarray(streams)
+    for group in _by_signature(signatures):
+        for stretch in np.split(group, np.flatnonzero(np.diff(numbers[group])) + 1):
+            later = stretch[len(stretch) // 2 :]
+            turns[later] = np.arange(1, len(later) + 1) / len(later)
+    return np.lexsort((turns, numbers))
+
+
 def _whole_streams(streams: Array, wanted: int, most: int) -> Array:
     """Streams that together hold about `wanted` samples, or none if they are too long for that."""
     names, lengths = np.unique(streams, return_counts=True)

@@ -93,3 +93,16 @@ def test_the_fingerprint_follows_the_samples(tmp_path):
 def test_bad_options_are_named(option):
     with pytest.raises(QuantkitError, match=next(iter(option))):
         DataOptions(**option)
+
+
+def test_signatures_that_share_state_run_in_a_row_and_then_take_turns():
+    first, pairs = with_state((1, 4))
+    model = with_signatures(a=first, b=taking(x=(1, 4)))
+    data = {"a/x": values(4, 4), "b/x": values(4, 4, seed=1)}
+    dataset = open_dataset([data, data], model, state_pairs=pairs)
+    assert "".join(dataset.signatures) == "aabbabab" * 2
+    assert dataset.streams == [0] * 8 + [1] * 8
+    for key in "ab":
+        rows = [sample.feed["x"][0] for sample in dataset if sample.signature == key]
+        assert_array_equal(rows, [*data[f"{key}/x"]] * 2)
+    assert "".join(open_dataset(data, with_signatures(a=MODEL, b=MODEL)).signatures) == "aaaabbbb"
