@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -20,6 +21,8 @@ from quantkit.runtime.failure import RuntimeFailure, one_line, require_extra
 
 _PRODUCTS = {"litert": "LiteRT", "micro": "TFLite Micro"}
 _ARENA_ALIGNMENT = 16
+# Reference int16 kernels can take some hundred times as long as XNNPACK's float ones.
+_MOST_SLOWDOWN, _LEAST_PATIENCE_S = 2000, 5.0
 
 
 class Isolated:
@@ -40,6 +43,7 @@ class Isolated:
             require_extra("micro")
         self._runtime, self._product = runtime, _PRODUCTS[runtime]
         self._threads, self._timeout_s = threads, timeout_s
+        self._run_timeout_s, self.slowest_run_s = timeout_s, 0.0
         self._libraries = tuple(Path(path).absolute() for path in custom_op_libraries)
         self._child: _Child | None = None
         self._path: Path | None = None
@@ -68,7 +72,15 @@ class Isolated:
 
     def run(self, signature: str, feed: Mapping[str, Array]) -> dict[str, Array]:
         """Real values in and out, whatever the file's input and output types."""
-        return dict(self._call("run", signature, dict(feed)))
+        started = time.monotonic()
+        outputs = self._call("run", signature, dict(feed), timeout_s=self._run_timeout_s)
+        self.slowest_run_s = max(self.slowest_run_s, time.monotonic() - started)
+        return dict(outputs)
+
+    def limit_runs(self, float_run_s: float) -> None:
+        """Give up early on a run that takes out of all proportion to the float model's."""
+        patience = max(_LEAST_PATIENCE_S, _MOST_SLOWDOWN * float_run_s)
+        self._run_timeout_s = min(self._timeout_s, patience)
 
     def zeros(self, signature: str) -> dict[str, Array]:
         """A feed of zeros, with unknown sizes at their defaults."""
@@ -109,12 +121,12 @@ class Isolated:
             return False
         return True
 
-    def _call(self, method: str, *arguments: object) -> Any:
+    def _call(self, method: str, *arguments: object, timeout_s: float | None = None) -> Any:
         child, path = self._child, self._path
         if child is None or path is None:
             raise RuntimeFailure(f"No file is loaded on {self._product}. Load one first.")
         try:
-            outcome, value = child.call(method, arguments, self._timeout_s)
+            outcome, value = child.call(method, arguments, timeout_s or self._timeout_s)
         except BaseException:
             # Ctrl-C, say. The reply is still to come, so the child is of no more use.
             self.close()
@@ -128,6 +140,11 @@ class Isolated:
             raise RuntimeFailure(value)
         doing = "loading" if method.startswith("load") else "running"
         cause = one_line(value if log in value else f"{value} {log}")
+        if outcome == "hung" and method == "run":
+            cause += (
+                " Rounding can keep a loop from meeting its condition: keep that loop's layers in "
+                "float with a recipe rule, or use --recipe weights-int8."
+            )
         if "unresolved custom op" in cause:
             cause += " Give a library that provides it with --custom-op-library."
         raise RuntimeFailure(f"{self._product} {outcome} while {doing} {path.name}: {cause}")

@@ -110,6 +110,7 @@ def verify(
                 if run.reference(children["litert"], float_path):
                     if runtime != "litert":
                         children["litert"].close()
+                    children[runtime].limit_runs(children["litert"].slowest_run_s)
                     run.time_float(children[runtime], float_path)
                     run.measure(children[runtime], quantized_path)
                 else:

@@ -99,11 +99,12 @@ def test_a_crash_is_an_error_and_the_next_load_starts_again(tmp_path):
         assert session.run(KEY, {"x": X})["y"].shape == (1, 4)
 
 
-def test_an_endless_loop_times_out(tmp_path):
+def test_an_endless_loop_times_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("quantkit.runtime.isolated._LEAST_PATIENCE_S", 0.1)
     with Isolated() as session:
         session.load(saved(endless_loop(), tmp_path))
-        session._timeout_s = 0.1
-        with pytest.raises(RuntimeFailure, match="hung while running"):
+        session.limit_runs(1e-4)
+        with pytest.raises(RuntimeFailure, match=r"hung while running.*0\.2 seconds.*recipe rule"):
             session.run(KEY, ZERO)
 
 
