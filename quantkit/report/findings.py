@@ -164,8 +164,8 @@ class Findings:
 
     def _latency_warning(self) -> str | None:
         before, after = self.verification.float_latency_ms, self.verification.latency_ms
-        # The host says nothing of an NPU, and two float files differ only by noise.
-        if self.npu or self.recipe == "float":
+        # The host says nothing of an NPU or a microcontroller, and float files differ by noise.
+        if self.npu or self.verification.runtime == "micro" or self.recipe == "float":
             return None
         if not before or not after or after < _TIMING_NOISE * before:
             return None

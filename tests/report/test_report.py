@@ -45,6 +45,11 @@ def test_a_slower_result_says_so(good):
     assert "2.0x slower than float" in report.warnings[0]
 
 
+def test_host_timing_raises_no_warning_for_a_microcontroller(good):
+    report = planned(replace(good, float_latency_ms=1.0, latency_ms=2.0, runtime="micro"))
+    assert not [warning for warning in report.warnings if "slower" in warning]
+
+
 def test_poor_fidelity_names_the_layer_and_what_to_try(measure):
     report = planned(measure(models.chain(), {"second": (-0.2, 0.2)}), source="my model", data="d")
     assert report.verdict == "ruined"
