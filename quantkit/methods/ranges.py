@@ -1,11 +1,14 @@
 """Choose an activation's range from its histogram."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from quantkit.numerics import Array, Interval
+
+_ENOUGH_VALUES = 30_000
 
 
 def least_error(edges: Array, counts: Array, steps: int) -> Interval:
@@ -35,13 +38,17 @@ def percentile(edges: Array, counts: Array, steps: int, tail: float) -> Interval
 
 
 def padded(edges: Array, counts: Array, steps: int) -> Interval:
-    """A quarter more than was seen, for tensors of which calibration met few values."""
-    return 1.25 * float(edges[0]), 1.25 * float(edges[-1])
+    """Min/max, widened to the extremes that more values would have shown.
+
+    The largest of n normal values grows as the square root of log n.
+    """
+    factor = max(1.0, math.sqrt(math.log(_ENOUGH_VALUES) / math.log(max(counts.sum(), 4))))
+    return factor * float(edges[0]), factor * float(edges[-1])
 
 
-MIN_MAX = "min-max"
+MIN_MAX, PADDED = "min-max", "padded-min-max"
 RANGE_METHODS: dict[str, Callable[[Array, Array, int], Interval]] = {
-    "padded-min-max": padded,
+    PADDED: padded,
     "least-error": least_error,
     "percentile-99.99": partial(percentile, tail=1e-4),
     "percentile-99.9": partial(percentile, tail=1e-3),

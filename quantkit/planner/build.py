@@ -116,7 +116,7 @@ class Builder:
         """Give histograms back to the tensors that rescaling left without."""
         stale = [name for name, seen in draft.observed.items() if seen.histogram is None]
         stale = [name for name in stale if draft.observed[name] is not self._observed.get(name)]
-        if stale:
+        if stale and self.samples:
             for name, seen in self._measure(draft, stale).items():
                 draft.observed[name] = replace(draft.observed[name], histogram=seen.histogram)
 

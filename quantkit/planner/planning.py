@@ -1,10 +1,13 @@
 """From a model and a request to a plan: calibrate, choose methods, build."""
 
+from dataclasses import replace
+
 from quantkit import progress
 from quantkit.calibrator import Statistics, calibrate
 from quantkit.data import Dataset
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
+from quantkit.methods.ranges import PADDED
 from quantkit.plan import Plan
 from quantkit.planner import choices as named
 from quantkit.planner.budget import meet_budget
@@ -19,6 +22,9 @@ from quantkit.planner.search import Search
 from quantkit.planner.transforms.canonical import canonical_copy
 from quantkit.planner.trial import open_trial
 from quantkit.precision import FLOAT, FP16
+
+# Fewer than this leave the extremes of a small tensor well short of what the app will meet.
+_FEW_SAMPLES = 20
 
 
 def make_plan(
@@ -52,7 +58,7 @@ def make_plan(
         check_integer_only(builder.draft(Choices()).layers.values())
 
     progress.report("Planning")
-    plan, choices = None, saved.choices if saved else _untried_choices(request, rounds)
+    plan, choices = None, saved.choices if saved else _untried_choices(request, rounds, stats)
     if samples and searches:
         plan, choices = _search(builder, for_search, samples, effort)
     if request.budget:
@@ -83,12 +89,14 @@ def _calibrate(
         return stats, stats.merge(calibrate(model, samples.tuning, *settings))
 
 
-def _untried_choices(request: Request, rounds: bool) -> Choices:
+def _untried_choices(request: Request, rounds: bool, stats: Statistics | None) -> Choices:
     """The methods that are safe with no trial."""
     if not rounds:
         return Choices()
     choices = Choices().using(named.SCALE_SEARCH, named.BIAS_CORRECTION)
     if request.precision.static:
+        if stats and stats.sample_count < _FEW_SAMPLES:
+            choices = replace(choices, ranges=PADDED)
         return choices.using(named.CONSUMER_LIMITS, named.POOL_AS_MEAN)
     return choices.using(named.EQUALIZATION)
 
@@ -99,6 +107,7 @@ def _search(
     """Choose with `stats`, then build with all that is known, and keep the best that results."""
     with open_trial(builder.model, builder.request, samples.tuning) as trial:
         blind = Builder(builder.model, builder.request, stats, samples)
-        search = Search(blind, trial, effort.refinements(len(trial.samples)))
+        unseen = samples.tuning is not samples.fit
+        search = Search(blind, trial, effort.refinements(len(trial.samples)), unseen)
         search.run()
         return search.finish(builder)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from operator import itemgetter
 
 from quantkit import numerics, progress
-from quantkit.methods.ranges import MIN_MAX, RANGE_METHODS
+from quantkit.methods.ranges import MIN_MAX, PADDED, RANGE_METHODS
 from quantkit.ops import weight_tensor
 from quantkit.plan import Plan
 from quantkit.planner import choices as named
@@ -46,10 +46,14 @@ def _slowing_margin(score: float) -> float:
 class Search:
     """Greedy: each step starts from the best candidate so far."""
 
-    def __init__(self, builder: Builder, trial: Trial, refinements: int) -> None:
-        """`refinements` bounds the candidates of each step that looks at parts of the model."""
+    def __init__(self, builder: Builder, trial: Trial, refinements: int, unseen: bool) -> None:
+        """`refinements` bounds the candidates of each step that looks at parts of the model.
+
+        Unless the trial's samples are `unseen` by calibration, it cannot show a range too narrow.
+        """
         self._builder, self._trial, self._refinements = builder, trial, refinements
-        self.best = Choices()
+        self._unseen = unseen
+        self.best = Choices(ranges=MIN_MAX if unseen else PADDED)
         # The best before widening, if it may yet win once its weights are fitted.
         self._narrow: Choices | None = None
         self._draft = builder.draft(self.best)
@@ -124,6 +128,8 @@ class Search:
             self._try(choices, draft, self.score + margin)
 
     def _choose_ranges(self) -> None:
+        if not self._unseen:
+            return
         self._builder.probe_again(self._draft)
         start = replace(self.best, tensor_ranges={})
         for method in (MIN_MAX, *RANGE_METHODS):
@@ -172,7 +178,9 @@ class Search:
             return False
         narrow = self.best, self._draft, self.score
         needed = self.score + _slowing_margin(self.score)
-        start = replace(self.best, ranges=MIN_MAX, tensor_ranges={}).using(named.SMOOTHING)
+        start = replace(self.best, ranges=self._plain.ranges, tensor_ranges={}).using(
+            named.SMOOTHING
+        )
         choices = replace(start, widened=frozenset(builder.islands))
         self._try(choices, builder.draft(choices), -math.inf)
         if max(self.score, narrow[2]) < _RUINED_DB and builder.request.precision.weights == "int8":

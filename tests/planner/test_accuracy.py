@@ -136,6 +136,12 @@ def test_a_filter_bank_before_a_log_is_widened_as_a_last_resort():
     assert result.sqnr() > 28
 
 
+@pytest.mark.parametrize("effort", ["fast", "standard"])
+def test_ranges_allow_for_how_few_the_samples_are(effort):
+    model = mlp(16)
+    assert quantized(model, data=noise(model, 2), effort=effort).sqnr() > 20
+
+
 def test_a_healthy_model_is_not_widened():
     assert quantized(mlp()).float_ops == []
 
