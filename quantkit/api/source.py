@@ -96,5 +96,5 @@ def open_model(
 
 
 def _has_unknown_sizes(model: Model) -> bool:
-    inputs = (tensor for signature in model.signatures for tensor in signature.graph.inputs)
-    return any(tensor.shape is None or -1 in tensor.shape for tensor in inputs)
+    """Inside it too: a static import also gives fixed sizes to the arrays that loops fill."""
+    return any(tensor.shape is None or -1 in tensor.shape for tensor in model.tensors())

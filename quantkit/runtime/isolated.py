@@ -180,7 +180,7 @@ class _Child:
             waiting = select.poll()
             waiting.register(self._replies, select.POLLIN)
             if not waiting.poll(timeout_s * 1000):
-                return "hung", f"no answer in {timeout_s:g} seconds."
+                return "hung", f"no answer in {timeout_s:.3g} seconds."
             outcome, value = channel.receive(self._replies)
         except (EOFError, BrokenPipeError):
             return "crashed", describe_exit(self._process.wait())

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import quantkit
 from quantkit.errors import QuantkitError
+from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model, check
 from quantkit.passes import prune
 from quantkit.passes.list_writes import fuse_list_writes
@@ -49,3 +51,10 @@ def test_a_fused_write_has_fixed_sizes_and_the_same_result(runtime, tmp_path):
 
 def test_an_insertion_is_left_alone():
     assert not fuse_list_writes(_list_write(skip=0))
+
+
+def test_a_model_loaded_for_no_target_is_still_fit_for_micro(tmp_path):
+    model = quantkit.load(saved(_list_write(), tmp_path))
+    result = quantkit.quantize(model, recipe="float", target="micro")
+    ops = {node.op for node in read_tflite(result.to_bytes()).nodes()}
+    assert "DYNAMIC_UPDATE_SLICE" in ops and "SLICE" not in ops
