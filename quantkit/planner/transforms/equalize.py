@@ -17,6 +17,8 @@ from quantkit.planner.transforms.channel_flow import FIXED, ChannelFlow
 _WITH_STATISTICS, _FROM_WEIGHTS_ALONE = 0.9, 0.25
 # A channel that came closer than this to RELU6's limit keeps its gain, or stays this far below.
 _CAP = 4.0
+# A channel that was above zero less often than about this has not shown how high it goes.
+_RARELY_ACTIVE = 0.05
 # Rescaled weights are copies in memory, where the originals are mapped from a file.
 _LARGEST_MODEL = 1 << 30
 
@@ -61,7 +63,9 @@ class _Equalizer:
         for tensor in capped:
             high = np.maximum(channels[tensor].high, 1e-30)
             fixed[index[tensor][high > _CAP]] = True
-            np.minimum.at(ceiling, index[tensor], _CAP / high)
+            square = channels[tensor].mean ** 2
+            rare = square <= _RARELY_ACTIVE * (square + channels[tensor].variance)
+            np.minimum.at(ceiling, index[tensor], np.where(rare, 1.0, _CAP / high))
         readers = [self.reader(k, index[k.source], channels[k.source]) for k in kernels]
         activations = [self.activation(t, index[t], channels[t], kernels) for t in tensors]
         gains = choose_gains(activations, readers, fixed, ceiling)
