@@ -110,7 +110,8 @@ def settle(draft: Draft, node: Node, wanted: Precision, reason: str = "") -> Lay
     obstacles = []
     while precision != FLOAT and (obstacle := _obstacle(draft, node, precision)):
         obstacles.append(obstacle)
-        precision = _NEXT_BEST.get(precision, FLOAT)
+        avoids_float = precision == INT16X8 and wider(draft.request) == INT16X8
+        precision = INT8 if avoids_float else _NEXT_BEST.get(precision, FLOAT)
     if precision == FLOAT and (obstacle := draft.request.target.refusal(node, FLOAT)):
         raise QuantkitError(
             f"{node.op} {node.name!r} would have to run in float ({[*obstacles, reason][0]}), but "

@@ -146,6 +146,15 @@ def test_ops_with_an_integer_equal_are_respelled():
     assert result.sqnr(data) > 30
 
 
+def test_integer_only_takes_int8_where_there_is_no_int16_kernel():
+    net = Net()
+    x = net.op("HARD_SWISH", net.dense(net.input("x", (1, 4, 16)), 16), name="swish")
+    result = quantized(net.model(net.dense(x, 8)), "int16x8", effort="fast", integer_only=True)
+    assert result.layer("swish").precision.name == "int8"
+    assert result.float_ops == []
+    assert result.sqnr() > 28
+
+
 def test_integer_only_names_the_float_op():
     with pytest.raises(QuantkitError, match="CUMSUM 'running'"):
         quantized(with_cumulative_sum(), integer_only=True)
