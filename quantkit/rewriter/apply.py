@@ -68,9 +68,10 @@ class _GraphRewriter:
         form = _form(wanted.dtype, wanted.quantization)
         if form == _form(tensor.dtype, tensor.quantization):
             return tensor
-        if {tensor.dtype, wanted.dtype} == {"uint8", "int16"}:
-            # No kernel converts between these two directly.
-            unsigned = tensor.quantization if tensor.dtype == "uint8" else wanted.quantization
+        types = tensor.dtype, wanted.dtype
+        if "uint8" in types and "int8" not in types and wanted.dtype != "float32":
+            # Every runtime converts uint8 to and from int8, and not all do more.
+            unsigned = wanted.quantization if wanted.dtype == "uint8" else tensor.quantization
             assert unsigned is not None
             signed = replace(unsigned, zero_point=unsigned.zero_point - 128)
             tensor = self.converted(tensor, Encoding("int8", signed))

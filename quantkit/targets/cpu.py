@@ -1,7 +1,5 @@
 """LiteRT, with or without XNNPACK: phones, desktops and servers."""
 
-from itertools import product
-
 from quantkit.ops import OPS, op_names
 from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, INT8, INT16X8, PRECISIONS, W4A8
 from quantkit.targets.conditions import EVERYWHERE, by_op
@@ -14,7 +12,6 @@ _NOT_INT8 = "EMBEDDING_LOOKUP MATRIX_DIAG NEG REVERSE_SEQUENCE"
 _NOT_INT16 = """ARG_MAX ARG_MIN DEPTH_TO_SPACE ELU EMBEDDING_LOOKUP EQUAL GREATER GREATER_EQUAL
     HARD_SWISH L2_NORMALIZATION LESS LESS_EQUAL LOG_SOFTMAX NOT_EQUAL ONE_HOT PRELU RELU_0_TO_1
     RELU_N1_TO_1 SPACE_TO_DEPTH SPARSE_TO_DENSE SQUARED_DIFFERENCE UNIDIRECTIONAL_SEQUENCE_LSTM"""
-_TYPES = ("float32", "int8", "uint8", "int16")
 
 CPU = Target(
     name="cpu",
@@ -31,7 +28,6 @@ CPU = Target(
     },
     conditions=by_op(*EVERYWHERE),
     per_tensor_weights={INT8: frozenset({"UNIDIRECTIONAL_SEQUENCE_LSTM"})},
-    conversions=frozenset(product(_TYPES, _TYPES)) - {("float32", "float32"), ("int16", "uint8")},
     # XNNPACK has no int16 kernels and no int4 convolution, so those run on slow built-in ones.
     costs=Costs(
         convolution={INT8: 1, DYNAMIC_INT8: 1.2, FLOAT: 1.6, W4A8: 4, INT16X8: 60},

@@ -97,7 +97,6 @@ MICRO = Target(
         WEIGHTS_INT8: frozenset(OPS),
         DYNAMIC_INT8: frozenset({"EMBEDDING_LOOKUP"}),
     },
-    conversions=CPU.conversions - {("float32", "uint8"), ("uint8", "uint8"), ("uint8", "int16")},
     # Assumed, for a Cortex-M with an FPU and SIMD integer kernels.
     costs=Costs(
         convolution={INT8: 1, W4A8: 1.3, INT16X8: 2, FLOAT: 6},

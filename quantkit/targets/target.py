@@ -30,8 +30,6 @@ class Target:
     conditions: Conditions = field(repr=False)
     # The ops whose weights take one scale, not one for each channel.
     per_tensor_weights: Mapping[Precision, frozenset[str]] = field(repr=False)
-    # The (from, to) types that one QUANTIZE or DEQUANTIZE converts.
-    conversions: frozenset[tuple[str, str]] = field(repr=False)
     costs: Costs = field(repr=False)
     # What a sensitive op falls back to.
     wide: Precision
@@ -59,9 +57,6 @@ class Target:
     def per_channel(self, node: Node, precision: Precision) -> bool:
         """Whether the node's weights may have a scale for each output channel."""
         return node.op not in self.per_tensor_weights.get(precision, ())
-
-    def converts(self, from_dtype: str, to_dtype: str) -> bool:
-        return (from_dtype, to_dtype) in self.conversions
 
     def cost(self, node: Node, precision: Precision) -> float:
         """An estimate of latency from shapes alone, in int8 multiply-accumulates."""

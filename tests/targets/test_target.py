@@ -1,5 +1,6 @@
 import sys
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -84,10 +85,12 @@ def test_costs_count_multiplications_and_values(case, multiplications, values):
 
 
 @pytest.mark.parametrize("target", [CPU, MICRO], ids=lambda target: target.name)
-def test_each_conversion_runs(target, tmp_path):
+def test_each_conversion_that_the_rewriter_writes_runs(target, tmp_path):
     encodings = {"int8": (0.01, -3), "uint8": (0.012, 120), "int16": (1e-4, 0)}
+    signed = set(product(("float32", "int8", "int16"), repeat=2)) - {("float32", "float32")}
+    unsigned = {("uint8", "float32"), ("uint8", "int8"), ("int8", "uint8")}
     with Isolated(target.runtime) as session:
-        for source, result in sorted(target.conversions):
+        for source, result in sorted(signed | unsigned):
             builder = GraphBuilder()
             x = builder.input("x", (1, 8), source)
             op = "DEQUANTIZE" if result == "float32" else "QUANTIZE"

@@ -26,7 +26,7 @@ from quantkit.precision import FLOAT, FP16
 log = logging.getLogger(__name__)
 
 _REASON = "chosen to meet the budget"
-# Room for the conversions and scales that the estimate of size leaves out, per try.
+# The estimate of size leaves out conversions and scales, and each try corrects it for them.
 _SIZE_TRIES = 4
 # With no limit on accuracy, this weighs a share of noise against the same share of latency.
 _NOISE_AGAINST_COST = 0.1
