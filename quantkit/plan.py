@@ -18,6 +18,17 @@ class Encoding:
     # The op reads the constant as float, through a DEQUANTIZE.
     dequantized: bool = False
 
+    @property
+    def scale(self) -> float:
+        """Of an encoding with one scale."""
+        assert self.quantization is not None
+        return float(self.quantization.scale.item())
+
+    @property
+    def zero_point(self) -> int:
+        assert self.quantization is not None
+        return int(self.quantization.zero_point.item())
+
 
 @dataclass
 class Layer:

@@ -14,13 +14,13 @@ from quantkit.ir import Node, Quantization, Tensor
 from quantkit.numerics import Interval
 from quantkit.ops import OPS
 from quantkit.plan import Encoding, Plan
-from quantkit.planner import lstm
 from quantkit.planner.carried import describe_variable, edge_types, link_types
 from quantkit.planner.draft import Draft
 from quantkit.planner.kernel import Kernel
 from quantkit.planner.links import Link, Partition, Read, find_links, reads_of, tensor_at
 from quantkit.planner.needs import Needs
 from quantkit.planner.precisions import SHAPE_READERS, real_activations
+from quantkit.planner.recurrent import RECURRENT_OPS
 
 # Kernels refuse, or overflow at, a multiplier of 256.
 _LARGEST_MULTIPLIER = 240.0
@@ -177,7 +177,7 @@ class _Solver:
 
     def bound_multiplier(self, node: Node) -> None:
         """An output that was always near zero would need a multiplier that no kernel has."""
-        if OPS[node.op].same_scale or not node.outputs[0].is_float or node.op == lstm.OP:
+        if OPS[node.op].same_scale or not node.outputs[0].is_float or node.op in RECURRENT_OPS:
             return
         scales = [self.parameters(self.slot(read))[0] for read in _data_reads(node)]
         if kernel := Kernel.of(node):
@@ -204,11 +204,7 @@ class _Solver:
 
     def read_encoding(self, read: Read) -> Encoding:
         user, tensor, encoding = read[0], tensor_at(read), self.encoding(read)
-        assert encoding.quantization is not None
-        scale, zero_point = (
-            encoding.quantization.scale.item(),
-            encoding.quantization.zero_point.item(),
-        )
+        scale, zero_point = encoding.scale, encoding.zero_point
         if isinstance(user, Node) and user.op in OPS and (allowed := OPS[user.op].input_scales):
             scale = float(np.clip(scale, allowed[0], allowed[1] * 0.999))
         quantization = Quantization.per_tensor(scale, zero_point)
@@ -223,7 +219,7 @@ class _Solver:
 
 def _data_reads(node: Node) -> list[Read]:
     """The float inputs that are quantized per tensor by their range."""
-    if node.op == lstm.OP:
+    if node.op in RECURRENT_OPS:
         return [(node, 0)]
     weights = OPS[node.op].weights
     skipped = (weights.input, weights.bias) if weights else ()

@@ -13,7 +13,7 @@ from quantkit.ir import Model, Node, check
 from quantkit.methods.ranges import MIN_MAX
 from quantkit.plan import Plan
 from quantkit.planner import choices as named
-from quantkit.planner import lstm
+from quantkit.planner import recurrent
 from quantkit.planner.activations import encode_activations
 from quantkit.planner.choices import Choices
 from quantkit.planner.constants import encode_float_constants
@@ -152,8 +152,8 @@ def encode(
     plan, needs = Plan(draft.model, draft.layers), Needs(draft, choices)
     encode_activations(plan, draft, needs)
     for node, layer in plan.layers.items():
-        if layer.precision.static and node.op == lstm.OP:
-            lstm.encode_lstm(plan, draft, node)
+        if layer.precision.static and node.op in recurrent.RECURRENT_OPS:
+            recurrent.encode_recurrent(plan, draft, node)
         _credit_ranges(draft, needs, node)
     encoder = WeightEncoder(plan, draft, choices)
     fitted: dict[Node, Fitted] = {}
@@ -171,8 +171,8 @@ def encode(
 def _add_operands(draft: Draft, with_statistics: bool) -> None:
     """Add what the quantized kernels need, whichever precision a layer ends up with."""
     for node, layer in draft.layers.items():
-        if node.op == lstm.OP and with_statistics:
-            lstm.add_intermediates(draft, node)
+        if node.op in recurrent.LSTMS and with_statistics:
+            recurrent.add_intermediates(draft, node)
         if node.op == "FULLY_CONNECTED" and layer.precision.dynamic:
             node.options["asymmetric_quantize_inputs"] = True
         kernel = Kernel.multiplying(node)

@@ -147,12 +147,7 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _parameters(encoding: Encoding) -> tuple[float, int, str]:
-    assert encoding.quantization is not None
-    return (
-        encoding.quantization.scale.item(),
-        encoding.quantization.zero_point.item(),
-        encoding.dtype,
-    )
+    return encoding.scale, encoding.zero_point, encoding.dtype
 
 
 def _as_stored(tensor: Tensor, encoding: Encoding | None) -> Tensor:

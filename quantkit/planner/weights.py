@@ -102,7 +102,7 @@ class WeightEncoder:
 
     def _input_scale(self, kernel: Kernel) -> float:
         assert kernel.spec.source is not None
-        return _scale(self._plan.read[kernel.node, kernel.spec.source])
+        return self._plan.read[kernel.node, kernel.spec.source].scale
 
     def _bias_type(self, kernel: Kernel) -> str:
         return "int64" if self._draft.precision(kernel.node).activations == "int16" else "int32"
@@ -112,7 +112,7 @@ class WeightEncoder:
             return np.zeros(len(kernel.bias))
         # Half of the accumulator is left for the products, and for corrections to the bias.
         for_bias = np.abs(kernel.bias) / np.float64(numerics.LIMITS[self._bias_type(kernel)][1] / 2)
-        for_multiplier = _scale(self._plan.written[kernel.output]) * _SMALLEST_MULTIPLIER
+        for_multiplier = self._plan.written[kernel.output].scale * _SMALLEST_MULTIPLIER
         return np.maximum(for_bias, for_multiplier) / self._input_scale(kernel)
 
     def _corrected(self, kernel: Kernel, fitted: Fitted) -> Fitted:
@@ -157,8 +157,3 @@ def can_fit(kernel: Kernel) -> bool:
     node = kernel.node
     has_bias = node.optional_input(kernel.spec.bias) is not None
     return has_bias and node.op != "TRANSPOSE_CONV" and Kernel.multiplying(node) is not None
-
-
-def _scale(encoding: Encoding) -> float:
-    assert encoding.quantization is not None
-    return float(encoding.quantization.scale.item())

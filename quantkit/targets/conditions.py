@@ -94,7 +94,17 @@ def _quantizable_lstm(node: Node, precision: Precision) -> str | None:
         return None
     if any(tensor is not None and tensor.data is None for tensor in node.inputs[1:16]):
         return "its weights are computed at run time"
+    if len(node.inputs) != 24:
+        return "the integer kernel needs the LSTM's full form, with 24 inputs"
     return plain_lstm(node)
+
+
+def _quantizable_svdf(node: Node, precision: Precision) -> str | None:
+    if not precision.static:
+        return None
+    if any(tensor is not None and tensor.data is None for tensor in node.inputs[1:4]):
+        return "its weights are computed at run time"
+    return None if node.activation == "RELU" else "the integer SVDF must have a fused RELU"
 
 
 def _clamping_activation(node: Node, precision: Precision) -> str | None:
@@ -110,6 +120,7 @@ EVERYWHERE: tuple[tuple[str, Condition], ...] = (
     ("FULLY_CONNECTED EMBEDDING_LOOKUP", _whole_blocks),
     ("DIV", _divisor_clear_of_zero),
     ("AVERAGE_POOL_2D MEAN SUM", _sum_fits_int32),
-    ("UNIDIRECTIONAL_SEQUENCE_LSTM", _quantizable_lstm),
+    ("LSTM UNIDIRECTIONAL_SEQUENCE_LSTM", _quantizable_lstm),
+    ("SVDF", _quantizable_svdf),
     (f"{_MULTIPLIES} ADD SUB MUL DIV AVERAGE_POOL_2D MAX_POOL_2D", _clamping_activation),
 )

@@ -11,7 +11,8 @@ _NOT_INT8 = "EMBEDDING_LOOKUP MATRIX_DIAG NEG REVERSE_SEQUENCE"
 # It loads PRELU and the comparisons in int16, and gets them wrong.
 _NOT_INT16 = """ARG_MAX ARG_MIN DEPTH_TO_SPACE ELU EMBEDDING_LOOKUP EQUAL GREATER GREATER_EQUAL
     HARD_SWISH L2_NORMALIZATION LESS LESS_EQUAL LOG_SOFTMAX NOT_EQUAL ONE_HOT PRELU RELU_0_TO_1
-    RELU_N1_TO_1 SPACE_TO_DEPTH SPARSE_TO_DENSE SQUARED_DIFFERENCE UNIDIRECTIONAL_SEQUENCE_LSTM"""
+    RELU_N1_TO_1 SPACE_TO_DEPTH SPARSE_TO_DENSE SQUARED_DIFFERENCE
+    LSTM SVDF UNIDIRECTIONAL_SEQUENCE_LSTM"""
 
 CPU = Target(
     name="cpu",
@@ -27,7 +28,7 @@ CPU = Target(
         DYNAMIC_INT4: frozenset({"EMBEDDING_LOOKUP", "FULLY_CONNECTED"}),
     },
     conditions=by_op(*EVERYWHERE),
-    per_tensor_weights={INT8: frozenset({"UNIDIRECTIONAL_SEQUENCE_LSTM"})},
+    per_tensor_weights={INT8: frozenset({"LSTM", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM"})},
     # XNNPACK has no int16 kernels and no int4 convolution, so those run on slow built-in ones.
     costs=Costs(
         convolution={INT8: 1, DYNAMIC_INT8: 1.2, FLOAT: 1.6, W4A8: 4, INT16X8: 60},

@@ -190,6 +190,16 @@ def test_a_fused_lstm_over_a_stream(target, steps, tmp_path):
     assert np.array_equal(next(iter(call(**feed).values())), first)
 
 
+def test_the_single_step_lstm_equals_a_sequence_of_one():
+    sequence, single = fused_lstm(1), fused_lstm(1)
+    (node,) = single.nodes()
+    node.op, node.options = "LSTM", {"fused_activation_function": "TANH"}
+    node.input(0).shape, node.outputs[0].shape = (1, 3), (1, 4)
+    results = [quantized(model, effort="fast") for model in (sequence, single)]
+    assert results[1].float_ops == []
+    assert results[1].sqnr() == pytest.approx(results[0].sqnr())
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "float32"])
 def test_a_state_pair_has_one_scale(dtype):
     net = Net()

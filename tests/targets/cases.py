@@ -138,6 +138,10 @@ _GATES = [In((1, 3, 8)), *(_floats(4, 4, 8) / 2), *(_floats(4, 4, 4) / 2)]
 _REST = [*_floats(4, 4), None, None, State((1, 4)), State((1, 4)), *[None] * 4]
 _case("UNIDIRECTIONAL_SEQUENCE_LSTM", *_GATES, None, None, None, *_REST, **_fused("TANH"))
 _case("UNIDIRECTIONAL_SEQUENCE_LSTM peepholes", *_GATES, *_floats(3, 4), *_REST, **_fused("TANH"))
+_case("LSTM", In((1, 8), -1, 1), *_GATES[1:], None, None, None, *_REST, **_fused("TANH"))
+_FILTERS = [In((1, 8)), _floats(8, 8), _floats(8, 5), _floats(4), State((1, 40))]
+_case("SVDF", *_FILTERS, rank=2, **_fused("RELU"))
+_case("SVDF linear", *_FILTERS, rank=2)
 
 _case("BATCH_MATMUL", In((2, 3, 8)), In((2, 8, 4)))
 _case("BATCH_MATMUL constant right", In((2, 3, 8)), _floats(2, 8, 4))

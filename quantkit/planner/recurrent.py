@@ -1,4 +1,4 @@
-"""The fused int8 LSTM, whose kernel has rules of its own for each operand."""
+"""The fused recurrent ops, whose int8 kernels have rules of their own for each operand."""
 
 import math
 
@@ -10,7 +10,8 @@ from quantkit.methods.rounding import Grid, round_to_nearest
 from quantkit.plan import Encoding, Plan
 from quantkit.planner.draft import Draft
 
-OP = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+LSTMS = ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+RECURRENT_OPS = (*LSTMS, "SVDF")
 
 _INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES = range(1, 5), range(5, 9), range(12, 16)
 _OUTPUT_STATE, _CELL_STATE = 18, 19
@@ -19,17 +20,34 @@ _CELL_BITS = (0, 6)
 _GATE_SCALE = 2.0**-12
 
 
-def encode_lstm(plan: Plan, draft: Draft, node: Node) -> None:
-    """Follows the encoding of activations, as the state takes the output's scale."""
+def encode_recurrent(plan: Plan, draft: Draft, node: Node) -> None:
+    """Encodes weights, biases and state. Their scales follow from those of the activations."""
+    (_encode_lstm if node.op in LSTMS else _encode_svdf)(plan, draft, node)
+
+
+def _encode_svdf(plan: Plan, draft: Draft, node: Node) -> None:
+    _encode_weights(plan, node, 1, 0.0)
+    low, high = draft.interval(node.input(4))
+    state_scale, _ = numerics.activation_parameters((1.5 * low, 1.5 * high), "int16")
+    state = Encoding("int16", Quantization.per_tensor(state_scale))
+    plan.written[node.input(4)] = plan.read[node, 4] = state
+    # Each output adds up int16 products in 32 bits, half of which are left for the bias.
+    filters, bias = _constant(node, 2), node.optional_input(3)
+    products = np.abs(filters).sum(1).max() * node.options["rank"] * 2**15
+    largest_bias = np.abs(_constant(node, 3)).max() / state_scale if bias else 0.0
+    scale = max(products / 2**30, largest_bias / 2**30, np.abs(filters).max() / 32767)
+    _encode_constant(plan, node, 2, max(float(scale), numerics.SMALLEST_SCALE), "int16")
+    if bias:
+        _encode_constant(plan, node, 3, plan.read[node, 2].scale * state_scale, "int32")
+
+
+def _encode_lstm(plan: Plan, draft: Draft, node: Node) -> None:
     output = plan.written[node.outputs[0]]
-    source = plan.read[node, 0].quantization
-    assert source is not None
+    input_scale = plan.read[node, 0].scale
     for weights, bias in zip(_INPUT_WEIGHTS, _BIASES, strict=True):
-        values = _constant(node, bias)
-        floor = np.abs(values).max() / (source.scale.item() * 2**30)
-        scale = _encode_weights(plan, node, weights, floor) * source.scale.item()
-        integers = numerics.quantize(values, scale, 0, "int32")
-        plan.read[node, bias] = Encoding("int32", Quantization.per_tensor(scale), integers)
+        floor = np.abs(_constant(node, bias)).max() / (input_scale * 2**30)
+        scale = _encode_weights(plan, node, weights, floor) * input_scale
+        _encode_constant(plan, node, bias, scale, "int32")
     for weights in _RECURRENT_WEIGHTS:
         _encode_weights(plan, node, weights, 0.0)
 
@@ -56,6 +74,11 @@ def _encode_weights(plan: Plan, node: Node, index: int, smallest_scale: float) -
     scale = float(rounded.scale.max())
     plan.read[node, index] = Encoding("int8", Quantization.per_tensor(scale), rounded.integers)
     return scale
+
+
+def _encode_constant(plan: Plan, node: Node, index: int, scale: float, dtype: str) -> None:
+    integers = numerics.quantize(_constant(node, index), scale, 0, dtype)
+    plan.read[node, index] = Encoding(dtype, Quantization.per_tensor(scale), integers)
 
 
 def _constant(node: Node, index: int) -> numerics.Array:
