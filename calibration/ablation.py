@@ -3,7 +3,7 @@
     python calibration/ablation.py FOLDER:RECIPE ...
 
 Each folder holds `float.tflite`, `calib.npz` and `test.npz`. The model is quantized with default
-options. Its plan is then applied again without each of the methods that it chose.
+options. Its plan is then applied again, adding the methods that it chose one at a time.
 """
 
 import json
@@ -15,19 +15,33 @@ from typing import Any
 
 import quantkit
 
-_NO_RANGES = {"ranges": "min-max", "tensor_ranges": {}}
+_PLAIN = {"methods": [], "ranges": "min-max", "tensor_ranges": {}, "widened": [], "wide_layers": []}
+# Each row adds a method, or the keys of the plan that stand for a group of choices.
+_ROWS: dict[str, tuple[str, ...]] = {
+    "wider types": ("widened", "wide_layers"),
+    "`smoothing`": (),
+    "`consumer-limits`": (),
+    "`pool-as-mean`": (),
+    "`bias-correction`": (),
+    "`scale-search`": (),
+    "`equalization`": (),
+    "`gate-splitting`": (),
+    "range methods": ("ranges", "tensor_ranges"),
+    "`compensated-rounding`": (),
+}
+_FIRST_ROW = "Min/max and nearest"
 
 
 def variants(plan: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row's title, and the keys of the plan that it changes."""
-    yield "Default", {}
-    if any(plan[key] != plain for key, plain in _NO_RANGES.items()):
-        yield "Without range methods", _NO_RANGES
-    for method in plan["methods"]:
-        yield f"Without `{method}`", {"methods": [m for m in plan["methods"] if m != method]}
-    if plan["widened"]:
-        yield "Without wider types", {"widened": [], "wide_layers": []}
-    yield "Min/max and nearest", {"methods": [], "widened": [], "wide_layers": [], **_NO_RANGES}
+    """Each row's title and plan, from none of the plan's choices to all of them."""
+    current = plan | _PLAIN | {"layers": []}
+    yield _FIRST_ROW, current
+    for title, keys in _ROWS.items():
+        added = [method for method in plan["methods"] if method == title.strip("`")]
+        changes = {key: plan[key] for key in keys} | {"methods": current["methods"] + added}
+        if current | changes != current:
+            current = current | changes
+            yield f"+ {title}", current
 
 
 def measure(folder: Path, recipe: str, scratch: Path) -> dict[str, float]:
@@ -35,19 +49,18 @@ def measure(folder: Path, recipe: str, scratch: Path) -> dict[str, float]:
     output, plan_path = scratch / "model.tflite", scratch / "plan.json"
     quantkit.quantize(model, data, recipe=recipe).save(output, plan=plan_path)
     plan, column = json.loads(plan_path.read_text()), {}
-    for title, changes in variants(plan):
-        if changes:
-            plan_path.write_text(json.dumps(plan | {"layers": []} | changes))
-            quantkit.quantize(model, data, plan=plan_path).save(output)
+    for title, variant in variants(plan):
+        plan_path.write_text(json.dumps(variant))
+        quantkit.quantize(model, data, plan=plan_path).save(output)
         column[title] = quantkit.compare(model, output, folder / "test.npz").sqnr_db
         print(f"{folder.name} {recipe}: {title}: {column[title]:.1f} dB", file=sys.stderr)
     return column
 
 
 def table(columns: dict[str, dict[str, float]]) -> str:
-    titles = {title for column in columns.values() for title in column}
+    used = {title for column in columns.values() for title in column}
     rows = [["SQNR, dB", *columns], ["---"] * (len(columns) + 1)]
-    for title in sorted(titles, key=lambda t: (t != "Default", not t.startswith("Without"), t)):
+    for title in filter(used.__contains__, [_FIRST_ROW, *(f"+ {title}" for title in _ROWS)]):
         rows.append([title, *(f"{c[title]:.1f}" if title in c else "" for c in columns.values())])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

@@ -178,9 +178,9 @@ class Search:
             return False
         narrow = self.best, self._draft, self.score
         needed = self.score + _slowing_margin(self.score)
-        start = replace(self.best, ranges=self._plain.ranges, tensor_ranges={}).using(
-            named.SMOOTHING
-        )
+        # Scores from before say little about methods whose effect a larger error drowned out.
+        start = replace(self.best, ranges=self._plain.ranges, tensor_ranges={})
+        start = start.using(named.SMOOTHING, named.CONSUMER_LIMITS, named.BIAS_CORRECTION)
         choices = replace(start, widened=frozenset(builder.islands))
         self._try(choices, builder.draft(choices), -math.inf)
         if max(self.score, narrow[2]) < _RUINED_DB and builder.request.precision.weights == "int8":
