@@ -54,7 +54,9 @@ def test_a_loop_that_counts_in_floats_runs_as_often():
     going = test.add("LESS", [test.input("time", ()), f32(2.999)], (), "bool")
     test.input("value", ROW)
     later = body.op("ADD", body.input("time", ()), 0.005, name="later")
-    moved = body.op("TANH", body.dense(body.input("value", ROW), 4, weights=np.eye(4) / 2))
+    moved = body.op(
+        "TANH", body.dense(body.input("value", ROW), 4, weights=np.eye(4) / 2, bias=np.ones(4))
+    )
     graphs = [test.finish(going), body.finish(later, moved)]
     x = call(net, "WHILE", [net.constant(f32(0)), net.input("x", ROW)], graphs, "loop")
     model = net.model(x, net.graph.nodes[-1].outputs[0])

@@ -17,7 +17,7 @@ from quantkit.planner.transforms.channel_flow import FIXED, ChannelFlow
 _WITH_STATISTICS, _FROM_WEIGHTS_ALONE = 0.9, 0.25
 # A channel that came closer than this to RELU6's limit keeps its gain, or stays this far below.
 _CAP = 4.0
-# A channel that was above zero less often than about this has not shown how high it goes.
+# A channel that was above zero less often than about this is rarely active.
 _RARELY_ACTIVE = 0.05
 # Rescaled weights are copies in memory, where the originals are mapped from a file.
 _LARGEST_MODEL = 1 << 30
@@ -61,11 +61,9 @@ class _Equalizer:
 
         fixed, ceiling = numbers == FIXED, np.full(len(numbers), np.inf)
         for tensor in capped:
-            high = np.maximum(channels[tensor].high, 1e-30)
-            fixed[index[tensor][high > _CAP]] = True
-            square = channels[tensor].mean ** 2
-            rare = square <= _RARELY_ACTIVE * (square + channels[tensor].variance)
-            np.minimum.at(ceiling, index[tensor], np.where(rare, 1.0, _CAP / high))
+            fixed[index[tensor][channels[tensor].high > _CAP]] = True
+            plausible = self.plausible_high(tensor, channels[tensor])
+            np.minimum.at(ceiling, index[tensor], np.maximum(_CAP / plausible, 1.0))
         readers = [self.reader(k, index[k.source], channels[k.source]) for k in kernels]
         activations = [self.activation(t, index[t], channels[t], kernels) for t in tensors]
         gains = choose_gains(activations, readers, fixed, ceiling)
@@ -80,6 +78,20 @@ class _Equalizer:
         self.importance |= {t: (sensitivity / values**2)[index[t]] for t in tensors}
         if worthwhile:
             self.apply(writers, kernels, {tensor: values[index[tensor]] for tensor in tensors})
+
+    def plausible_high(self, tensor: Tensor, channels: Channels) -> Array:
+        """A rarely active channel has not shown its peak, so it gets the most it could reach."""
+        square = channels.mean**2
+        rare = square <= _RARELY_ACTIVE * (square + channels.variance)
+        swing: Array | float = _CAP
+        kernel = Kernel.multiplying(self.producers[tensor])
+        inputs = kernel and self.draft.channels(kernel.source)
+        if kernel and inputs and len(inputs.variance) == kernel.input_channels:
+            # Any input may be as high as the highest, since it too may be rarely active.
+            weights, level = kernel.grouped, np.ones(kernel.input_channels)
+            swing = kernel.bias + kernel.response(np.maximum(weights, 0), level * inputs.high.max())
+            swing += kernel.response(np.minimum(weights, 0), level * inputs.low.min())
+        return np.maximum(channels.high, np.where(rare, swing, 0)).clip(1e-30)
 
     def reader(self, kernel: Kernel, index: Array, channels: Channels) -> Reader:
         importance = self.importance.get(kernel.output)
