@@ -1,5 +1,7 @@
 """Refuse a model that is not a sound float model, before any pass relies on its being one."""
 
+from pathlib import Path
+
 from quantkit.errors import QuantkitError
 from quantkit.importer.refusals import (
     already_quantized_error,
@@ -8,6 +10,7 @@ from quantkit.importer.refusals import (
 )
 from quantkit.ir import Model, Node, Tensor, check
 from quantkit.ir.check import MalformedModelError
+from quantkit.passes.variables import unwritten_variables
 
 _NEED_NO_INPUT = frozenset(
     {"CALL_ONCE", "CUSTOM", "HASHTABLE", "STABLEHLO_CUSTOM_CALL", "STABLEHLO_IOTA", "VAR_HANDLE"}
@@ -85,3 +88,14 @@ def _fits_subgraphs(node: Node) -> bool:
     wanted = [(passed, 1), (passed, passed)] if node.op == "WHILE" else [(passed, returned)] * 2
     found = [(len(graph.inputs), len(graph.outputs)) for graph in node.subgraphs]
     return found == wanted and found[1][1] == returned
+
+
+def check_variables(model: Model, path: Path) -> None:
+    """The runtime would read whatever is in memory."""
+    if names := unwritten_variables(model):
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        raise QuantkitError(
+            f"{path} reads the variable {names[0]!r}{more}, which nothing gives a value. "
+            "TensorFlow's converter loses the weights of a Keras 3 model that a tf.Module holds: "
+            "save it with keras.export.ExportArchive, or with model.export()."
+        )

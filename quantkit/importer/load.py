@@ -49,6 +49,7 @@ def load_model(
             model = lower(Job(str(path), kind, list(signatures), given, static))
             admission.check_float(model, path)
         _simplify(model)
+        admission.check_variables(model, path)
         if layout:
             model.notes.append("--layout changed nothing: it applies to ONNX models only.")
     if static and fuse_list_writes(model):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from quantkit.ir import Graph, Model, Node, Tensor
 
 # A variable's container and shared name.
-Key = tuple[object, object]
+Key = tuple[bytes, bytes]
 
 
 def freeze_variables(model: Model) -> bool:
@@ -30,6 +30,16 @@ def freeze_variables(model: Model) -> bool:
     for graph in model.graphs:
         graph.nodes = [n for n in graph.nodes if n.op != "CALL_ONCE" or n.subgraphs[0] not in idle]
     return bool(values)
+
+
+def unwritten_variables(model: Model) -> list[str]:
+    """The names of variables that are read, though nothing ever gives them a value."""
+    handles = _handles(model) or {}
+    read, written = (
+        {handles[node.input(0)] for node in model.nodes() if node.op == op and handles}
+        for op in ("READ_VARIABLE", "ASSIGN_VARIABLE")
+    )
+    return sorted(name.decode(errors="replace") for _, name in read - written)
 
 
 def _inline(graph: Graph, values: dict[Tensor, Tensor]) -> None:

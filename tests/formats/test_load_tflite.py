@@ -242,3 +242,12 @@ def test_the_folder_above_a_saved_model(tmp_path):
     (tmp_path / "1" / "saved_model.pb").touch()
     with pytest.raises(QuantkitError, match=r"Did you mean .*/1\?"):
         load_model(tmp_path)
+
+
+def test_a_variable_with_no_value_is_refused(tmp_path):
+    b = GraphBuilder()
+    handle = b.add("VAR_HANDLE", [], (), "resource", shared_name="dense/kernel")
+    y = b.add("ADD", [b.input("x", (4,)), b.add("READ_VARIABLE", [handle], (4,))], (4,))
+    export(Model.of(b.finish(y))).write(tmp_path / "lost.tflite")
+    with pytest.raises(QuantkitError, match="'dense/kernel', which nothing gives a value"):
+        load_model(tmp_path / "lost.tflite")
