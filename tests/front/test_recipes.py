@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 from quantkit.errors import QuantkitError
 from quantkit.ir import GraphBuilder, Model, Node
+from quantkit.planner.plan_file import load_plan
 from quantkit.planner.recipes import load_recipe, recipe_text, resolve_rules, rule_text
 from quantkit.precision import FLOAT, INT8, INT16X8, PRECISIONS
 from tests.front.models import classifier
@@ -156,3 +158,30 @@ def test_a_file_saved_on_windows_loads(tmp_path):
 def test_an_unknown_name_lists_the_recipes():
     with pytest.raises(QuantkitError, match=r"Did you mean 'dynamic-int8'.*int16x8"):
         load_recipe("dynamic_int8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_plan_that_was_edited_by_hand_loads(tmp_path, encoding):
+    flags = {"per_tensor_weights": False, "symmetric_activations": True}
+    plan = {
+        "format": "quantkit-plan",
+        "version": 1,
+        "comment": "A key of the user's own.",
+        "model": "0",
+        "recipe": " INT8",
+        "effort": "Fast ",
+        "integer_only": False,
+        "from_budget": False,
+        "methods": ["Equalization"],
+        "ranges": "Least-Error",
+        "tensor_ranges": {},
+        "widened": [],
+        "wide_layers": [],
+        "rules": {"head": {"origin": "rule 1", "range": [0, 6], **flags}},
+        "layers": [{"name": "größe", "precision": "Float ", "reason": None}],
+    }
+    (tmp_path / "plan.json").write_text(json.dumps(plan, ensure_ascii=False), encoding)
+    saved = load_plan(tmp_path / "plan.json")
+    assert (saved.precision, saved.effort) == (INT8, "fast")
+    assert saved.choices.precisions == {"größe": FLOAT}
+    assert saved.rules["head"].output_range == (0.0, 6.0)
