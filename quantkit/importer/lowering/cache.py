@@ -12,6 +12,8 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+import platformdirs
+
 from quantkit.errors import QuantkitError
 from quantkit.exporter import Exported
 from quantkit.files import atomic_output
@@ -20,6 +22,8 @@ from quantkit.importer.tflite_storage import map_file
 
 MAX_CACHE_BYTES = 8 << 30
 _ABANDONED_AFTER_S = 24 * 3600
+_PACKAGE = Path(__file__).parents[2]
+_LOWERING_CODE = ("importer", "importer/lowering/**", "ir/**", "passes/**", "exporter/**")
 
 
 def cache_folder() -> Path | None:
@@ -28,9 +32,7 @@ def cache_folder() -> Path | None:
     try:
         if chosen is not None:
             return Path(chosen).expanduser() / "lowered" if chosen else None
-        return Path(
-            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "quantkit", "lowered"
-        )
+        return platformdirs.user_cache_path("quantkit", appauthor=False) / "lowered"
     except RuntimeError:
         return None
 
@@ -39,9 +41,7 @@ def cache_key(job: Job, files: list[Path]) -> str:
     """Covers the model's bytes, the options, and the code that lowers and stores it."""
     options = job.kind, job.signatures, job.input_shapes, job.static, _installed_tools()
     digest = hashlib.sha256(json.dumps(options, sort_keys=True).encode())
-    importer = Path(__file__).parents[1]
-    code = [*importer.glob("*.py"), *importer.glob("lowering/*.py")]
-    code += [*importer.parent.glob("exporter/*.py"), *importer.parent.glob("passes/*.py")]
+    code = [path for folder in _LOWERING_CODE for path in _PACKAGE.glob(f"{folder}/*.py")]
     for path in (*sorted(code), *files):
         digest.update(hashlib.sha256(map_file(path)).digest())
     return digest.hexdigest()[:40]
