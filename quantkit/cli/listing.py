@@ -1,11 +1,10 @@
 """`quantkit inspect`, for people."""
 
-from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
 from quantkit.escaping import printable
-from quantkit.report.wording import size_text
+from quantkit.report.wording import size_text, table
 
 
 def listing(description: dict[str, Any]) -> str:
@@ -19,18 +18,18 @@ def listing(description: dict[str, Any]) -> str:
         *([["Metadata", ", ".join(description["metadata"])]] if description["metadata"] else []),
         *(["Note", note] for note in description["notes"]),
     ]
-    lines = list(_table(facts))
+    lines = table(facts)
     for signature in description["signatures"]:
         ports = [
             [role, port["name"], _type(port), _parameters(port)]
             for role in ("input", "output")
             for port in signature[f"{role}s"]
         ]
-        lines += ["", printable(f"Signature {signature['key']}"), *_table(ports, "  ")]
+        lines += ["", printable(f"Signature {signature['key']}"), *table(ports, indent="  ")]
     for graph, layers in groupby(description["layers"], lambda layer: layer["graph"]):
         rows = [[x["op"], _type(x["output"]), _type(x["weights"]), _names(x)] for x in layers]
         header = ["op", "output", "weights", "names, as rules match them"]
-        lines += ["", printable(f"Graph {graph}"), *_table([header, *rows], "  ")]
+        lines += ["", printable(f"Graph {graph}"), *table([header, *rows], indent="  ")]
     return "\n".join(lines)
 
 
@@ -64,9 +63,3 @@ def _names(layer: dict[str, Any]) -> str:
 
 def _within(name: str, scope: str) -> bool:
     return f"{name}/".startswith(f"{scope}/")
-
-
-def _table(rows: Sequence[Sequence[str]], indent: str = "") -> Iterator[str]:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells)

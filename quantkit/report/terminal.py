@@ -9,7 +9,7 @@ from quantkit.report import wording
 from quantkit.report.document import ports
 from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
-from quantkit.report.wording import shortened
+from quantkit.report.wording import shortened, table
 
 _WIDTH = 100
 _MARGIN = 10
@@ -17,9 +17,11 @@ _MOST_ROWS = 12
 
 
 def summary(findings: Findings) -> str:
+    size, latency = _costs(findings)
     sections = {
         "Verdict": _wrapped(f"{findings.verdict}. {findings.headline}"),
-        **dict(zip(("Size", "Latency"), ([line] for line in _costs(findings)), strict=True)),
+        "Size": [size],
+        "Latency": [latency],
         "Fidelity": _fidelity(findings),
         "Worst": _worst(findings),
         "I/O": _ports(findings),
@@ -45,7 +47,7 @@ def _costs(findings: Findings) -> list[str]:
         [*map(wording.size_text, sizes), wording.change_text(*sizes, "smaller", "larger")],
         [*map(wording.latency_text, times), f"{speed} ({runtime} on this host, 1 thread)".strip()],
     ]
-    return _table([[before, "->", after, change] for before, after, change in rows], gap=" ")
+    return table([[before, "->", after, change] for before, after, change in rows], gap=" ")
 
 
 def _fidelity(findings: Findings) -> list[str]:
@@ -53,7 +55,7 @@ def _fidelity(findings: Findings) -> list[str]:
         return ["not measured"]
     parts = sorted(findings.parts, key=lambda part: part.badness())
     rows = [[shortened(findings.part_name(part), 40), *wording.figures(part)] for part in parts]
-    return [*_limited(_table(rows), "better"), f"against float, on {findings.basis}"]
+    return [*_limited(table(rows), "better"), f"against float, on {findings.basis}"]
 
 
 def _worst(findings: Findings) -> list[str]:
@@ -81,7 +83,7 @@ def _ports(findings: Findings) -> list[str]:
         ]
         for port in quantized
     ]
-    return [*_table(rows), "real = scale * (integer - zero point)"] if rows else []
+    return [*table(rows), "real = scale * (integer - zero point)"] if rows else []
 
 
 def _layers(findings: Findings) -> Iterator[str]:
@@ -134,13 +136,6 @@ def _wrapped(text: str, indent: str = "", hang: str = "") -> list[str]:
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def _table(rows: Sequence[Sequence[str]], gap: str = "  ") -> list[str]:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    columns = range(max(map(len, rows), default=0))
-    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in columns]
-    return [gap.join(map(str.ljust, row, widths)) for row in rows]
 
 
 def _limited(lines: list[str], rest: str) -> list[str]:

@@ -1,5 +1,8 @@
 """Figures and names as people read them."""
 
+from collections.abc import Sequence
+
+from quantkit.escaping import printable
 from quantkit.verifier import Fidelity
 from quantkit.verifier.fidelity import LIMIT_DB
 
@@ -52,3 +55,11 @@ def figures(part: Fidelity) -> list[str]:
     if part.kl is not None:
         found.append(f"KL {part.kl:.2g}" if part.kl >= 1e-4 else "KL < 0.0001")
     return found
+
+
+def table(rows: Sequence[Sequence[str]], gap: str = "  ", indent: str = "") -> list[str]:
+    """Lines with their columns aligned. No cell is wrapped or cut, so names can be pasted."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    columns = range(max(map(len, rows), default=0))
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in columns]
+    return [(indent + gap.join(map(str.ljust, row, widths))).rstrip() for row in rows]
