@@ -8,13 +8,13 @@ import click
 
 from quantkit.cli import options
 from quantkit.cli.options import PATH
-from quantkit.cli.terminal import Commands, say, working
+from quantkit.cli.terminal import ErrorReportingGroup, say, working
 from quantkit.escaping import printable
 
 
 @click.group(
     "quantkit",
-    cls=Commands,
+    cls=ErrorReportingGroup,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="quantkit", prog_name="quantkit")

@@ -1,12 +1,13 @@
 """Progress on standard error, results on standard output, and failures in one line."""
 
+import io
 import os
 import shutil
 import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 import click
@@ -20,11 +21,14 @@ _REDRAW_S = 0.1
 _LOG_S = 30.0
 
 
-class Commands(click.Group):
+class ErrorReportingGroup(click.Group):
     """The only place where an error becomes an exit code."""
 
     def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> NoReturn:
         options["standalone_mode"] = False
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # On Windows a pipe gets a code page, which may lack the letters of a name.
+            sys.stdout.reconfigure(errors="backslashreplace")
         before = signal.signal(signal.SIGTERM, _terminate)
         try:
             status: int | None = super().main(args, *more, **options)
@@ -86,12 +90,9 @@ def say(text: str) -> None:
 @contextmanager
 def working() -> Iterator[None]:
     """Show progress, and keep what libraries print out of standard output."""
-    display = _Display(sys.stderr.isatty())
-    try:
-        with _stdout_to_stderr(), progress.listen(display):
-            yield
-    finally:
-        display.clear()
+    display = _ProgressDisplay(live=sys.stderr.isatty())
+    with _stdout_to_stderr(), closing(display), progress.listen(display):
+        yield
 
 
 @contextmanager
@@ -100,7 +101,9 @@ def _stdout_to_stderr() -> Iterator[None]:
     original = os.dup(1)
     try:
         os.dup2(2, 1)
-        yield
+        # A Windows console's stream cannot write to a file that has taken its place.
+        with redirect_stdout(sys.stderr):
+            yield
     finally:
         with suppress(OSError):
             sys.stdout.flush()
@@ -108,7 +111,7 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(original)
 
 
-class _Display:
+class _ProgressDisplay:
     """On a terminal, one line that is redrawn. Elsewhere, a line for each stage."""
 
     def __init__(self, live: bool) -> None:
@@ -126,13 +129,15 @@ class _Display:
         counted = done is not None and total and (self._live or not new)
         self._line = f"{stage} {done}/{total}" if counted else stage
         if self._live:
-            self._redraw(printable(self._line)[: shutil.get_terminal_size().columns - 1])
+            self._redraw(self._line)
         else:
             say(self._line)
 
-    def clear(self) -> None:
+    def close(self) -> None:
         if self._live and self._line:
             self._redraw("")
 
     def _redraw(self, text: str) -> None:
-        click.echo(f"\r\x1b[K{text}", err=True, nl=False)
+        # Erased with spaces, since not every Windows console reads escape codes.
+        width = shutil.get_terminal_size().columns - 1
+        click.echo(f"\r{' ' * width}\r{printable(text)[:width]}", err=True, nl=False)

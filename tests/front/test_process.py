@@ -2,13 +2,14 @@
 
 import json
 import os
-import pty
 import signal
 import subprocess
 import sys
 from contextlib import suppress
 
 import pytest
+
+from tests.front import models
 
 HEAVY = {"tensorflow", "keras", "onnx", "onnxruntime", "distributed", "PIL", "sklearn"}
 QUANTIZE = ["quantize", "model.tflite", "-o", "q.tflite", "--data", "data.npz", "--effort", "fast"]
@@ -68,6 +69,7 @@ module.rewrite = noisy
     assert b"from a native library" in done.stderr
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these to a process.")
 @pytest.mark.parametrize(
     ("number", "said"), [(signal.SIGINT, "Error: Interrupted.\n"), (signal.SIGTERM, "")]
 )
@@ -97,7 +99,7 @@ runtime.Isolated.latency_ms = wait
 
 
 def test_a_terminal_gets_one_line_that_is_redrawn_and_cleared(folder):
-    screen, device = pty.openpty()
+    screen, device = pytest.importorskip("pty").openpty()
     arguments = ["calibrate", "model.tflite", "--data", "data.npz", "-o", "m.stats"]
     shown = b""
     with subprocess.Popen(command(*arguments), stderr=device, stdout=subprocess.DEVNULL):
@@ -106,6 +108,14 @@ def test_a_terminal_gets_one_line_that_is_redrawn_and_cleared(folder):
             while chunk := os.read(screen, 4096):
                 shown += chunk
     os.close(screen)
-    assert b"\r\x1b[KCalibrating 0/100" in shown
-    assert shown.endswith(b"\r\x1b[K")
+    assert b" \rCalibrating 0/100" in shown
+    assert shown.endswith(b" \r")
+    assert b"\x1b" not in shown
     assert b"\n" not in shown
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(folder):
+    models.write(models.classifier(), folder / "模型.tflite")
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run(command("inspect", "模型.tflite"), capture_output=True, env=environment)
+    assert rb"\u6a21\u578b.tflite" in done.stdout, done.stderr
