@@ -26,20 +26,7 @@ def main() -> None:
     """
 
 
-@options.command(
-    options.output("OUT.tflite"),
-    options.data(required=False),
-    *options.RECIPE,
-    options.TARGET,
-    options.REPORT,
-    options.JSON,
-    *options.FILE,
-    *options.BUDGET,
-    *options.IMPORT,
-    *options.RUN,
-    *options.READING,
-    *options.CLUSTER,
-)
+@options.command(options.QUANTIZE)
 @click.argument("model", type=PATH)
 def quantize(
     output: Path,
@@ -70,17 +57,7 @@ def quantize(
     _show(summary, written, result.report.warnings)
 
 
-@options.command(
-    options.output("STATS"),
-    options.data(required=True),
-    options.TARGET,
-    options.CHECKPOINT,
-    options.JSON,
-    *options.IMPORT,
-    *options.RUN,
-    *options.READING,
-    *options.CLUSTER,
-)
+@options.command(options.CALIBRATE)
 @click.argument("model", type=PATH)
 def calibrate(as_json: bool, **given: Any) -> None:
     """Save statistics that serve any recipe, for `--stats`."""
@@ -95,15 +72,7 @@ def calibrate(as_json: bool, **given: Any) -> None:
     _show(summary, [given["output"]], warnings)
 
 
-@options.command(
-    options.data(required=True),
-    options.TARGET,
-    options.REPORT,
-    options.JSON,
-    *options.IMPORT,
-    *options.RUN,
-    *options.READING,
-)
+@options.command(options.COMPARE)
 @click.argument("float_model", type=PATH)
 @click.argument("quantized", type=PATH, metavar="QUANTIZED.tflite")
 def compare(report: Path | None, as_json: bool, **given: Any) -> None:
@@ -122,7 +91,7 @@ def compare(report: Path | None, as_json: bool, **given: Any) -> None:
     _show(found.to_dict() if as_json else found.to_text(), written, found.warnings)
 
 
-@options.command(options.JSON, *options.IMPORT)
+@options.command(options.INSPECT)
 @click.argument("path", type=PATH, metavar="MODEL")
 def inspect(as_json: bool, **given: Any) -> None:
     """List a float or quantized model's inputs, outputs and layers."""

@@ -1,6 +1,6 @@
-"""The options, in the groups that commands share. Each is named as its Python argument is."""
+"""Each command's options. An option reaches the Python function as the argument of its name."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,52 +14,54 @@ from quantkit.precision import PRECISIONS
 PATH = click.Path(path_type=Path, readable=False)
 
 
-class Option(click.Option):
+class HeadedOption(click.Option):
     """Listed under a heading in the help."""
 
     heading = "Options"
 
 
-class Command(click.Command):
+class HeadedCommand(click.Command):
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(context):
             if record := isinstance(parameter, click.Option) and parameter.get_help_record(context):
-                heading = parameter.heading if isinstance(parameter, Option) else Option.heading
+                heading = getattr(parameter, "heading", HeadedOption.heading)
                 sections.setdefault(heading, []).append(record)
         for heading, records in sections.items():
             with formatter.section(heading):
                 formatter.write_dl(records)
 
 
-def command(*options: Option) -> Callable[[Callable[..., None]], click.Command]:
-    return click.command(cls=Command, params=list(options), no_args_is_help=True)
+def command(options: Iterable[HeadedOption]) -> Callable[[Callable[..., None]], click.Command]:
+    return click.command(cls=HeadedCommand, params=list(options), no_args_is_help=True)
 
 
-def _option(names: str, text: str, metavar: str | None = None, **more: Any) -> Option:
-    return Option(names.split(), help=text, metavar=metavar, **more)
+def _option(names: str, text: str, metavar: str | None = None, **more: Any) -> HeadedOption:
+    return HeadedOption(names.split(), help=text, metavar=metavar, **more)
 
 
-def _choice(names: str, known: Collection[str], text: str, default: str | None = None) -> Option:
+def _choice(
+    names: str, known: Collection[str], text: str, default: str | None = None
+) -> HeadedOption:
     kind = click.Choice(list(known), case_sensitive=False)
     return _option(names, text, type=kind, default=default, show_default=True)
 
 
-def _pairs(names: str, text: str, metavar: str, read: Any = values.pairs) -> Option:
+def _pairs(names: str, text: str, metavar: str, read: Any = values.pairs) -> HeadedOption:
     return _option(names, f"{text} Repeatable.", metavar, multiple=True, callback=read)
 
 
-def _group(heading: str, *options: Option) -> tuple[Option, ...]:
+def _group(heading: str, *options: HeadedOption) -> tuple[HeadedOption, ...]:
     for option in options:
         option.heading = heading
     return options
 
 
-def output(metavar: str) -> Option:
+def _output(metavar: str) -> HeadedOption:
     return _option("-o --output", "The file to write.", metavar, type=PATH, required=True)
 
 
-def data(required: bool) -> Option:
+def _data(required: bool) -> HeadedOption:
     text = (
         "Samples: .npz, .npy, CSV, TFRecord, or a folder of images or WAV files. Repeatable; for a "
         "model with state, each is a stream."
@@ -157,3 +159,31 @@ CLUSTER = _group(
     _option("--workers", "Use this many local processes.", "N", type=int),
     _option("--scheduler", "Use an existing cluster.", "ADDRESS"),
 )
+
+QUANTIZE = (
+    _output("OUT.tflite"),
+    _data(required=False),
+    *RECIPE,
+    TARGET,
+    REPORT,
+    JSON,
+    *FILE,
+    *BUDGET,
+    *IMPORT,
+    *RUN,
+    *READING,
+    *CLUSTER,
+)
+CALIBRATE = (
+    _output("STATS"),
+    _data(required=True),
+    TARGET,
+    CHECKPOINT,
+    JSON,
+    *IMPORT,
+    *RUN,
+    *READING,
+    *CLUSTER,
+)
+COMPARE = (_data(required=True), TARGET, REPORT, JSON, *IMPORT, *RUN, *READING)
+INSPECT = (JSON, *IMPORT)
