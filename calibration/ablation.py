@@ -2,8 +2,8 @@
 
     python calibration/ablation.py FOLDER:RECIPE ...
 
-Each folder holds `float.tflite`, `calib.npz` and `test.npz`. The model is quantized with default
-options. Its plan is then applied again, adding the methods that it chose one at a time.
+The folders are those of accuracy.py. The model is quantized with default options. Its plan is then
+applied again, adding the methods that it chose one at a time.
 """
 
 import json
@@ -12,6 +12,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from accuracy import Folder, markdown
 
 import quantkit
 
@@ -44,25 +46,25 @@ def variants(plan: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
             yield f"+ {title}", current
 
 
-def measure(folder: Path, recipe: str, scratch: Path) -> dict[str, float]:
-    model, data = folder / "float.tflite", folder / "calib.npz"
+def measure(folder: Folder, recipe: str, scratch: Path) -> dict[str, float]:
+    model, data = quantkit.load(folder.model), folder.file("calib.npz")
     output, plan_path = scratch / "model.tflite", scratch / "plan.json"
     quantkit.quantize(model, data, recipe=recipe).save(output, plan=plan_path)
     plan, column = json.loads(plan_path.read_text()), {}
     for title, variant in variants(plan):
         plan_path.write_text(json.dumps(variant))
         quantkit.quantize(model, data, plan=plan_path).save(output)
-        column[title] = quantkit.compare(model, output, folder / "test.npz").sqnr_db
+        column[title] = quantkit.compare(model, output, folder.file("test.npz")).sqnr_db
         print(f"{folder.name} {recipe}: {title}: {column[title]:.1f} dB", file=sys.stderr)
     return column
 
 
 def table(columns: dict[str, dict[str, float]]) -> str:
     used = {title for column in columns.values() for title in column}
-    rows = [["SQNR, dB", *columns], ["---"] * (len(columns) + 1)]
+    rows = []
     for title in filter(used.__contains__, [_FIRST_ROW, *(f"+ {title}" for title in _ROWS)]):
         rows.append([title, *(f"{c[title]:.1f}" if title in c else "" for c in columns.values())])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(["SQNR, dB", *columns], rows)
 
 
 def main(arguments: list[str]) -> None:
@@ -70,9 +72,9 @@ def main(arguments: list[str]) -> None:
         sys.exit(__doc__)
     columns = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for folder, recipe in (argument.rsplit(":", 1) for argument in arguments):
-            title = f"{Path(folder).name} `{recipe}`"
-            columns[title] = measure(Path(folder), recipe, Path(scratch))
+        for path, recipe in (argument.rsplit(":", 1) for argument in arguments):
+            folder = Folder(Path(path))
+            columns[f"{folder.name} `{recipe}`"] = measure(folder, recipe, Path(scratch))
     print(table(columns))
 
 
