@@ -1,5 +1,6 @@
 """Run each walkthrough from a clean kernel."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -11,8 +12,10 @@ ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
-def test_there_are_five():
-    assert len(NOTEBOOKS) == 5
+def test_the_readme_links_exactly_the_walkthroughs_that_exist():
+    links = re.findall(r"\]\((\S+\.ipynb)\)", (ROOT / "README.md").read_text("utf-8"))
+    assert links
+    assert {ROOT / link for link in links} == set(NOTEBOOKS)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
