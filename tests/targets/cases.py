@@ -68,6 +68,12 @@ def _operand(builder: GraphBuilder, name: str, given: Any) -> Tensor | None:
 
 
 CASES: list[Case] = []
+# Only LiteRT's float kernel runs these. With each are words of the reason that a plan gives.
+FLOAT_ONLY = {
+    "SIGN": "no int8 kernel",
+    "SCATTER_ND": "no int8 kernel",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM peepholes": "has peepholes",
+}
 
 
 def _case(name: str, *inputs: Any, outputs: tuple[str, ...] = ("float32",), **options: Any) -> None:

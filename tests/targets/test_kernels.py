@@ -8,6 +8,7 @@ import pytest
 
 from quantkit.calibrator import calibrate
 from quantkit.data import open_dataset
+from quantkit.errors import QuantkitError
 from quantkit.exporter import export
 from quantkit.ir import Array, Graph, Model, Node, Tensor
 from quantkit.numerics import covered_interval, round_trip
@@ -21,7 +22,7 @@ from quantkit.runtime.litert import Session
 from quantkit.runtime.vela import compile_for_npu
 from quantkit.targets import TARGETS, Target
 from tests.runtime.models import KEY, saved
-from tests.targets.cases import CASES, Case
+from tests.targets.cases import CASES, FLOAT_ONLY, Case
 
 SAMPLES = 6
 # How far a kernel may be from exact arithmetic on its own operands, in steps of its output.
@@ -147,11 +148,28 @@ def _assert_close(found: dict[str, Array], expected: dict[str, Array], share: fl
             assert np.mean(found[name] != values) <= 2 * share
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", [x for x in CASES if str(x) in FLOAT_ONLY], ids=str)
+def test_what_no_target_claims_stays_float_on_cpu_and_is_refused_on_micro(case, run):
+    model, feeds, quantize = _quantizer(case)
+    source, expected = next(model.nodes()), _in_process(model, feeds)
+    assert not list(_claims(source))
+    assert FLOAT_ONLY[str(case)] in TARGETS["cpu"].refusal(source, INT8)
+    for precision in INT8, INT16X8:
+        quantized = quantize(TARGETS["cpu"], precision)
+        assert [node.op for node in quantized.nodes()] == [case.op]
+        assert not any(tensor.quantization for tensor in quantized.tensors())
+        _assert_close(run(TARGETS["cpu"], quantized, feeds), expected, SHARE["float32"])
+    with pytest.raises(QuantkitError, match=f"micro target cannot run {case.op}"):
+        TARGETS["micro"].check_model(model)
+
+
+@pytest.mark.parametrize("case", [x for x in CASES if str(x) not in FLOAT_ONLY], ids=str)
 def test_what_a_target_claims_runs_in_those_types_and_is_right(case, run):
     model, feeds, quantize = _quantizer(case)
     source, expected = next(model.nodes()), _in_process(model, feeds)
-    for target, precision in _claims(source):
+    claims = list(_claims(source))
+    assert claims, "With no claim this would test nothing: list the case in FLOAT_ONLY."
+    for target, precision in claims:
         print(f"{target.name} {precision.name}")
         quantized = quantize(target, precision)
         found = run(target, quantized, feeds)
