@@ -85,7 +85,7 @@ class Limits:
         if not self.given:
             yield None
             return
-        child = Isolated(delivery.target.runtime, 1, feeding.custom_op_libraries)
+        child = Isolated(delivery.target.runtime, 1, model.custom_op_libraries)
         with closing(child):
             yield Budget(
                 min_sqnr=self.min_sqnr,
@@ -121,11 +121,11 @@ class Limits:
             return None
         whole = replace(feeding, options=replace(feeding.options, max_samples=None))
         samples = whole.open(self.eval_data, model)
-        halves = halves_of(samples, feeding.is_stateful(model))
+        halves = halves_of(samples, model.has_state())
         metric: Metric | Top1 | None = self.metric
         if metric is None:
-            metric = self._top1 = Top1.of(model, samples, feeding.state_pairs)
-        return Evaluation(halves, child, feeding.state_pairs, metric)
+            metric = self._top1 = Top1.of(model, samples)
+        return Evaluation(halves, child, model.state_pairs, metric)
 
 
 def _arena_bytes(child: Isolated, accelerator: str | None, path: Path) -> int:

@@ -8,6 +8,7 @@ from quantkit.api.feeding import Feeding, paths_in
 from quantkit.api.outputs import check_outputs
 from quantkit.api.source import InputShapes, PathArgument, load
 from quantkit.calibrator import Statistics, calibrate
+from quantkit.calibrator.cluster import check_cluster
 from quantkit.data import DataOptions, data_warnings
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
@@ -38,21 +39,12 @@ def calibrate_to_file(
     loaded = load(
         model, signatures=signatures, input_shapes=input_shapes, layout=layout, target=target
     )
-    feeding.check(loaded)
+    loaded = feeding.check(loaded)
     samples = feeding.open(data, loaded)
     warnings = data_warnings(samples, loaded)
-    stats = calibrate(
-        loaded, samples, state_pairs, feeding.custom_op_libraries, workers, scheduler, checkpoint
-    )
+    stats = calibrate(loaded, samples, workers, scheduler, checkpoint)
     stats.save(output)
     return stats, warnings + stats.warnings
-
-
-def check_cluster(workers: int | None, scheduler: str | None) -> None:
-    if workers is not None and scheduler:
-        raise QuantkitError("Give --workers for a local cluster or --scheduler, not both.")
-    if workers is not None and (not isinstance(workers, int) or workers < 1):
-        raise QuantkitError(f"--workers must be a whole number above 0, not {workers!r}.")
 
 
 def open_statistics(stats: Statistics | PathArgument | None) -> Statistics | None:

@@ -37,13 +37,12 @@ def compare(
     # Lowering the float model is slow, so a bad second file is refused first.
     read_tflite(Path(quantized))
     model = open_model(float_model, signatures, input_shapes, layout, TARGETS[target].static_shapes)
-    feeding.check(model)
+    model = feeding.check(model)
     samples = feeding.open(data, model)
     warnings = data_warnings(samples, model)
     verification = feeding.verify(model, Path(quantized), samples, TARGETS[target], held_out=None)
     data_name, flags = data_for_advice(data)
     flags += [*model.source.flags(), *feeding.flags()]
-    flags += [f"--state={output}={fed}" for output, fed in feeding.state_pairs.items()]
     flags += [] if target == "cpu" else ["--target", target]
     return build_report(
         verification,

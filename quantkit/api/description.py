@@ -7,15 +7,14 @@ from typing import Any
 
 from quantkit.api.source import Source
 from quantkit.errors import QuantkitError
+from quantkit.importer.layer_names import name_sources
 from quantkit.importer.tflite import read_tflite
-from quantkit.ir import Graph, Model, Node, Tensor
-from quantkit.planner.selection import layer_names
+from quantkit.ir import Model, Node, Tensor
 
 
 def describe(source: Source) -> dict[str, Any]:
     """A float model as quantkit imports it, so with the names that rules match."""
     model = _open(source)
-    names = layer_names(model)
     constants = {t.data.ctypes.data: t for t in model.tensors() if t.data is not None}
     weights: Counter[str] = Counter()
     for tensor in filter(_is_weight, constants.values()):
@@ -36,7 +35,7 @@ def describe(source: Source) -> dict[str, Any]:
             }
             for signature in model.signatures
         ],
-        "layers": [_layer(node, g, names[node]) for g in model.graphs for node in g.nodes],
+        "layers": [_layer(node) for node in model.nodes()],
         "notes": model.notes,
     }
 
@@ -54,6 +53,7 @@ def _open(source: Source) -> Model:
             return source.load(static=False)
         except QuantkitError as refusal:
             as_written.notes.append(f"It cannot be quantized: {refusal}")
+    name_sources(as_written)
     return as_written
 
 
@@ -82,14 +82,14 @@ def _tensor(tensor: Tensor) -> dict[str, Any]:
     }
 
 
-def _layer(node: Node, graph: Graph, names: list[str]) -> dict[str, Any]:
+def _layer(node: Node) -> dict[str, Any]:
     weights = [tensor for tensor in node.operands if _is_weight(tensor)]
     largest = max(weights, key=lambda tensor: math.prod(tensor.shape or ()), default=None)
     return {
         "name": node.name,
-        "names": names,
+        "names": node.sources,
         "op": node.custom_code or node.op,
-        "graph": graph.name,
+        "graph": node.graph.name,
         "output": _tensor(node.outputs[0]) if node.outputs else None,
         "weights": _tensor(largest) if largest else None,
     }

@@ -10,9 +10,9 @@ from quantkit.api.source import PathArgument
 from quantkit.data import DataOptions, Dataset, data_warnings, open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
+from quantkit.ir.running import M, check_state_fits, checked_libraries, checked_pairs, run_with
 from quantkit.targets import Target
 from quantkit.verifier import Verification, verify
-from quantkit.verifier.interface import same_shape
 
 # The share held out, and the most samples for a model without state and for a stream.
 _TO_VERIFY = 0.1, 32, 512
@@ -44,41 +44,18 @@ class Feeding:
     ) -> "Feeding":
         if not isinstance(options, DataOptions | None):
             raise QuantkitError("data_options must be a quantkit.DataOptions.")
-        if not isinstance(state_pairs, Mapping | None):
-            raise QuantkitError("state_pairs maps outputs to inputs, as in {'h_out': 'h_in'}.")
-        paths = paths_in(libraries)
-        for path in paths:
-            if not path.is_file():
-                raise QuantkitError(f"There is no custom op library {path}. Check the path.")
-        absolute = tuple(path.absolute() for path in paths)
-        return cls(options or DataOptions(), dict(state_pairs or {}), absolute)
+        return cls(
+            options or DataOptions(), checked_pairs(state_pairs), checked_libraries(libraries)
+        )
 
-    def check(self, model: Model) -> None:
-        """Refuse state pairs that the model does not have."""
-        inputs = {n: t for s in model.signatures for n, t in s.input_tensors().items()}
-        outputs = {n: t for s in model.signatures for n, t in s.output_tensors().items()}
-        for output, fed in self.state_pairs.items():
-            pair = f"The state pair {output}={fed}"
-            if output not in outputs or fed not in inputs:
-                raise QuantkitError(
-                    f"{pair} must be OUTPUT=INPUT. The model has outputs {list(outputs)} and "
-                    f"inputs {list(inputs)}."
-                )
-            new, old = outputs[output], inputs[fed]
-            if new.dtype != old.dtype or not same_shape(new, old):
-                raise QuantkitError(
-                    f"{pair} joins {new.dtype} {list(new.shape or ())} to {old.dtype} "
-                    f"{list(old.shape or ())}. Pair each output with the input that it feeds."
-                )
-        if len(set(self.state_pairs.values())) < len(self.state_pairs):
-            raise QuantkitError("Two state pairs feed the same input. Give each its own.")
+    def check(self, model: M) -> M:
+        model = run_with(model, self.state_pairs, self.custom_op_libraries)
+        check_state_fits(model)
+        return model
 
     def open(self, data: object, model: Model) -> Dataset:
         progress.report("Reading samples")
-        return open_dataset(data, model, self.options, self.state_pairs)
-
-    def is_stateful(self, model: Model) -> bool:
-        return bool(self.state_pairs) or model.has_state()
+        return open_dataset(data, model, self.options)
 
     def divide(self, data: object, model: Model, fits: bool, budget: bool) -> Samples:
         """Hold some samples out, unless there are too few; all of them if nothing `fits` to any."""
@@ -89,7 +66,7 @@ class Feeding:
         if not fits:
             return Samples(None, samples, warnings)
         fraction, most, most_steps = _TO_CONFIRM if budget else _TO_VERIFY
-        stateful = self.is_stateful(model)
+        stateful = model.has_state()
         fitted, held = samples.split(fraction, most_steps if stateful else most, stateful)
         return Samples(fitted, held or None, warnings)
 
@@ -106,13 +83,12 @@ class Feeding:
             path,
             samples,
             runtime=target.runtime,
-            state_pairs=self.state_pairs,
-            custom_op_libraries=self.custom_op_libraries,
             held_out=held_out,
         )
 
     def flags(self) -> Iterator[str]:
-        """Not for the state pairs, which the report takes from the request."""
+        for output, fed in self.state_pairs.items():
+            yield from ("--state", f"{output}={fed}")
         for library in self.custom_op_libraries:
             yield from ("--custom-op-library", str(library))
         for name, name_in_data in self.options.names.items():

@@ -76,9 +76,9 @@ class Top1:
     _classes: int = field(default=2, init=False)
 
     @classmethod
-    def of(cls, model: Model, samples: Dataset, state_pairs: Mapping[str, str]) -> "Top1":
+    def of(cls, model: Model, samples: Dataset) -> "Top1":
         _label(next(iter(samples)))
-        return cls({key: _head(model, key, state_pairs) for key in set(samples.signatures)})
+        return cls({key: _head(model, key) for key in set(samples.signatures)})
 
     def score(self, calls: Iterator[tuple[Sample, Outputs]]) -> float:
         right = total = 0
@@ -130,8 +130,8 @@ def _label(sample: Sample) -> Array:
     return label
 
 
-def _head(model: Model, key: str, state_pairs: Mapping[str, str]) -> tuple[str, bool]:
-    parts = [part for part in output_parts(model, key) if part.output not in state_pairs]
+def _head(model: Model, key: str) -> tuple[str, bool]:
+    parts = [part for part in output_parts(model, key) if part.output not in model.state_pairs]
     names = list(dict.fromkeys(part.output for part in parts))
     classes = [part.output for part in parts if part.kind in ("logits", "probabilities")]
     if len(names) != 1 and len(set(classes)) != 1:
@@ -141,5 +141,5 @@ def _head(model: Model, key: str, state_pairs: Mapping[str, str]) -> tuple[str, 
         )
     name = names[0] if len(names) == 1 else classes[0]
     tensor = model.signature(key).output_tensors()[name]
-    producer = model.signature(key).graph.producers().get(tensor)
+    producer = tensor.producer
     return name, producer is not None and producer.op == "LOGISTIC"

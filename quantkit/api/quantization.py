@@ -8,7 +8,7 @@ from pathlib import Path
 
 from quantkit import progress
 from quantkit.api.budgets import Limits
-from quantkit.api.calibration import check_cluster, check_statistics, open_statistics
+from quantkit.api.calibration import check_statistics, open_statistics
 from quantkit.api.delivery import Delivery
 from quantkit.api.feeding import Feeding, data_for_advice, paths_in
 from quantkit.api.metrics import Metric
@@ -16,6 +16,7 @@ from quantkit.api.result import Result
 from quantkit.api.settings import Settings, open_recipe
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
 from quantkit.calibrator import Statistics
+from quantkit.calibrator.cluster import check_cluster
 from quantkit.data import DataOptions
 from quantkit.errors import QuantkitError
 from quantkit.exporter import Exported
@@ -85,9 +86,9 @@ def quantize(
 
     loaded = open_model(model, signatures, input_shapes, layout, delivery.target.static_shapes)
     delivery.check(loaded)
-    feeding.check(loaded)
+    loaded = feeding.check(loaded)
     check_statistics(statistics, loaded, delivery.target)
-    request = replace(settings.request(loaded, feeding), workers=workers, scheduler=scheduler)
+    request = replace(settings.request(loaded), workers=workers, scheduler=scheduler)
 
     confirms = limits.given or bool(settings.saved and settings.saved.from_budget)
     samples = feeding.divide(data, loaded, settings.rounds or confirms, confirms)

@@ -6,7 +6,6 @@ from os import PathLike
 from pathlib import Path
 
 from quantkit.api.choices import EFFORTS, IO_TYPES, check_choice
-from quantkit.api.feeding import Feeding
 from quantkit.api.source import PathArgument
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
@@ -60,7 +59,7 @@ class Settings:
         """Whether there are integers, whose rounding and ranges may be fitted to samples."""
         return any(precision.weights.startswith("int") for precision in self.precisions)
 
-    def request(self, model: Model, feeding: Feeding) -> Request:
+    def request(self, model: Model) -> Request:
         float_io = self.target.default_io == "float32"
         special = {None: "float32" if float_io else self.precision.activations, "float": "float32"}
         input_type, output_type = (special.get(name, str(name)) for name in self.io_types)
@@ -72,8 +71,6 @@ class Settings:
             input_type=input_type,
             output_type=output_type,
             integer_only=self.integer_only,
-            state_pairs=feeding.state_pairs,
-            custom_op_libraries=feeding.custom_op_libraries,
         )
         return self.saved.applied_to(model, request) if self.saved else request
 

@@ -11,15 +11,17 @@ from typing import Any
 
 from quantkit import progress
 from quantkit.calibrator.checkpoint import Checkpoint
-from quantkit.calibrator.cluster import calibrate_on_cluster
-from quantkit.calibrator.collector import Collector, Subject
+from quantkit.calibrator.cluster import calibrate_on_cluster, check_cluster
+from quantkit.calibrator.collector import Collector
 from quantkit.calibrator.crash_notice import crash_notice
+from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.calibrator.probe import usable_cores
 from quantkit.calibrator.shards import shards
 from quantkit.calibrator.statistics import Statistics
 from quantkit.data import Dataset, Sample, open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array, Model
+from quantkit.ir.running import run_with
 
 _STAGE = "Calibrating"
 
@@ -27,28 +29,25 @@ _STAGE = "Calibrating"
 def calibrate(
     model: Model,
     dataset: Dataset,
-    state_pairs: Mapping[str, str] | None = None,
-    custom_op_libraries: Sequence[str | PathLike[str]] = (),
     workers: int | None = None,
     scheduler: str | None = None,
     checkpoint: str | PathLike[str] | None = None,
+    storable: bool = True,
 ) -> Statistics:
     """The statistics are the same here, on `workers` local processes, and on a Dask `scheduler`.
 
     Progress is saved to `checkpoint` and resumed from it. That file is removed at the end.
+    Statistics that need not be `storable` have no fingerprint, which spares digesting the weights.
     """
     if not len(dataset):
         raise QuantkitError("There are no samples to calibrate on. Give some with --data.")
-    if workers is not None and scheduler:
-        raise QuantkitError("Give --workers for a local cluster or --scheduler, not both.")
-    if workers is not None and workers < 1:
-        raise QuantkitError(f"--workers must be at least 1, not {workers}.")
-    subject = _subject(model, state_pairs, custom_op_libraries)
-    saved = Checkpoint(None if checkpoint is None else Path(checkpoint), subject, dataset)
+    check_cluster(workers, scheduler)
+    digest = fingerprint(model) if storable else ""
+    saved = Checkpoint(None if checkpoint is None else Path(checkpoint), model, digest, dataset)
     if workers or scheduler:
-        pieces = calibrate_on_cluster(subject, dataset, saved.done.copy(), workers, scheduler)
+        pieces = calibrate_on_cluster(model, digest, dataset, saved.done.copy(), workers, scheduler)
     else:
-        pieces = _calibrate_here(subject, dataset, saved)
+        pieces = _calibrate_here(model, digest, dataset, saved)
     progress.report(_STAGE, saved.statistics.sample_count, len(dataset))
     with closing(pieces):
         for statistics, positions in pieces:
@@ -61,7 +60,7 @@ def calibrate(
 
 
 def _calibrate_here(
-    subject: Subject, dataset: Dataset, saved: Checkpoint
+    model: Model, model_fingerprint: str, dataset: Dataset, saved: Checkpoint
 ) -> Generator[tuple[Statistics, Array], None, None]:
     def until_due(samples: Iterator[Sample]) -> Iterator[Sample]:
         for done, sample in enumerate(samples, saved.statistics.sample_count):
@@ -71,8 +70,8 @@ def _calibrate_here(
                 return
 
     with crash_notice():
-        collector = Collector(subject, usable_cores())
-        for lead_in, positions in shards(dataset, saved.done, subject.stateful, None):
+        collector = Collector(model, model_fingerprint, usable_cores())
+        for lead_in, positions in shards(dataset, saved.done, model.has_state(), None):
             collector.replay(dataset.subset(lead_in))
             samples = iter(dataset.subset(positions))
             for first in samples:
@@ -100,8 +99,8 @@ class Calibrator:
                 f"Calibrator takes a loaded model, not {type(model).__name__}. Pass it"
                 " quantkit.load(path)."
             )
-        self._subject = _subject(model, state_pairs, custom_op_libraries)
-        self._collector = Collector(self._subject, usable_cores())
+        self._model = run_with(model, state_pairs, custom_op_libraries)
+        self._collector = Collector(self._model, fingerprint(model), usable_cores())
         self._statistics = self._collector.take()
         self._sample_count = self._stream = 0
         self._intact = True
@@ -112,7 +111,7 @@ class Calibrator:
         For a model with state, they continue the stream of the batch before.
         """
         self._check_intact()
-        dataset = open_dataset(batch, self._subject.model, state_pairs=self._subject.state_pairs)
+        dataset = open_dataset(batch, self._model)
         # Reading checks the values, so bad data is refused before any of the batch is counted.
         deque(dataset, maxlen=0)
         first_index, first_stream = self._sample_count, self._stream
@@ -143,10 +142,3 @@ class Calibrator:
                 "An earlier observe() stopped part-way, so this Calibrator has counted part of a"
                 " sample. Start again with a new one."
             )
-
-
-def _subject(
-    model: Model, state_pairs: Mapping[str, str] | None, libraries: Sequence[str | PathLike[str]]
-) -> Subject:
-    # Workers have a working folder of their own.
-    return Subject(model, dict(state_pairs or {}), [Path(path).absolute() for path in libraries])

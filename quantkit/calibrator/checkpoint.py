@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from quantkit.calibrator.archive import read_archive, write_archive
-from quantkit.calibrator.collector import Subject
-from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.calibrator.statistics import Statistics, decode, encode
 from quantkit.data import Dataset
 from quantkit.errors import QuantkitError
 from quantkit.files import check_writable
-from quantkit.ir import Array
+from quantkit.ir import Array, Model
 
 _INTERVAL_SECONDS = 10.0
 # Saving may take up this share of the time.
@@ -24,18 +22,20 @@ _REMEDY = "Delete it, or name another checkpoint file."
 class Checkpoint:
     """`statistics` covers exactly the positions that are `done`. Without a path, none is saved."""
 
-    def __init__(self, path: Path | None, subject: Subject, dataset: Dataset) -> None:
+    def __init__(
+        self, path: Path | None, model: Model, model_fingerprint: str, dataset: Dataset
+    ) -> None:
         self._path = path
         self.done = np.zeros(len(dataset), bool)
-        self.statistics = Statistics(fingerprint(subject.model), 0, {}, frozenset(), {})
+        self.statistics = Statistics(model_fingerprint, 0, {}, frozenset(), {})
         self._next_save = time.monotonic() + _INTERVAL_SECONDS
         if path is None:
             return
         check_writable(path)
         self._job = {
-            "model": fingerprint(subject.model),
+            "model": model_fingerprint,
             "data": dataset.fingerprint(),
-            "state pairs": [list(pair) for pair in sorted(subject.state_pairs.items())],
+            "state pairs": [list(pair) for pair in sorted(model.state_pairs.items())],
         }
         if path.exists():
             read_archive(path, "checkpoint", self._restore, _REMEDY)

@@ -10,13 +10,13 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from quantkit.calibrator.collector import Collector, Subject
+from quantkit.calibrator.collector import Collector
 from quantkit.calibrator.probe import usable_cores
 from quantkit.calibrator.shards import shards
 from quantkit.calibrator.statistics import Statistics
 from quantkit.data import Dataset
 from quantkit.errors import QuantkitError
-from quantkit.ir import Array
+from quantkit.ir import Array, Model
 
 _CONNECT_SECONDS = 10
 _WORKERLESS_SECONDS = 60.0
@@ -24,16 +24,28 @@ _PATIENCE_SECONDS, _POLL_SECONDS = 1.0, 0.01
 _QUEUED_PER_WORKER = 2
 
 
+def check_cluster(workers: int | None, scheduler: str | None) -> None:
+    if workers is not None and scheduler:
+        raise QuantkitError("Give --workers for a local cluster or --scheduler, not both.")
+    if workers is not None and (not isinstance(workers, int) or workers < 1):
+        raise QuantkitError(f"--workers must be a whole number above 0, not {workers!r}.")
+
+
 def calibrate_on_cluster(
-    subject: Subject, dataset: Dataset, done: Array, workers: int | None, scheduler: str | None
+    model: Model,
+    model_fingerprint: str,
+    dataset: Dataset,
+    done: Array,
+    workers: int | None,
+    scheduler: str | None,
 ) -> Generator[tuple[Statistics, Array], None, None]:
     """The statistics and positions of each shard that is not done, exactly once."""
     with _client(workers, scheduler) as client:
         count = _await_workers(client)
         cores = 1 if scheduler else max(usable_cores() // count, 1)
         # As a task, unlike scattered data, the model outlives the workers that hold it.
-        shared = _submit(client, bytes, pickle.dumps(subject))
-        waiting = shards(dataset, done, subject.stateful, count)[::-1]
+        shared = _submit(client, bytes, pickle.dumps((model, model_fingerprint)))
+        waiting = shards(dataset, done, model.has_state(), count)[::-1]
         running: dict[Any, Array] = {}
         while waiting or running:
             count = _await_workers(client)
@@ -46,11 +58,12 @@ def calibrate_on_cluster(
                 yield _result(future, positions), positions
 
 
-def _calibrate_shard(subject: bytes, parts: bytes, cores: int) -> Statistics | QuantkitError:
+def _calibrate_shard(shared: bytes, parts: bytes, cores: int) -> Statistics | QuantkitError:
     """Runs on a worker. The user's mistakes are returned, or Dask would log a traceback."""
     try:
+        model, model_fingerprint = pickle.loads(shared)
         lead_in, samples = pickle.loads(parts)
-        collector = Collector(pickle.loads(subject), cores)
+        collector = Collector(model, model_fingerprint, cores)
         collector.replay(lead_in)
         collector.observe(samples)
         return collector.take()

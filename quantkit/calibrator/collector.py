@@ -1,15 +1,12 @@
 """Feed samples to probes in this process, and keep their statistics."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import cache, reduce
-from pathlib import Path
 
-from quantkit.calibrator.dataflow import Dataflow
-from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.calibrator.probe import Probe, is_heavy
+from quantkit.calibrator.reach import masked_tensors
 from quantkit.calibrator.recorder import Recorder
 from quantkit.calibrator.statistics import Statistics
 from quantkit.calibrator.untaken_arms import UntakenArms
@@ -22,36 +19,19 @@ _MAX_LANES = 4
 _LANE_WEIGHT_BYTES = 256 << 20
 
 
-@dataclass(frozen=True)
-class Subject:
-    """A model, and what it takes to run it."""
-
-    model: Model
-    state_pairs: Mapping[str, str] = field(default_factory=dict)
-    custom_op_libraries: Sequence[Path] = ()
-
-    @property
-    def stateful(self) -> bool:
-        return bool(self.state_pairs) or self.model.has_state()
-
-
 class Lane:
     """One probe, which takes samples one after another."""
 
-    def __init__(self, subject: Subject, threads: int) -> None:
-        model = subject.model
-        self._fingerprint = fingerprint(model)
-        self._probe = Probe(
-            model, None, subject.state_pairs, subject.custom_op_libraries, threads, reduces=True
-        )
-        dataflow = cache(lambda: Dataflow(model, subject.state_pairs))
-        masked = cache(lambda: dataflow().masked())
+    def __init__(self, model: Model, model_fingerprint: str, threads: int) -> None:
+        self._fingerprint = model_fingerprint
+        self._probe = Probe(model, None, threads, reduces=True)
+        masked = cache(lambda: masked_tensors(model))
 
         def is_masked(tensor: Tensor) -> bool:
             return tensor in masked()
 
         self._recorder = Recorder(is_masked)
-        self._arms = UntakenArms(model, self._probe, dataflow, is_masked, subject.stateful)
+        self._arms = UntakenArms(model, self._probe, is_masked)
         self._sample_count = 0
 
     def observe(self, sample: Sample) -> None:
@@ -81,9 +61,9 @@ class Lane:
 class Collector:
     """Spreads independent samples over lanes, which keeps the cores busy during numpy's part."""
 
-    def __init__(self, subject: Subject, cores: int) -> None:
-        count = _lane_count(subject, cores)
-        self._lanes = [Lane(subject, cores // count) for _ in range(count)]
+    def __init__(self, model: Model, model_fingerprint: str, cores: int) -> None:
+        count = _lane_count(model, cores)
+        self._lanes = [Lane(model, model_fingerprint, cores // count) for _ in range(count)]
 
     def observe(self, samples: Iterable[Sample]) -> None:
         if len(self._lanes) == 1:
@@ -118,10 +98,10 @@ class Collector:
         return reduce(Statistics.merge, (lane.take() for lane in self._lanes))
 
 
-def _lane_count(subject: Subject, cores: int) -> int:
-    nodes = list(subject.model.nodes())
-    ordered = subject.stateful or any(node.op == "CUSTOM" for node in nodes)
+def _lane_count(model: Model, cores: int) -> int:
+    nodes = list(model.nodes())
+    ordered = model.has_state() or any(node.op == "CUSTOM" for node in nodes)
     if ordered or not is_heavy(nodes):
         return 1
-    weights = sum(t.data.nbytes for t in subject.model.tensors() if t.data is not None)
+    weights = sum(t.data.nbytes for t in model.tensors() if t.data is not None)
     return max(1, min(cores, _MAX_LANES, _LANE_WEIGHT_BYTES // max(weights, 1)))

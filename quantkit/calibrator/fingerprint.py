@@ -2,15 +2,11 @@
 
 import hashlib
 import json
-import weakref
 from typing import Any
 
 import numpy as np
 
 from quantkit.ir import Array, Graph, Model, Node, Tensor
-
-# Constant data is never written in place, so an array's digest holds for as long as it lives.
-_digests: dict[int, str] = {}
 
 
 def fingerprint(model: Model) -> str:
@@ -46,11 +42,7 @@ def _tensor(tensor: Tensor) -> list[Any]:
 
 
 def _digest(data: Array) -> str:
-    if id(data) not in _digests:
-        raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-        _digests[id(data)] = hashlib.sha256(raw.data).hexdigest()
-        weakref.finalize(data, _digests.pop, id(data), None)
-    return _digests[id(data)]
+    return hashlib.sha256(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data).hexdigest()
 
 
 def _plain(value: Any) -> Any:

@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from quantkit.calibrator.segment import Observation, ProbeError, Segment, Settin
 from quantkit.calibrator.state import State, initial_value
 from quantkit.calibrator.steps import cut, decoders
 from quantkit.data import Sample
-from quantkit.errors import QuantkitError
 from quantkit.ir import Array, Model, Node, Tensor
 
 # Below this many operand values, waking threads costs more than the ops do.
@@ -23,31 +21,30 @@ _WORTH_THREADS = 1_000_000
 class Probe:
     """Exposes `tensors`: by default every activation that is float or quantized.
 
-    Names that the model lacks, and constants, are passed over. `state_pairs` maps an output's name
-    to the input that it feeds on the next call. `reduces` adds reductions to observations.
+    Names that the model lacks, and constants, are passed over. `reduces` adds reductions to
+    observations.
     """
 
     def __init__(
         self,
         model: Model,
         tensors: Iterable[str] | None = None,
-        state_pairs: Mapping[str, str] | None = None,
-        custom_op_libraries: Sequence[Path] = (),
         threads: int | None = None,
         reduces: bool = False,
     ) -> None:
-        self._model, self._pairs = model, dict(state_pairs or {})
-        _check_pairs(model, self._pairs)
+        self._model, self._pairs = model, model.state_pairs
         self._wanted = _select(model, tensors)
 
         def make(nodes: list[Node], kept: list[Tensor], watched: list[Tensor]) -> Segment:
             count = (threads or usable_cores()) if is_heavy(nodes) else 1
-            return Segment(nodes, kept, watched, Settings(count, custom_op_libraries, reduces))
+            return Segment(
+                nodes, kept, watched, Settings(count, model.custom_op_libraries, reduces)
+            )
 
         results = {graph: graph.outputs for node in model.nodes() for graph in node.subgraphs}
         for signature in model.signatures:
             paired = [t for name, t in signature.output_tensors().items() if name in self._pairs]
-            results[signature.graph] = results.get(signature.graph, []) + paired
+            results[signature.graph] = (*results.get(signature.graph, ()), *paired)
         self._steps = {graph: cut(graph, self._wanted, results[graph], make) for graph in results}
         self._stream: int | None = None
         self._state = State()
@@ -117,18 +114,6 @@ def _select(model: Model, names: Iterable[str] | None) -> set[Tensor]:
         return {t for t in varying if t.is_float or (t.quantization and "int" in t.dtype)}
     names = set(names)
     return {t for t in varying if t.name in names and t.dtype not in ("resource", "variant")}
-
-
-def _check_pairs(model: Model, pairs: Mapping[str, str]) -> None:
-    outputs = [name for signature in model.signatures for name in signature.outputs]
-    inputs = [name for signature in model.signatures for name in signature.inputs]
-    for kind, names, known in (("output", pairs, outputs), ("input", pairs.values(), inputs)):
-        for name in names:
-            if name not in known:
-                raise QuantkitError(
-                    f"A state pair names the {kind} {name!r}, but the model's {kind}s are {known}."
-                    " Give each pair as the output, then the input that it feeds."
-                )
 
 
 def _encode(tensor: Tensor, value: Array) -> Array:

@@ -13,7 +13,8 @@ from ai_edge_litert.interpreter import OpResolverType
 
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
-from quantkit.ir import Array, Graph, GraphBuilder, Model, Node, Tensor
+from quantkit.ir import Array, Graph, Model, Node, Tensor
+from quantkit.ir.graph import tensors_of
 from quantkit.runtime.litert import open_interpreter
 
 _REDUCTIONS = ("REDUCE_MIN", "REDUCE_MAX", "SUM")
@@ -89,11 +90,11 @@ class Segment:
         settings = self._settings
         reducers = {t: _reducers(t) if settings.reduces else [] for t in self._watched}
         reduced = {t: nodes[-1].outputs[0] for t, nodes in reducers.items() if nodes}
-        graph = Graph("probe", self.inputs, list(dict.fromkeys(self._kept + self._watched)))
+        nodes = []
         for node in self.nodes:
-            graph.nodes += [node, *(n for t in node.outputs for n in reducers.get(t, []))]
-        graph.outputs += reduced.values()
-        content = export(Model.of(graph)).to_bytes()
+            nodes += [node, *(n for t in node.outputs for n in reducers.get(t, []))]
+        outputs = [*dict.fromkeys(self._kept + self._watched), *reduced.values()]
+        content = export(Model.of(Graph.excerpt(self.inputs, outputs, nodes))).to_bytes()
         # XNNPACK never writes a graph output that is the DEQUANTIZE of a constant.
         resolver = OpResolverType.AUTO
         if not self.inputs:
@@ -108,7 +109,9 @@ class Segment:
         # LiteRT refuses to run while any view of its memory is alive. None is read again, but a
         # profiler or debugger that holds a finished frame keeps one alive, as Dask's does.
         self._interpreter._ensure_safe = lambda: None
-        self._indices = {tensor: index for index, tensor in enumerate(graph.tensors())}
+        self._indices = {
+            tensor: index for index, tensor in enumerate(tensors_of(self.inputs, outputs, nodes))
+        }
         self._shapes: list[tuple[int, ...]] | None = None
         self._observations = [
             Observation(t, self._reader(t), self._reader(reduced[t]) if t in reduced else None)
@@ -151,11 +154,14 @@ def _reducers(tensor: Tensor) -> list[Node]:
         return []
     if math.prod(shape[1:]) < _WORTH_REDUCING or math.prod(shape[1:-1]) < 2:
         return []
-    b = GraphBuilder()
-    axes, ones = np.arange(len(shape) - 1, dtype=np.int32), [1] * (len(shape) - 2)
-    rows = [b.add(op, [tensor, axes], (1, *ones, shape[-1]), keep_dims=True) for op in _REDUCTIONS]
-    b.add("CONCATENATION", rows, (len(rows), *ones, shape[-1]), axis=0)
-    return b.graph.nodes
+    axes = Tensor.constant("axes", np.arange(len(shape) - 1, dtype=np.int32))
+    row = (*[1] * (len(shape) - 2), shape[-1])
+    nodes = [
+        Node(op, [tensor, axes], [Tensor(op, "float32", (1, *row))], {"keep_dims": True})
+        for op in _REDUCTIONS
+    ]
+    rows = Tensor("reductions", "float32", (len(nodes), *row))
+    return [*nodes, Node("CONCATENATION", [n.outputs[0] for n in nodes], [rows], {"axis": 0})]
 
 
 def _view(interpreter: Any, index: int, strings: bool) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from quantkit.calibrator.segment import ProbeError
 from quantkit.ir import Array, Graph, Node, Tensor
+from quantkit.ir.flow import variable_key
 
 
 @dataclass
@@ -29,12 +30,6 @@ class State:
             dict(self.fed_back),
             set(self.initialized),
         )
-
-
-def variable_key(handle: Node) -> tuple[str, ...]:
-    """VAR_HANDLE ops that name the same variable have equal keys, in whichever graph they are."""
-    parts = (handle.options.get(name) or "" for name in ("container", "shared_name"))
-    return tuple(p.decode(errors="replace") if isinstance(p, bytes) else p for p in parts)
 
 
 def initial_value(tensor: Tensor) -> Any:

@@ -8,14 +8,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from quantkit.calibrator.call import Arm, Call, Detour
-from quantkit.calibrator.dataflow import Dataflow, reached_graphs
 from quantkit.calibrator.probe import Probe
+from quantkit.calibrator.reach import dependents
 from quantkit.calibrator.recorder import Recorder
 from quantkit.calibrator.segment import ProbeError
 from quantkit.calibrator.state import State
 from quantkit.calibrator.statistics import Route, Trial
 from quantkit.data import Sample
 from quantkit.ir import Model, Node, Tensor
+from quantkit.ir.model import reached_graphs
 
 # A trial's loops may run this much longer than the real ones before they count as endless.
 _ITERATION_FACTOR, _EXTRA_ITERATIONS = 10, 10_000
@@ -37,12 +38,10 @@ class UntakenArms:
         self,
         model: Model,
         probe: Probe,
-        dataflow: Callable[[], Dataflow],
         is_masked: Callable[[Tensor], bool],
-        stateful: bool,
     ) -> None:
-        self._probe, self._dataflow, self._is_masked = probe, dataflow, is_masked
-        self._stateful = stateful
+        self._model, self._probe, self._is_masked = model, probe, is_masked
+        self._stateful = model.has_state()
         arms = [Arm(node, side) for node in model.nodes() if node.op == "IF" for side in (0, 1)]
         self._numbers = {arm: number for number, arm in enumerate(arms)}
         custom = any(node.op in ("CUSTOM", "STABLEHLO_CUSTOM_CALL") for node in model.nodes())
@@ -83,7 +82,7 @@ class UntakenArms:
         """Try each arm that `parent` passed by, of the IFs inside the last arm of its `route`."""
         nodes = list(parent.visits)
         if route:
-            inside = {node for graph in reached_graphs(route[-1].graph) for node in graph.nodes}
+            inside = {node for graph in reached_graphs([route[-1].graph]) for node in graph.nodes}
             nodes = [node for node in nodes if node in inside]
         for arm in (Arm(node, side) for node in nodes for side in (0, 1)):
             if arm in self._taken or arm in parent.taken:
@@ -100,9 +99,9 @@ class UntakenArms:
 
     def _trial(self, arms: tuple[Arm, ...]) -> _Progress:
         if arms not in self._trials:
-            dependents = self._dataflow().dependents(arms[-1])
+            reached = dependents(self._model, arms[-1])
             recorder = Recorder(self._is_masked)
-            self._trials[arms] = _Progress(arms, dependents, recorder, self._obstacle)
+            self._trials[arms] = _Progress(arms, reached, recorder, self._obstacle)
         return self._trials[arms]
 
     def _attempt(

@@ -1,7 +1,7 @@
 """Turn whatever the user gave as data into a dataset for one model."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +23,16 @@ def open_dataset(
     source: Any,
     model: Model,
     options: DataOptions | None = None,
-    state_pairs: Mapping[str, str] | None = None,
 ) -> Dataset:
     """Open any of the forms in docs/data.md. Names, shapes and types are checked at once.
 
-    `state_pairs` maps outputs to the inputs that they feed, which the data need not hold.
+    The data need not hold the inputs that the model's state pairs feed.
     """
     if isinstance(source, Dataset):
         return source
     options = options or DataOptions()
-    interface = Interface.of(model, options.names, set((state_pairs or {}).values()))
-    stateful = bool(state_pairs) or model.has_state()
+    interface = Interface.of(model, options.names, set(model.state_pairs.values()))
+    stateful = model.has_state()
     notes: list[str] = []
     groups = list(_open_groups(source, interface, options, stateful, notes))
     sources = [part for group in groups for part in group]

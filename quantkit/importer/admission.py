@@ -8,8 +8,9 @@ from quantkit.importer.refusals import (
     fake_quant_error,
     tensorflow_ops_error,
 )
-from quantkit.ir import Model, Node, Tensor, check
+from quantkit.ir import Model, Node, Tensor, check_wiring
 from quantkit.ir.check import MalformedModelError
+from quantkit.ir.flow import arguments
 from quantkit.passes.variables import unwritten_variables
 
 _NEED_NO_INPUT = frozenset(
@@ -30,7 +31,7 @@ def check_sound(model: Model, source: object) -> None:
     """The runtime checks each op in full. These are the rules that our own code leans on."""
     problem = next(filter(None, map(_node_problem, model.nodes())), None)
     try:
-        check(model, after="reading it")
+        check_wiring(model, after="reading it")
     except MalformedModelError as error:
         problem = problem or str(error)
     for signature in model.signatures:
@@ -48,7 +49,7 @@ def check_float(model: Model, source: object) -> None:
     if flex_ops:
         raise tensorflow_ops_error(source, flex_ops)
     quantized = [tensor for tensor in model.tensors() if _is_quantized(tensor)]
-    if any(node.op == "FAKE_QUANT" for node in model.nodes()) or _only_simulates(model, quantized):
+    if any(node.op == "FAKE_QUANT" for node in model.nodes()) or _only_simulates(quantized):
         raise fake_quant_error(source)
     if quantized:
         evidence = f"tensor {quantized[0].name!r} is {quantized[0].dtype}"
@@ -59,11 +60,10 @@ def _is_quantized(tensor: Tensor) -> bool:
     return tensor.quantization is not None and "int" in tensor.dtype
 
 
-def _only_simulates(model: Model, quantized: list[Tensor]) -> bool:
+def _only_simulates(quantized: list[Tensor]) -> bool:
     """FakeQuant lowers to a QUANTIZE that only a DEQUANTIZE reads."""
-    integers = set(quantized)
-    makers = {n.op for n in model.nodes() if integers.intersection(n.outputs)}
-    readers = {n.op for n in model.nodes() if integers.intersection(n.operands)}
+    makers = {tensor.producer.op for tensor in quantized if tensor.producer}
+    readers = {node.op for tensor in quantized for node in tensor.readers}
     return (makers, readers) == ({"QUANTIZE"}, {"DEQUANTIZE"})
 
 
@@ -84,10 +84,10 @@ def _node_problem(node: Node) -> str | None:
 
 
 def _fits_subgraphs(node: Node) -> bool:
-    passed, returned = len(node.operands) - (node.op == "IF"), len(node.outputs)
+    passed, returned = len(arguments(node)), len(node.outputs)
     wanted = [(passed, 1), (passed, passed)] if node.op == "WHILE" else [(passed, returned)] * 2
     found = [(len(graph.inputs), len(graph.outputs)) for graph in node.subgraphs]
-    return found == wanted and found[1][1] == returned
+    return None not in node.inputs and found == wanted and found[1][1] == returned
 
 
 def check_variables(model: Model, path: Path) -> None:

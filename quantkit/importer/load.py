@@ -6,11 +6,12 @@ from pathlib import Path
 from quantkit.errors import QuantkitError
 from quantkit.importer import admission
 from quantkit.importer.input_shapes import choose_signatures, resolve
+from quantkit.importer.layer_names import name_sources
 from quantkit.importer.lowering.job import Job
 from quantkit.importer.lowering.parent import lower
 from quantkit.importer.source import identify
 from quantkit.importer.tflite import read_tflite
-from quantkit.ir import Model, check, make_names_unique
+from quantkit.ir import Model, check, check_wiring, make_names_unique
 from quantkit.passes import (
     densify,
     fold_constants,
@@ -55,6 +56,7 @@ def load_model(
     if static and fuse_list_writes(model):
         prune(model)
     make_names_unique(model)
+    name_sources(model)
     check(model, after="import")
     return model
 
@@ -118,4 +120,4 @@ def _fix_input_shapes(
 def _simplify(model: Model) -> None:
     for step in (densify, freeze_variables, fold_constants, prune):
         step(model)
-        check(model, after=step.__name__)
+        check_wiring(model, after=step.__name__)

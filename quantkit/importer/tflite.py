@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -98,7 +99,7 @@ class _Reader:
         return signatures
 
     def positions(
-        self, entry: Any, side: str, edge: list[Tensor], tensors: list[Tensor]
+        self, entry: Any, side: str, edge: Sequence[Tensor], tensors: list[Tensor]
     ) -> dict[str, int]:
         """Where each of a signature's names is among its graph's inputs, or its outputs."""
         self.spend(len(edge))
@@ -178,8 +179,8 @@ class _Reader:
             _OP_NAMES[number],
             [None if i == -1 else _pick(tensors, i, "tensor") for i in self.ints(source, "Inputs")],
             self.tensor_list(source, "Outputs", tensors),
-            intermediates=self.tensor_list(source, "Intermediates", tensors),
         )
+        node.intermediates = self.tensor_list(source, "Intermediates", tensors)
         node.custom_code = custom_code if node.op == "CUSTOM" else None
         node.carried["version"] = node.op, max(version, 1)
         if mutating := self.ints(source, "MutatingVariableInputs"):

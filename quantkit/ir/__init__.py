@@ -1,8 +1,9 @@
 """The in-memory model. It speaks TFLite's op vocabulary, with references in place of indices."""
 
 from quantkit.ir.builder import GraphBuilder
-from quantkit.ir.check import check
-from quantkit.ir.graph import Graph, Model, Node, Signature
+from quantkit.ir.check import check, check_wiring
+from quantkit.ir.graph import Graph, Node, Use, tensor_at
+from quantkit.ir.model import Model, Signature
 from quantkit.ir.names import Names, make_names_unique
 from quantkit.ir.tensor import Array, Quantization, Tensor
 
@@ -16,6 +17,9 @@ __all__ = [
     "Quantization",
     "Signature",
     "Tensor",
+    "Use",
     "check",
+    "check_wiring",
     "make_names_unique",
+    "tensor_at",
 ]

@@ -42,9 +42,9 @@ class GraphBuilder:
             x if x is None or isinstance(x, Tensor) else self.constant(x, f"{output.name}/const")
             for x in inputs
         ]
-        self.graph.nodes.append(Node(op, operands, [output], options))
+        self.graph.append(Node(op, operands, [output], options))
         return output
 
     def finish(self, *outputs: Tensor) -> Graph:
-        self.graph.outputs = list(outputs)
+        self.graph.outputs = outputs
         return self.graph

@@ -1,6 +1,9 @@
 """The structural check that runs after each step that edits a model."""
 
-from quantkit.ir.graph import Graph, Model
+from collections import Counter
+
+from quantkit.ir.graph import Graph
+from quantkit.ir.model import Model
 from quantkit.ir.tensor import Tensor
 
 
@@ -9,7 +12,18 @@ class MalformedModelError(ValueError):
 
 
 def check(model: Model, after: str) -> None:
-    """Raise unless each tensor lives in one graph, is written once, and is written before read."""
+    """Raise unless the model is wired soundly, and no two tensors have one name."""
+    check_wiring(model, after)
+    counts = Counter(tensor.name for tensor in model.tensors())
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise MalformedModelError(f"after {after}, several tensors are named {repeated[0]!r}")
+
+
+def check_wiring(model: Model, after: str) -> None:
+    """Raise unless each tensor lives in one graph, is written once, and is written before read.
+
+    Importers call it while the names are still the source's own, which may repeat.
+    """
     owners: dict[Tensor, Graph] = {}
     for graph in model.graphs:
         problem = _first_problem(graph)

@@ -1,9 +1,10 @@
-"""Nodes, graphs, signatures and the model that holds them."""
+"""Nodes and graphs. Every edit goes through them, and keeps tensors' producers and uses true."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
+from weakref import ref
 
 from quantkit.ir.tensor import Tensor
 
@@ -24,25 +25,39 @@ _EFFECTFUL_OPS = frozenset(
 )
 
 
-@dataclass(eq=False)
 class Node:
     """One op. An input of None is an optional operand that was left out.
 
     `options` holds fields of the op's options table in snake case; missing ones take the schema's
     default. `padding` and `fused_activation_function` are names such as "SAME" and "RELU".
     `subgraphs` stands for the table's subgraph indices, in its order: condition then body for
-    WHILE, then and else for IF.
+    WHILE, then and else for IF. Its tensors know of it only while it is in a graph.
     """
 
-    op: str
-    inputs: list[Tensor | None]
-    outputs: list[Tensor]
-    options: dict[str, Any] = field(default_factory=dict)
-    subgraphs: list["Graph"] = field(default_factory=list, repr=False)
-    intermediates: list[Tensor] = field(default_factory=list, repr=False)
-    custom_code: str | None = None
-    # What the reader found and the writer needs back: the options table's name, custom options.
-    carried: dict[str, Any] = field(default_factory=dict, repr=False)
+    def __init__(
+        self,
+        op: str,
+        inputs: Iterable[Tensor | None],
+        outputs: Iterable[Tensor],
+        options: Mapping[str, Any] | None = None,
+        subgraphs: Iterable["Graph"] = (),
+        custom_code: str | None = None,
+    ) -> None:
+        self.op, self.custom_code = op, custom_code
+        self.options, self.subgraphs = dict(options or {}), list(subgraphs)
+        self.intermediates: list[Tensor] = []
+        # The names of the source model's layers whose work it does. Rules match them.
+        self.sources: list[str] = []
+        # What the reader found and the writer needs back: the options table's name, custom options.
+        self.carried: dict[str, Any] = {}
+        self._inputs, self._outputs = tuple(inputs), tuple(outputs)
+        self._graph: ref[Graph] | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.name!r}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_graph": None}
 
     @property
     def name(self) -> str:
@@ -52,9 +67,40 @@ class Node:
         return ":".join([self.op, *(tensor.name for tensor in self.operands)])
 
     @property
+    def graph(self) -> "Graph":
+        graph = self._graph() if self._graph else None
+        assert graph is not None, f"{self} is in no graph"
+        return graph
+
+    @property
+    def inputs(self) -> tuple[Tensor | None, ...]:
+        return self._inputs
+
+    @inputs.setter
+    def inputs(self, tensors: Iterable[Tensor | None]) -> None:
+        old, self._inputs = self._inputs, tuple(tensors)
+        if self._graph:
+            _move_uses(self, old, self._inputs)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, tensors: Iterable[Tensor]) -> None:
+        old, self._outputs = self._outputs, tuple(tensors)
+        if self._graph:
+            _move_production(self, old, self._outputs)
+
+    @property
     def operands(self) -> list[Tensor]:
         """The inputs that are present."""
-        return [tensor for tensor in self.inputs if tensor is not None]
+        return [tensor for tensor in self._inputs if tensor is not None]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Its operands, then its outputs."""
+        return [*self.operands, *self._outputs]
 
     @property
     def activation(self) -> str:
@@ -62,12 +108,18 @@ class Node:
 
     def input(self, index: int) -> Tensor:
         """A required input."""
-        tensor = self.inputs[index]
+        tensor = self._inputs[index]
         assert tensor is not None, f"{self.op} {self.name} lacks input {index}"
         return tensor
 
     def optional_input(self, index: int | None) -> Tensor | None:
-        return None if index is None or index >= len(self.inputs) else self.inputs[index]
+        return None if index is None or index >= len(self._inputs) else self._inputs[index]
+
+    def set_input(self, index: int, tensor: Tensor) -> None:
+        """An index past the last input leaves out those between."""
+        inputs = [*self._inputs, *[None] * (index + 1 - len(self._inputs))]
+        inputs[index] = tensor
+        self.inputs = inputs
 
     def has_effects(self) -> bool:
         """Whether it reads or changes state, so that it must keep its order and never be folded."""
@@ -77,134 +129,151 @@ class Node:
             or any(node.has_effects() for graph in self.subgraphs for node in graph.nodes)
         )
 
+    def copy(self, tensors: Mapping[Tensor, Tensor]) -> "Node":
+        """The same op in no graph, with other tensors in place of those that `tensors` maps."""
+        inputs = [t and tensors.get(t, t) for t in self._inputs]
+        outputs = [tensors.get(t, t) for t in self._outputs]
+        node = Node(self.op, inputs, outputs, self.options, self.subgraphs, self.custom_code)
+        node.intermediates = [tensors.get(t, t) for t in self.intermediates]
+        node.sources, node.carried = list(self.sources), dict(self.carried)
+        return node
 
-@dataclass(eq=False)
+
 class Graph:
-    """Nodes in the order they run. No tensor belongs to two graphs."""
+    """Nodes in the order they run. No node or tensor belongs to two graphs."""
 
-    name: str
-    inputs: list[Tensor] = field(default_factory=list)
-    outputs: list[Tensor] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list, repr=False)
+    def __init__(
+        self,
+        name: str,
+        inputs: Iterable[Tensor] = (),
+        outputs: Iterable[Tensor] = (),
+        nodes: Iterable[Node] = (),
+    ) -> None:
+        self.name, self.inputs = name, list(inputs)
+        self._nodes: list[Node] = []
+        self._outputs: tuple[Tensor, ...] = ()
+        self.nodes, self.outputs = nodes, outputs
+
+    def __repr__(self) -> str:
+        return f"<graph {self.name!r}>"
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Graph, (self.name, self.inputs, self._outputs, self._nodes)
+
+    @classmethod
+    def excerpt(
+        cls, inputs: Sequence[Tensor], outputs: Sequence[Tensor], nodes: Sequence[Node]
+    ) -> "Graph":
+        """A graph of copies of these nodes and tensors. Data and subgraphs are shared."""
+        tensors = tensors_of(inputs, outputs, nodes)
+        new = {tensor: replace(tensor, carried=dict(tensor.carried)) for tensor in tensors}
+        copies = (node.copy(new) for node in nodes)
+        return cls("excerpt", (new[t] for t in inputs), (new[t] for t in outputs), copies)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, tensors: Iterable[Tensor]) -> None:
+        old, self._outputs = self._outputs, tuple(tensors)
+        _move_uses(self, old, self._outputs)
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self._nodes
+
+    @nodes.setter
+    def nodes(self, nodes: Iterable[Node]) -> None:
+        old, self._nodes = self._nodes, list(nodes)
+        for node in set(old).difference(self._nodes):
+            self._release(node)
+        for node in self._nodes:
+            self._adopt(node)
 
     def tensors(self) -> list[Tensor]:
         """Every tensor once, in order of first appearance."""
-        found = list(self.inputs)
-        for node in self.nodes:
-            found += [*node.operands, *node.outputs, *node.intermediates]
-        return list(dict.fromkeys(found + self.outputs))
+        return tensors_of(self.inputs, self._outputs, self._nodes)
 
-    def producers(self) -> dict[Tensor, Node]:
-        """A snapshot: ask again after rewiring."""
-        return {tensor: node for node in self.nodes for tensor in node.outputs}
+    def append(self, node: Node) -> None:
+        self._insert(len(self._nodes), [node])
 
-    def uses(self) -> defaultdict[Tensor, list[tuple[Node, int]]]:
-        """A snapshot of the nodes that read each tensor, with the input's position."""
-        uses: defaultdict[Tensor, list[tuple[Node, int]]] = defaultdict(list)
-        for node in self.nodes:
-            for index, tensor in enumerate(node.inputs):
-                if tensor is not None:
-                    uses[tensor].append((node, index))
-        return uses
+    def insert_before(self, anchor: Node, nodes: Sequence[Node]) -> None:
+        self._insert(self._nodes.index(anchor), nodes)
+
+    def insert_after(self, anchor: Node, nodes: Sequence[Node]) -> None:
+        self._insert(self._nodes.index(anchor) + 1, nodes)
+
+    def replace_node(self, old: Node, nodes: Sequence[Node]) -> None:
+        """The last of `nodes` writes what `old` wrote. All of them answer to its source names."""
+        position = self._nodes.index(old)
+        self._release(self._nodes.pop(position))
+        self._insert(position, nodes)
+        for node in nodes:
+            node.sources = list(old.sources)
+
+    def set_output(self, index: int, tensor: Tensor) -> None:
+        self.outputs = [*self._outputs[:index], tensor, *self._outputs[index + 1 :]]
 
     def replace_uses(self, replacements: Mapping[Tensor, Tensor]) -> None:
         """Make every node and graph output that reads a key read its value."""
-        for node in self.nodes:
+        for node in dict.fromkeys(node for tensor in replacements for node in tensor.readers):
             node.inputs = [t and replacements.get(t, t) for t in node.inputs]
-        self.outputs = [replacements.get(t, t) for t in self.outputs]
+        if any(tensor.is_returned for tensor in replacements):
+            self.outputs = [replacements.get(t, t) for t in self._outputs]
+
+    def _insert(self, position: int, nodes: Sequence[Node]) -> None:
+        self._nodes[position:position] = nodes
+        for node in nodes:
+            self._adopt(node)
+
+    def _adopt(self, node: Node) -> None:
+        if node._graph is None:
+            node._graph = ref(self)
+            _move_uses(node, (), node.inputs)
+            _move_production(node, (), node.outputs)
+        assert node._graph() is self, f"{node} is in another graph"
+
+    def _release(self, node: Node) -> None:
+        node._graph = None
+        _move_uses(node, node.inputs, ())
+        _move_production(node, node.outputs, ())
 
 
-@dataclass(eq=False)
-class Signature:
-    """An entry point. Names map to positions in the graph's inputs and outputs."""
-
-    key: str
-    graph: Graph
-    inputs: dict[str, int]
-    outputs: dict[str, int]
-
-    @classmethod
-    def from_tensor_names(cls, graph: Graph, key: str = "serving_default") -> "Signature":
-        inputs = {tensor.name: index for index, tensor in enumerate(graph.inputs)}
-        outputs = {tensor.name: index for index, tensor in enumerate(graph.outputs)}
-        return cls(key, graph, inputs, outputs)
-
-    def input_tensors(self) -> dict[str, Tensor]:
-        return {name: self.graph.inputs[index] for name, index in self.inputs.items()}
-
-    def output_tensors(self) -> dict[str, Tensor]:
-        return {name: self.graph.outputs[index] for name, index in self.outputs.items()}
+# A place that reads a tensor: an input of a node, or an output of a graph.
+Use = tuple[Node | Graph, int]
 
 
-@dataclass(eq=False)
-class Model:
-    """A set of signatures, and the graphs that they reach. The first signature's is subgraph 0."""
+def tensor_at(use: Use) -> Tensor:
+    user, index = use
+    return user.input(index) if isinstance(user, Node) else user.outputs[index]
 
-    signatures: list[Signature]
-    metadata: dict[str, bytes] = field(default_factory=dict, repr=False)
-    # A zip of label files that follows the flatbuffer.
-    attachments: bytes = field(default=b"", repr=False)
-    # What the importer changed that the user should hear of.
-    notes: list[str] = field(default_factory=list, repr=False)
 
-    @classmethod
-    def of(cls, graph: Graph) -> "Model":
-        """A model with one signature, whose names are the tensors' own."""
-        return cls([Signature.from_tensor_names(graph)])
+def tensors_of(
+    inputs: Sequence[Tensor], outputs: Sequence[Tensor], nodes: Sequence[Node]
+) -> list[Tensor]:
+    found = list(inputs)
+    for node in nodes:
+        found += [*node.tensors, *node.intermediates]
+    return list(dict.fromkeys([*found, *outputs]))
 
-    @property
-    def graphs(self) -> list[Graph]:
-        """The signatures' graphs, then those that they call."""
-        graphs = list(dict.fromkeys(signature.graph for signature in self.signatures))
-        seen = set(graphs)
-        for graph in graphs:
-            for called in (g for node in graph.nodes for g in node.subgraphs):
-                if called not in seen:
-                    seen.add(called)
-                    graphs.append(called)
-        return graphs
 
-    def nodes(self) -> Iterator[Node]:
-        return (node for graph in self.graphs for node in graph.nodes)
+def _move_uses(
+    user: Node | Graph, old: Sequence[Tensor | None], new: Sequence[Tensor | None]
+) -> None:
+    def places(tensor: Tensor) -> dict[Any, None]:
+        return tensor._reads if isinstance(user, Node) else tensor._returns
 
-    def tensors(self) -> Iterator[Tensor]:
-        return (tensor for graph in self.graphs for tensor in graph.tensors())
+    for index, (before, after) in enumerate(zip_longest(old, new)):
+        if before and before is not after:
+            del places(before)[ref(user), index]
+        if after:
+            places(after)[ref(user), index] = None
 
-    def signature(self, key: str) -> Signature:
-        return next(signature for signature in self.signatures if signature.key == key)
 
-    def has_state(self) -> bool:
-        """Whether one call can change what the next returns."""
-        initializers = {n.subgraphs[0] for n in self.nodes() if n.op == "CALL_ONCE"}
-        running = (n for graph in self.graphs if graph not in initializers for n in graph.nodes)
-        return any(
-            node.op == "ASSIGN_VARIABLE" or any(tensor.is_variable for tensor in node.operands)
-            for node in running
-        )
-
-    def copy(self) -> "Model":
-        """A model that can be edited freely. Constant data is shared."""
-        tensors = {t: replace(t, carried=dict(t.carried)) for t in self.tensors()}
-        graphs = {graph: Graph(graph.name) for graph in self.graphs}
-        for old, new in graphs.items():
-            new.inputs = [tensors[t] for t in old.inputs]
-            new.outputs = [tensors[t] for t in old.outputs]
-            new.nodes = [
-                replace(
-                    node,
-                    inputs=[t and tensors[t] for t in node.inputs],
-                    outputs=[tensors[t] for t in node.outputs],
-                    intermediates=[tensors[t] for t in node.intermediates],
-                    options=dict(node.options),
-                    carried=dict(node.carried),
-                    subgraphs=[graphs[graph] for graph in node.subgraphs],
-                )
-                for node in old.nodes
-            ]
-        signatures = [
-            Signature(s.key, graphs[s.graph], dict(s.inputs), dict(s.outputs))
-            for s in self.signatures
-        ]
-        return replace(
-            self, signatures=signatures, metadata=dict(self.metadata), notes=list(self.notes)
-        )
+def _move_production(node: Node, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+    for tensor in old:
+        if tensor.producer is node:
+            tensor._producer = None
+    for tensor in new:
+        tensor._producer = ref(node)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from quantkit.ir.graph import Model
+from quantkit.ir.model import Model
 
 
 class Names:

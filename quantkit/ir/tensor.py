@@ -1,12 +1,18 @@
 """Tensors and their quantization parameters."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+if TYPE_CHECKING:
+    from quantkit.ir.graph import Node, Use
+
 Array = NDArray[Any]
+# An ordered set of weak references to nodes or graphs, each with a position.
+_Places = dict[tuple[ref[Any], int], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +57,38 @@ class Tensor:
     default_shape: tuple[int, ...] | None = field(default=None, repr=False)
     # Fields of the schema's tensor that we only carry from reader to writer.
     carried: dict[str, Any] = field(default_factory=dict, repr=False)
+    # Kept true by the graph. They are weak, so a dropped model frees its weights at once.
+    _producer: "ref[Node] | None" = field(default=None, init=False, repr=False)
+    _reads: _Places = field(default_factory=dict, init=False, repr=False)
+    _returns: _Places = field(default_factory=dict, init=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_producer": None, "_reads": {}, "_returns": {}}
 
     @classmethod
     def constant(cls, name: str, value: ArrayLike) -> "Tensor":
         data = np.asarray(value)
         return cls(name, data.dtype.name, data.shape, data)
+
+    @property
+    def producer(self) -> "Node | None":
+        return self._producer() if self._producer else None
+
+    @property
+    def uses(self) -> "list[Use]":
+        """The inputs of nodes that it is, then the outputs of its graph."""
+        places = [*self._reads, *self._returns]
+        return [(user, index) for weak, index in places if (user := weak())]
+
+    @property
+    def readers(self) -> "list[Node]":
+        """Each once, in the order that they came to read it."""
+        return list(dict.fromkeys(node for weak, _ in self._reads if (node := weak())))
+
+    @property
+    def is_returned(self) -> bool:
+        """Whether it is an output of its graph."""
+        return bool(self._returns)
 
     @property
     def is_float(self) -> bool:
@@ -73,3 +106,12 @@ class Tensor:
         if self.default_shape is not None:
             return self.default_shape
         return tuple(1 if size < 0 else size for size in self.shape or ())
+
+
+def same_shape(a: Tensor, b: Tensor) -> bool:
+    """Whether they can have one shape. A file does not tell an unknown rank from a scalar."""
+    if not a.shape or not b.shape:
+        return True
+    return len(a.shape) == len(b.shape) and all(
+        x == y or min(x, y) < 0 for x, y in zip(a.shape, b.shape, strict=True)
+    )

@@ -50,11 +50,7 @@ def _by_running(graph: Graph, runtime: Evaluator) -> dict[Tensor, Array]:
     for node in graph.nodes:
         known = node.operands and all(t.data is not None or t in room for t in node.operands)
         limit = max(_MAX_GROWTH, sum(map(_size, node.operands))) if known else 0
-        if (
-            known
-            and _is_foldable(node, limit)
-            and not any(t in graph.outputs for t in node.outputs)
-        ):
+        if known and _is_foldable(node, limit) and not any(t.is_returned for t in node.outputs):
             nodes.append(node)
             room |= dict.fromkeys(node.outputs, limit)
         else:
@@ -63,7 +59,7 @@ def _by_running(graph: Graph, runtime: Evaluator) -> dict[Tensor, Array]:
         return {}
     needed = list(dict.fromkeys(needed))
     try:
-        values = runtime.run(Graph(graph.name, [], needed, nodes))
+        values = runtime.run(Graph.excerpt([], needed, nodes))
     except RuntimeFailure:
         # The ops stay. If they ever run, the verifier reports the failure.
         return {}
@@ -88,7 +84,7 @@ def _substitute(graph: Graph, values: Mapping[Tensor, Array]) -> bool:
     constants = {
         tensor: Tensor.constant(tensor.name, value)
         for tensor, value in values.items()
-        if tensor not in graph.outputs
+        if not tensor.is_returned
     }
     graph.replace_uses(constants)
     graph.nodes = [n for n in graph.nodes if not n.outputs or set(n.outputs) - constants.keys()]

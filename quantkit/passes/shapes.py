@@ -7,7 +7,9 @@ value could have made it come out differently.
 from collections import Counter
 from collections.abc import Sequence
 
-from quantkit.ir import Graph, Model, Node, Tensor, schema
+from quantkit.ir import Graph, Model, Node, Tensor, schema, tensor_at
+from quantkit.ir.flow import arguments
+from quantkit.ir.model import reached_graphs
 from quantkit.passes.evaluate import Evaluator, evaluator
 from quantkit.runtime import RuntimeFailure
 
@@ -70,7 +72,7 @@ class _Propagation:
                 nodes.append(Node("SHAPE", [tensor], [shapes[tensor]], {"out_type": _INT32}))
         if not shapes:
             return {}
-        probe = Graph(graph.name, graph.inputs, list(shapes.values()), nodes)
+        probe = Graph.excerpt(graph.inputs, list(shapes.values()), nodes)
         try:
             values = self.runtime.run(probe)
         except RuntimeFailure:
@@ -90,10 +92,10 @@ class _Propagation:
         """Propagate into a loop or a branch. Return whether its results have one shape."""
         if any(self.calls[graph] > 1 for graph in node.subgraphs):
             return False
-        nested = Model.of(Graph("", nodes=[node])).graphs[1:]
+        nested = reached_graphs(node.subgraphs)
         tensors = [tensor for graph in nested for tensor in graph.tensors()]
         saved = [(tensor, tensor.shape, tensor.default_shape) for tensor in tensors]
-        operands = node.operands[1:] if node.op == "IF" else node.operands
+        operands = list(map(tensor_at, arguments(node)))
         first, second = node.subgraphs
         if self.call(first, operands) and self.call(second, operands):
             expected = operands if node.op == "WHILE" else first.outputs

@@ -10,14 +10,15 @@ import numpy as np
 
 from quantkit import numerics
 from quantkit.errors import QuantkitError
-from quantkit.ir import Node, Quantization, Tensor
+from quantkit.ir import Node, Quantization, Tensor, Use, tensor_at
+from quantkit.ir.flow import Link
 from quantkit.numerics import Interval
 from quantkit.ops import OPS
+from quantkit.partition import Partition
 from quantkit.plan import Encoding, Plan
-from quantkit.planner.carried import describe_variable, edge_types, link_types
+from quantkit.planner.carried import describe_variable, edge_types, float_links, link_types
 from quantkit.planner.draft import Draft
 from quantkit.planner.kernel import Kernel
-from quantkit.planner.links import Link, Partition, Read, find_links, reads_of, tensor_at
 from quantkit.planner.needs import Needs
 from quantkit.planner.precisions import SHAPE_READERS, real_activations
 from quantkit.planner.recurrent import RECURRENT_OPS
@@ -25,7 +26,7 @@ from quantkit.planner.recurrent import RECURRENT_OPS
 # Kernels refuse, or overflow at, a multiplier of 256.
 _LARGEST_MULTIPLIER = 240.0
 
-_Slot = tuple[Tensor | Read, str]
+_Slot = tuple[Tensor | Use, str]
 
 
 @dataclass
@@ -50,13 +51,12 @@ def encode_activations(plan: Plan, draft: Draft, needs: Needs) -> None:
 class _Solver:
     def __init__(self, plan: Plan, draft: Draft, needs: Needs) -> None:
         self.plan, self.draft, self.needs = plan, draft, needs
-        self.reads = reads_of(draft.model)
         self.static = [node for node in draft.model.nodes() if draft.precision(node).static]
-        self.types: dict[Tensor | Read, str] = edge_types(draft)
+        self.types: dict[Tensor | Use, str] = edge_types(draft)
         self.slots = Partition[_Slot]()
         self.groups: dict[_Slot, _Group] = {}
         # The reads that belong to a link's group, whether or not their tensor does.
-        self.linked: dict[Read, _Slot] = {}
+        self.linked: dict[Use, _Slot] = {}
         self.constants: dict[tuple[Tensor, str, float, int], Encoding] = {}
 
     def solve(self) -> None:
@@ -80,7 +80,7 @@ class _Solver:
 
     def assign_types(self) -> list[Link]:
         """Returns the links whose values are quantized, those of single ops first."""
-        carried = find_links(self.draft.model, self.draft.request.state_pairs)
+        carried = float_links(self.draft.model)
         carried_types = link_types(self.draft, carried, self.types)
         links = []
         for node in self.static:
@@ -97,7 +97,7 @@ class _Solver:
                 links.append(link)
         return links
 
-    def slot(self, place: Tensor | Read) -> _Slot:
+    def slot(self, place: Tensor | Use) -> _Slot:
         """uint8 is int8 with another zero point, so the two share groups."""
         if place in self.linked:
             return self.linked[place]
@@ -109,8 +109,7 @@ class _Solver:
         if root not in self.groups:
             tensor, dtype = root
             assert isinstance(tensor, Tensor)
-            users = [user for user, _ in self.reads[tensor] if isinstance(user, Node)]
-            computed_on = any(u.op in OPS and not OPS[u.op].selects for u in users)
+            computed_on = any(u.op in OPS and not OPS[u.op].selects for u in tensor.readers)
             self.groups[root] = _Group(self.needs.interval(tensor, dtype), computed_on=computed_on)
         return self.groups[root]
 
@@ -130,7 +129,7 @@ class _Solver:
         for tensor in real_activations(node.outputs):
             self.group((tensor, dtype)).pinned = pin
         if rule.symmetric_activations:
-            for tensor in real_activations(node.operands + node.outputs):
+            for tensor in real_activations(node.tensors):
                 self.group((tensor, dtype)).symmetric = True
 
     def join(self, link: Link) -> None:
@@ -195,14 +194,14 @@ class _Solver:
             group.interval, slot[1], group.symmetric, group.smallest_scale
         )
 
-    def encoding(self, place: Tensor | Read) -> Encoding:
+    def encoding(self, place: Tensor | Use) -> Encoding:
         dtype = self.types[place]
         scale, zero_point = self.parameters(self.slot(place))
         return Encoding(
             dtype, Quantization.per_tensor(scale, zero_point + 128 * (dtype == "uint8"))
         )
 
-    def read_encoding(self, read: Read) -> Encoding:
+    def read_encoding(self, read: Use) -> Encoding:
         user, tensor, encoding = read[0], tensor_at(read), self.encoding(read)
         scale, zero_point = encoding.scale, encoding.zero_point
         if isinstance(user, Node) and user.op in OPS and (allowed := OPS[user.op].input_scales):
@@ -217,7 +216,7 @@ class _Solver:
         return self.constants[key]
 
 
-def _data_reads(node: Node) -> list[Read]:
+def _data_reads(node: Node) -> list[Use]:
     """The float inputs that are quantized per tensor by their range."""
     if node.op in RECURRENT_OPS:
         return [(node, 0)]

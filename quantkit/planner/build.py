@@ -44,7 +44,7 @@ class Builder:
     ) -> None:
         self.model, self.request, self.samples = model, request, samples
         self._latest: tuple[Choices, Draft] | None = None
-        self.islands = {island.name: island for island in find_islands(model, request)}
+        self.islands = {island.name: island for island in find_islands(model)}
         self._observed = {name: Observed.of(seen) for name, seen in (stats or {}).items()}
         self._split_rows: dict[str, Observed] = {}
         for node in model.nodes():
@@ -130,9 +130,8 @@ class Builder:
     def _measure(self, draft: Draft, names: Collection[str]) -> dict[str, Observed]:
         if not self.samples:
             return {}
-        data, request = self.samples.probing, self.request
         with progress.listen(None):
-            stats = calibrate(draft.model, data, request.state_pairs, request.custom_op_libraries)
+            stats = calibrate(draft.model, self.samples.probing, storable=False)
         return {name: Observed.of(stats[name]) for name in names if name in stats}
 
 

@@ -1,10 +1,10 @@
 """The type of each value that is carried by a loop, an IF, a variable or the app."""
 
 from quantkit.errors import QuantkitError
-from quantkit.ir import Node, Tensor
+from quantkit.ir import Model, Node, Tensor, Use
+from quantkit.ir.flow import Link, same_values
 from quantkit.plan import Layer
 from quantkit.planner.draft import Draft
-from quantkit.planner.links import Link, Read, reads_of
 from quantkit.planner.precisions import SHAPE_READERS, real_activations
 from quantkit.precision import FLOAT, INT8, INT16X8
 
@@ -12,11 +12,15 @@ _BY_WIDTH = ("int8", "int16", "float32")
 _STORED_AS = {"int8": INT8, "int16": INT16X8, "float32": FLOAT}
 
 
-def edge_types(draft: Draft) -> dict[Tensor | Read, str]:
+def float_links(model: Model) -> list[Link]:
+    return [link for link in same_values(model) if all(t.is_float for t in link.tensors)]
+
+
+def edge_types(draft: Draft) -> dict[Tensor | Use, str]:
     """The type in which the app writes each float input and reads each float output."""
-    request, types = draft.request, dict[Tensor | Read, str]()
+    request, types = draft.request, dict[Tensor | Use, str]()
     for graph in (signature.graph for signature in draft.model.signatures):
-        edges: list[tuple[Tensor | Read, Tensor, str]] = [
+        edges: list[tuple[Tensor | Use, Tensor, str]] = [
             *((t, t, request.input_type) for t in graph.inputs),
             *(((graph, i), t, request.output_type) for i, t in enumerate(graph.outputs)),
         ]
@@ -32,11 +36,9 @@ def edge_types(draft: Draft) -> dict[Tensor | Read, str]:
     return types
 
 
-def link_types(draft: Draft, links: list[Link], edges: dict[Tensor | Read, str]) -> list[str]:
+def link_types(draft: Draft, links: list[Link], edges: dict[Tensor | Use, str]) -> list[str]:
     """Carry a value no wider than it is computed, and no wider than it is used."""
-    producers = {tensor: node for node in draft.model.nodes() for tensor in node.outputs}
-    reads = reads_of(draft.model)
-    link_at: dict[Tensor | Read, int] = {}
+    link_at: dict[Tensor | Use, int] = {}
     for n, link in enumerate(links):
         link_at |= dict.fromkeys(link.reads, n)
         link_at |= dict.fromkeys(link.writes, n)
@@ -52,8 +54,8 @@ def link_types(draft: Draft, links: list[Link], edges: dict[Tensor | Read, str])
             if tensor in link_at:
                 onward.append((link_at[tensor], n))
             else:
-                made[n] = max(made[n], width(producers.get(tensor)))
-        for user, index in (read for tensor in link.writes for read in reads[tensor]):
+                made[n] = max(made[n], width(tensor.producer))
+        for user, index in (read for tensor in link.writes for read in tensor.uses):
             node = user if isinstance(user, Node) else None
             if (user, index) not in link_at and not (node and node.op in SHAPE_READERS):
                 used[n] = max(used[n], width(node))
@@ -66,7 +68,7 @@ def link_types(draft: Draft, links: list[Link], edges: dict[Tensor | Read, str])
     ]
 
 
-def _link_type(draft: Draft, link: Link, widths: list[int], edges: dict[Tensor | Read, str]) -> str:
+def _link_type(draft: Draft, link: Link, widths: list[int], edges: dict[Tensor | Use, str]) -> str:
     at_edges = {edges[place] for place in (*link.reads, *link.writes) if place in edges}
     if len(at_edges) > 1:
         raise QuantkitError(
@@ -82,9 +84,7 @@ def _link_type(draft: Draft, link: Link, widths: list[int], edges: dict[Tensor |
 
 
 def _calibrated(draft: Draft, link: Link) -> bool:
-    return all(
-        tensor.name in draft.observed for tensor in real_activations(link.sources + link.writes)
-    )
+    return all(tensor.name in draft.observed for tensor in real_activations(link.tensors))
 
 
 def describe_variable(draft: Draft, link: Link, dtype: str) -> dict[Node, Layer]:
@@ -94,8 +94,9 @@ def describe_variable(draft: Draft, link: Link, dtype: str) -> dict[Node, Layer]
         reason = "the variable is stored as wide as the ops that write and read it compute"
         if not _calibrated(draft, link):
             reason = "calibration never reached a use of the variable"
+    reads = (tensor.producer for tensor in link.writes)
     return {
         node: Layer(node.name, node.op, _STORED_AS[dtype], reason)
-        for node in draft.model.nodes()
-        if node.op == "READ_VARIABLE" and node.outputs[0] in link.writes
+        for node in reads
+        if node and node.op == "READ_VARIABLE"
     }

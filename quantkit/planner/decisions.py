@@ -1,6 +1,7 @@
 """Find the ops that decide when a loop ends, and which arm an IF takes."""
 
 from quantkit.ir import Model, Node
+from quantkit.ir.flow import CARRIERS, Dependencies, call_links
 from quantkit.ops import weight_tensor
 
 ENDS_A_LOOP = "rounding could change when its loop ends"
@@ -15,15 +16,13 @@ def loop_deciders(model: Model) -> set[Node]:
     nodes: set[Node] = set()
     for loop in (node for node in model.nodes() if node.op == "WHILE"):
         condition, body = loop.subgraphs
-        inside = [node for node in condition.nodes + body.nodes if node.op not in _DISCRETE]
-        sources = {tensor: node.operands for node in inside for tensor in node.outputs}
-        for graph in loop.subgraphs:
-            sources |= {t: [result] for t, result in zip(graph.inputs, body.outputs, strict=True)}
-        reached, waiting = set(), list(condition.outputs)
-        while waiting:
-            if (tensor := waiting.pop()) not in reached:
-                reached.add(tensor)
-                waiting += sources.get(tensor, [])
+        inside = [node for node in (*condition.nodes, *body.nodes) if node.op not in _DISCRETE]
+        around = Dependencies(inside)
+        for link in call_links(loop):
+            around.add(link.sources, link.writes)
+        for inner in (node for node in inside if node.op in CARRIERS):
+            around.add(inner.operands, list(inner.outputs))
+        reached = around.before(condition.outputs)
         nodes.update(node for node in inside if reached.intersection(node.outputs))
     return nodes
 
@@ -32,11 +31,12 @@ def branch_deciders(model: Model) -> set[Node]:
     """The ops, back to the nearest weight layer, whose results serve only an IF's condition."""
     nodes: set[Node] = set()
     for graph in model.graphs:
-        uses = graph.uses()
         for node in reversed(graph.nodes):
-            reads = [read for tensor in node.outputs for read in uses[tensor]]
-            only_decides = all(user in nodes or (user.op, i) == ("IF", 0) for user, i in reads)
-            returned = any(tensor in graph.outputs for tensor in node.outputs)
-            if reads and only_decides and not returned and not weight_tensor(node):
+            uses = [use for tensor in node.outputs for use in tensor.uses]
+            only_decides = all(
+                user in nodes or (isinstance(user, Node) and (user.op, index) == ("IF", 0))
+                for user, index in uses
+            )
+            if uses and only_decides and not weight_tensor(node):
                 nodes.add(node)
     return nodes

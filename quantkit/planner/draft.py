@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.ir import Array, Graph, Model, Names, Node, Tensor
+from quantkit.ir import Array, Model, Names, Node, Tensor
 from quantkit.numerics import Interval
 from quantkit.plan import Layer
 from quantkit.planner.observed import Channels, Observed
@@ -65,10 +65,11 @@ class Draft:
 
     def set_constant(self, node: Node, index: int, value: Array) -> None:
         """Give this node a constant of its own, and leave other readers the old one."""
-        node.inputs += [None] * (index + 1 - len(node.inputs))
-        old = node.inputs[index]
-        name = old.name if old else self.names.fresh(f"{node.name}/bias")
-        node.inputs[index] = Tensor.constant(name, np.ascontiguousarray(value, np.float32))
+        old = node.optional_input(index)
+        name = old.name if old else f"{node.name}/bias"
+        if not old or len(old.uses) > 1:
+            name = self.names.fresh(name)
+        node.set_input(index, Tensor.constant(name, np.ascontiguousarray(value, np.float32)))
 
     def like(self, tensor: Tensor, suffix: str, **changes: Any) -> Tensor:
         """A new activation, named after `tensor` and shaped like it."""
@@ -79,18 +80,17 @@ class Draft:
     def constant(self, beside: Tensor, value: Any, dtype: type = np.float32) -> Tensor:
         return Tensor.constant(self.names.fresh(f"{beside.name}/const"), np.asarray(value, dtype))
 
-    def insert(self, graph: Graph, position: int, nodes: list[Node], layer: Layer) -> None:
-        """Add nodes. Those that compute on real numbers take `layer`'s precision and reason."""
-        graph.nodes[position:position] = nodes
+    def add_layers(self, nodes: list[Node], layer: Layer) -> None:
+        """New nodes that compute on real numbers take `layer`'s precision and reason."""
         for node in nodes:
             if node.outputs[0].is_float:
                 self.layers[node] = replace(
                     layer, name=node.name, op=node.op, methods=list(layer.methods)
                 )
 
-    def replace_node(self, graph: Graph, old: Node, nodes: list[Node], layer: Layer) -> None:
+    def replace_node(self, old: Node, nodes: list[Node], layer: Layer) -> None:
         """The last of `nodes` writes what `old` wrote, and inherits its rule."""
-        position = graph.nodes.index(old)
-        del graph.nodes[position], self.layers[old]
-        self.insert(graph, position, nodes, layer)
+        old.graph.replace_node(old, nodes)
+        del self.layers[old]
+        self.add_layers(nodes, layer)
         self.rules[nodes[-1]] = self.rules.get(old)

@@ -33,7 +33,7 @@ class Samples:
 class Effort:
     def __init__(self, model: Model, request: Request) -> None:
         self._scale = 4 if request.effort == "max" else 1
-        self._stateful = model.has_state() or bool(request.state_pairs)
+        self._stateful = model.has_state()
         self._call, self._build = 1.0, 0.0
         for node in model.nodes():
             weights = weight_tensor(node)

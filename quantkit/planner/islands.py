@@ -6,10 +6,10 @@ A recurrent cell, a residual stream with its norms, and a detector's decoding ar
 from dataclasses import dataclass
 
 from quantkit.ir import Model, Tensor
+from quantkit.ir.flow import same_values
+from quantkit.partition import Partition
 from quantkit.planner.kernel import Kernel
-from quantkit.planner.links import Partition, find_links
 from quantkit.planner.precisions import SHAPE_READERS, real_activations
-from quantkit.planner.request import Request
 
 
 @dataclass(frozen=True)
@@ -21,20 +21,20 @@ class Island:
     nodes: frozenset[str]
 
 
-def find_islands(model: Model, request: Request) -> list[Island]:
+def find_islands(model: Model) -> list[Island]:
     parts = Partition[Tensor]()
-    edges = [t for s in model.signatures for t in s.graph.inputs + s.graph.outputs]
+    edges = [t for s in model.signatures for t in (*s.graph.inputs, *s.graph.outputs)]
     for tensor in real_activations(edges):
         parts.find(tensor)
     homes: dict[str, Tensor] = {}
     for node in model.nodes():
-        tensors = real_activations(node.operands + node.outputs)
+        tensors = real_activations(node.tensors)
         weighted = Kernel.multiplying(node) or any(tensor.is_variable for tensor in tensors)
         if tensors and not (weighted or node.subgraphs or node.op in SHAPE_READERS):
             parts.join(tensors)
             homes[node.name] = tensors[0]
-    for link in find_links(model, request.state_pairs):
-        parts.join(real_activations(link.sources + link.writes))
+    for link in same_values(model):
+        parts.join(real_activations(link.tensors))
     nodes: dict[Tensor, set[str]] = {}
     for name, tensor in homes.items():
         nodes.setdefault(parts.find(tensor), set()).add(name)

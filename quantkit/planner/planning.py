@@ -77,16 +77,15 @@ def _calibrate(
     model: Model, request: Request, samples: Samples, apart: bool
 ) -> tuple[Statistics, Statistics]:
     """Statistics without the tuning samples if those are kept `apart`, and with them."""
-    settings = request.state_pairs, request.custom_op_libraries
-    stateful = model.has_state() or bool(request.state_pairs)
+    stateful = model.has_state()
     apart = apart and samples.tuning is not samples.fit
     first = samples.fit if apart and not stateful else samples.all
-    stats = calibrate(model, first, *settings, request.workers, request.scheduler)
+    stats = calibrate(model, first, request.workers, request.scheduler, storable=False)
     if first is samples.all:
         # A stream cut in two would start its second half from a state that it never had.
         return stats, stats
     with progress.listen(None):
-        return stats, stats.merge(calibrate(model, samples.tuning, *settings))
+        return stats, stats.merge(calibrate(model, samples.tuning, storable=False))
 
 
 def _untried_choices(request: Request, rounds: bool, stats: Statistics | None) -> Choices:

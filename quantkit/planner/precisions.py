@@ -5,14 +5,15 @@ from itertools import accumulate
 
 from quantkit.errors import QuantkitError
 from quantkit.ir import Graph, Model, Node, Tensor
+from quantkit.ir.flow import CARRIERS
 from quantkit.numerics import activation_parameters
 from quantkit.ops import OPS, weight_tensor
+from quantkit.partition import Partition
 from quantkit.plan import Layer
 from quantkit.planner.choices import Choices
 from quantkit.planner.constants import fit_float16, shrinkable_constants
 from quantkit.planner.decisions import ENDS_A_LOOP, PICKS_AN_ARM, branch_deciders, loop_deciders
 from quantkit.planner.draft import Draft
-from quantkit.planner.links import CARRIERS, Partition, reads_of
 from quantkit.planner.request import Request
 from quantkit.precision import (
     DYNAMIC_INT4,
@@ -142,12 +143,12 @@ def check_integer_only(layers: Iterable[Layer]) -> None:
         )
 
 
-def real_activations(tensors: list[Tensor]) -> list[Tensor]:
+def real_activations(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.is_float and tensor.data is None]
 
 
 def _computes(node: Node) -> bool:
-    touches_real = any(tensor.is_float for tensor in node.operands + node.outputs)
+    touches_real = any(tensor.is_float for tensor in node.tensors)
     return touches_real and node.op not in CARRIERS and node.op not in SHAPE_READERS
 
 
@@ -193,12 +194,11 @@ def _leave_idle_moves_float(draft: Draft) -> None:
         for node, layer in draft.layers.items()
         if layer.precision.static and OPS[node.op].selects and not draft.rule(node).precision
     }
-    producers = {tensor: node for node in draft.model.nodes() for tensor in node.outputs}
-    reads, runs = reads_of(draft.model), Partition[Node]()
+    runs = Partition[Node]()
     neighbours: dict[Node, list[Node]] = {}
     for node in filter(moves.__contains__, draft.layers):
-        around = [producers.get(tensor) for tensor in real_activations(node.operands)]
-        around += [user for t in node.outputs for user, _ in reads[t] if isinstance(user, Node)]
+        around = [tensor.producer for tensor in real_activations(node.operands)]
+        around += [user for t in node.outputs for user in t.readers]
         neighbours[node] = [n for n in around if n and n.op not in SHAPE_READERS]
         runs.join([node, *(n for n in neighbours[node] if n in moves)])
     for run in runs.sets():

@@ -75,7 +75,8 @@ class Replay:
             tensor and _as_stored(tensor, self._plan.read.get((node, index)))
             for index, tensor in enumerate(node.inputs)
         ]
-        twin = Node(node.op, inputs, node.outputs, node.options, carried=node.carried)
+        twin = node.copy({})
+        twin.inputs = inputs
         noisy = {tensor: self.noisy(node, index) for index, tensor in activations.items()}
         self._noisy |= self._results(twin, noisy, rounded=True)
 
@@ -83,7 +84,7 @@ class Replay:
         self, node: Node, operands: dict[Tensor, list[Array]], rounded: bool
     ) -> dict[Tensor, list[Array]]:
         threads = usable_cores() if is_heavy([node]) else 1
-        segment = Segment([node], node.outputs, [], Settings(threads, (), reduces=False))
+        segment = Segment([node], list(node.outputs), [], Settings(threads, (), reduces=False))
         results: dict[Tensor, list[Array]] = {t: [] for t in node.outputs if self._pending[t]}
         for call in range(self.calls):
             values = {tensor: arrays[call] for tensor, arrays in operands.items()}
@@ -125,7 +126,7 @@ def _record(
 ) -> dict[Tensor, list[Array]]:
     """A fair choice of up to `most` of the calls that the samples cause."""
     names = {tensor.name: tensor for tensor in sources}
-    probe = Probe(plan.model, names, request.state_pairs, request.custom_op_libraries)
+    probe = Probe(plan.model, names)
     kept: dict[Tensor, dict[int, Array]] = {tensor: {} for tensor in sources}
     seen, generator = Counter[str](), np.random.default_rng(0)
     # A reservoir: each call draws the place that it takes, once, for all its tensors.

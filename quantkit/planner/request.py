@@ -49,9 +49,6 @@ class Request:
     input_type: str = "float32"
     output_type: str = "float32"
     integer_only: bool = False
-    # Output name to the input name that it feeds on the next call.
-    state_pairs: Mapping[str, str] = field(default_factory=dict)
-    custom_op_libraries: tuple[Path, ...] = ()
     # Where to calibrate, if not in this process.
     workers: int | None = None
     scheduler: str | None = None

@@ -32,9 +32,9 @@ class Trial:
     def __init__(
         self, runner: Isolated, path: Path, model: Model, request: Request, as_delivered: bool
     ) -> None:
-        self._runner, self._path, self._pairs = runner, path, request.state_pairs
+        self._runner, self._path, self._pairs = runner, path, model.state_pairs
         self._as_delivered = as_delivered
-        self._before_softmax = set() if as_delivered else _softmax_outputs(model, request)
+        self._before_softmax = set() if as_delivered else _softmax_outputs(model)
         self._parts = {s.key: output_parts(model, s.key) for s in model.signatures}
         self.samples: list[Sample] = []
         self._expected: list[dict[str, Array]] = []
@@ -81,7 +81,7 @@ class Trial:
         for key, name in self._before_softmax:
             signature = model.signature(key)
             if logits := _softmax_input(model, key, name):
-                signature.graph.outputs[signature.outputs[name]] = logits
+                signature.graph.set_output(signature.outputs[name], logits)
         for tensor in model.tensors():
             # The same integers run several times faster as int8, whose kernels XNNPACK has.
             blockwise = tensor.quantization and tensor.quantization.block_size
@@ -112,28 +112,27 @@ def open_trial(
     model: Model, request: Request, data: Dataset, as_delivered: bool = False
 ) -> Iterator[Trial]:
     threads = usable_cores() if is_heavy(model.nodes()) else 1
-    settings = "litert", threads, request.custom_op_libraries
+    settings = "litert", threads, model.custom_op_libraries
     with tempfile.TemporaryDirectory(prefix="quantkit-") as folder, Isolated(*settings) as runner:
         trial = Trial(runner, Path(folder) / "candidate.tflite", model, request, as_delivered)
         trial.record(model, data)
         yield trial
 
 
-def _softmax_outputs(model: Model, request: Request) -> set[tuple[str, str]]:
+def _softmax_outputs(model: Model) -> set[tuple[str, str]]:
     return {
         (signature.key, name)
         for signature in model.signatures
         for name in signature.outputs
-        if name not in request.state_pairs and _softmax_input(model, signature.key, name)
+        if name not in model.state_pairs and _softmax_input(model, signature.key, name)
     }
 
 
 def _softmax_input(model: Model, key: str, output: str) -> Tensor | None:
     signature = model.signature(key)
-    producers = signature.graph.producers()
-    node = producers.get(signature.output_tensors()[output])
+    node = signature.output_tensors()[output].producer
     while node and node.op in ("QUANTIZE", "DEQUANTIZE"):
-        node = producers.get(node.input(0))
+        node = node.input(0).producer
     return node.input(0) if node and node.op == "SOFTMAX" else None
 
 

@@ -53,8 +53,6 @@ class Invocation:
         if request := self.request:
             words += ["--target", request.target.name] if request.target.name != "cpu" else []
             words += ["--integer-only"] if request.integer_only else []
-            for output, fed in request.state_pairs.items():
-                words += ["--state", f"{output}={fed}"]
         return shlex.join([*words, *self.options, *extra])
 
 

@@ -89,8 +89,6 @@ class Findings:
                 self._reference,
                 measured.quantized_model,
                 measured.samples,
-                measured.state_pairs,
-                measured.custom_op_libraries,
                 same_scales=self.plan is not None,
             )
         except (QuantkitError, OSError, RuntimeError, ValueError) as error:

@@ -1,16 +1,15 @@
 """One row for each layer of the float model: what became of it in the quantized file."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
 from quantkit.ir import Model, Node, Tensor
 from quantkit.plan import Layer
-from quantkit.planner.selection import layer_names
 from quantkit.report.storage import stored_bytes, stored_constants
 from quantkit.verifier import LayerError
-from quantkit.verifier.matching import Wiring, match_tensors
+from quantkit.verifier.matching import constants, match_tensors
 
 # Names that lowering makes up for a signature's outputs.
 _ANONYMOUS = ("StatefulPartitionedCall", "PartitionedCall", "Identity")
@@ -42,7 +41,7 @@ def layer_rows(
     model: Model, quantized: Model, planned: Mapping[Node, Layer], errors: Mapping[str, LayerError]
 ) -> list[LayerRow]:
     """In the order that the layers run, with a loop's body ahead of the loop."""
-    matched, wiring, names = match_tensors(model, quantized), Wiring(quantized), layer_names(model)
+    matched = match_tensors(model, quantized)
     uncounted = stored_constants(quantized)
     rows = [
         LayerRow(t.name, name, "INPUT", _type_name(matched[t]), error=errors.get(t.name))
@@ -53,34 +52,34 @@ def layer_rows(
     for node in _in_running_order(model):
         if node not in planned and not any(tensor.is_float for tensor in node.outputs):
             continue
-        twins = (wiring.producers.get(matched[t]) for t in node.outputs if t in matched)
+        twins = (matched[t].producer for t in node.outputs if t in matched)
         other = next(twins, None)
-        constants = set(wiring.constants(other) if other else ()) & uncounted
-        uncounted -= constants
+        own = set(constants(other) if other else ()) & uncounted
+        uncounted -= own
         layer = planned.get(node)
         found = [errors[tensor.name] for tensor in node.outputs if tensor.name in errors]
         rows.append(
             LayerRow(
                 node.name,
-                _label(names[node]) or node.op,
+                _label(node.sources or [node.name]) or node.op,
                 node.op,
-                layer.precision.name if layer else precision_of(other, wiring),
+                layer.precision.name if layer else precision_of(other),
                 layer.reason if layer else "",
                 list(layer.methods) if layer else [],
-                sum(map(stored_bytes, constants)),
+                sum(map(stored_bytes, own)),
                 min(found, key=lambda error: (error.effect_db, error.added_db), default=None),
             )
         )
     return rows
 
 
-def precision_of(node: Node | None, wiring: Wiring) -> str:
+def precision_of(node: Node | None) -> str:
     """The recipe that would give this op, judged by its types."""
     if node is None:
         return "unknown"
     if node.subgraphs:
         return "control flow"
-    weights = {tensor.dtype for tensor in wiring.constants(node) if _holds_reals(tensor)}
+    weights = {tensor.dtype for tensor in constants(node) if _holds_reals(tensor)}
     read = {tensor.dtype for tensor in node.operands if _holds_reals(tensor)}
     for tensor in (*node.outputs, *(t for t in node.operands if t.data is None)):
         if tensor.quantization and tensor.dtype in _STATIC:
@@ -109,7 +108,7 @@ def _label(names: list[str]) -> str:
 def _in_running_order(model: Model) -> list[Node]:
     order: dict[Node, None] = {}
 
-    def visit(nodes: list[Node]) -> None:
+    def visit(nodes: Sequence[Node]) -> None:
         for node in nodes:
             if node not in order:
                 for graph in node.subgraphs:

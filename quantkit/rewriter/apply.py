@@ -24,12 +24,15 @@ class _GraphRewriter:
         self.plan, self.original, self.graph, self.names = plan, original, graph, names
         self.nodes: list[Node] = []
         self.versions: dict[Hashable, Tensor] = {}
-        self.stored: set[Tensor] = set()
+        # The constants whose own name is taken: by a reader in float, or by their first encoding.
+        self.named: set[Tensor] = set()
 
     def run(self) -> None:
         for planned, tensor in zip(self.original.tensors(), self.graph.tensors(), strict=True):
             if encoding := self.plan.written.get(planned):
                 tensor.dtype, tensor.quantization = encoding.dtype, encoding.quantization
+            if any(use not in self.plan.read for use in planned.uses):
+                self.named.add(tensor)
         for user, node in zip(self.original.nodes, self.graph.nodes, strict=True):
             node.inputs = [t and self.operand(t, user, i) for i, t in enumerate(node.inputs)]
             self.nodes.append(node)
@@ -55,9 +58,8 @@ class _GraphRewriter:
         assert encoding.values is not None
         key = (tensor, id(encoding.values))
         if key not in self.versions:
-            # The first encoding takes the constant's name; a plain float reader may share it.
-            name = self.names.fresh(tensor.name) if tensor in self.stored else tensor.name
-            self.stored.add(tensor)
+            name = self.names.fresh(tensor.name) if tensor in self.named else tensor.name
+            self.named.add(tensor)
             self.versions[key] = Tensor(
                 name, encoding.dtype, tensor.shape, encoding.values, encoding.quantization
             )

@@ -25,20 +25,20 @@ def add_reset_signature(model: Model) -> None:
     check_can_reset(model)
     names, graph = Names.of(model), Graph(RESET)
     for initializer in _initializers(model):
-        copy = Model([Signature(RESET, initializer, {}, {})]).copy()
+        copy = Model([Signature(RESET, initializer, {}, {})]).copy().graphs[0]
         # Lookup tables are filled by the same graph, and may be filled only once.
-        graph.nodes += [n for n in copy.graphs[0].nodes if not n.op.startswith("HASHTABLE")]
+        nodes, copy.nodes = copy.nodes, []
+        graph.nodes = [*graph.nodes, *(n for n in nodes if not n.op.startswith("HASHTABLE"))]
     for tensor in graph.tensors():
         tensor.name = names.fresh(f"{RESET}/{tensor.name}")
     # Were the reset the first call, a later CALL_ONCE would do no harm: it writes the same values.
     done = Tensor(names.fresh(f"{RESET}/done"), "int32", (1,))
     one = Tensor.constant(names.fresh(f"{RESET}/one"), np.ones(1, np.int32))
-    graph.nodes.append(Node("RESHAPE", [one, one], [done]))
+    graph.append(Node("RESHAPE", [one, one], [done]))
     graph.outputs = [done]
     model.signatures.append(Signature(RESET, graph, {}, {"done": 0}))
     check(model, after="adding the reset signature")
 
 
 def _initializers(model: Model) -> list[Graph]:
-    graphs = dict.fromkeys(node.subgraphs[0] for node in model.nodes() if node.op == "CALL_ONCE")
-    return [g for g in graphs if any(node.op == "ASSIGN_VARIABLE" for node in g.nodes)]
+    return [g for g in model.initializers() if any(n.op == "ASSIGN_VARIABLE" for n in g.nodes)]

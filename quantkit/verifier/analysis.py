@@ -6,7 +6,7 @@ weights, its range or its kernel.
 """
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from quantkit.verifier.diagnosis import UNEVEN, Grid, cause, channel_spread, dis
 from quantkit.verifier.effects import Effect, Trials, search_effects, share_out
 from quantkit.verifier.fidelity import decibels, energy
 from quantkit.verifier.layer_error import LayerError, with_blame
+from quantkit.verifier.matching import activations
 from quantkit.verifier.rescaling import weight_sqnr
 from quantkit.verifier.study import Bench, Study
 
@@ -39,8 +40,6 @@ def analyze_layers(
     float_model: Model,
     quantized_model: Model,
     samples: Dataset,
-    state_pairs: Mapping[str, str] | None = None,
-    custom_op_libraries: Sequence[Path] = (),
     same_scales: bool = False,
 ) -> Analysis:
     """The models have the same signatures. Verify first: they run in this process.
@@ -48,11 +47,11 @@ def analyze_layers(
     `same_scales` vouches that no tensor was rescaled between the two.
     """
     with tempfile.TemporaryDirectory(prefix="quantkit-") as folder:
-        bench = Bench(state_pairs or {}, custom_op_libraries, Path(folder))
+        bench = Bench(Path(folder))
         study = Study(float_model, quantized_model, samples, bench, same_scales)
         errors = {name: error for name in study.tensors if (error := _local_error(study, name))}
         effects = _effects(study, {name: 10 ** (-e.added_db / 10) for name, e in errors.items()})
-    errors = with_blame(errors, effects, study.tensors, study.wiring)
+    errors = with_blame(errors, effects, study.tensors)
     return Analysis(len(study.samples), errors, bool(study.rescalings))
 
 
@@ -76,7 +75,8 @@ def _local_error(study: Study, name: str) -> LayerError | None:
 
 
 def _input_spread(study: Study, name: str) -> float:
-    inputs = study.wiring.activations(study.wiring.producers[study.tensors[name]])[-1:]
+    layer = study.tensors[name].producer
+    inputs = activations(layer)[-1:] if layer else []
     names = [tensor.name for tensor in inputs if tensor.name not in study.rescalings]
     runs = [run for name in names for values in study.expected for run in values.get(name, ())]
     return channel_spread(runs) if runs else 1.0
@@ -90,7 +90,7 @@ def _effects(study: Study, noise: Mapping[str, float]) -> dict[str, Effect]:
         return {}
     added = [{name: e for name, e in errors.items() if name in noisy} for errors in added]
     session = study.bench.session(twins.disturbed(study.model, noisy))
-    trials = Trials(study.model, session, study.samples, added, study.bench.state_pairs)
+    trials = Trials(study.model, session, study.samples, added)
     effects = search_effects(trials, trials.affordable, {n: noise[n] for n in noise if n in noisy})
     # A loop or branch was tried as one layer. Its effect belongs to the layers within.
     for node in (node for signature in study.model.signatures for node in signature.graph.nodes):

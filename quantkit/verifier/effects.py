@@ -47,10 +47,9 @@ class Trials:
         session: Session,
         samples: Sequence[Sample],
         errors: Sequence[Mapping[str, Array]],
-        state_pairs: Mapping[str, str],
     ) -> None:
         self.session, self.samples, self.errors = session, samples, errors
-        self.state_pairs = state_pairs
+        self.state_pairs = model.state_pairs
         self.stateful = model.has_state()
         self.parts = {s.key: output_parts(model, s.key) for s in model.signatures}
         self.zeros = {e.shape: np.zeros(e.shape, np.float32) for d in errors for e in d.values()}
@@ -64,7 +63,7 @@ class Trials:
         for sample, errors in zip(self.samples, self.errors, strict=True):
             taps = {tap(n): e if n in chosen else self.zeros[e.shape] for n, e in errors.items()}
             calls.append(replace(sample, feed={**sample.feed, **taps}))
-        if self.stateful or self.state_pairs:
+        if self.stateful:
             return list(run_stream(self.session, calls, self.state_pairs))
         # A stream starts by loading the model again, which is wasted where it has no state.
         return [self.session.run(call.signature, call.feed) for call in calls]

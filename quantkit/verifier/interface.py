@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Signature, Tensor
+from quantkit.ir.tensor import same_shape
 
 
 def with_names_of(float_model: Model, quantized: Model) -> Model:
@@ -31,15 +32,6 @@ def with_names_of(float_model: Model, quantized: Model) -> Model:
     if not renamed:
         return quantized
     return replace(quantized, signatures=[renamed.get(s, s) for s in quantized.signatures])
-
-
-def same_shape(a: Tensor, b: Tensor) -> bool:
-    """Whether they can have one shape. A file does not tell an unknown rank from a scalar."""
-    if not a.shape or not b.shape:
-        return True
-    return len(a.shape) == len(b.shape) and all(
-        x == y or min(x, y) < 0 for x, y in zip(a.shape, b.shape, strict=True)
-    )
 
 
 def _pair(role: str, wanted: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from quantkit.ir import Tensor
 from quantkit.verifier.diagnosis import Cause, Distribution
 from quantkit.verifier.effects import Effect
 from quantkit.verifier.fidelity import LIMIT_DB, decibels
-from quantkit.verifier.matching import Wiring
+from quantkit.verifier.matching import activations
 
 # A tensor that reaches no further than this into its range did not choose it.
 _UNUSED_RANGE = 1 / 8
@@ -39,7 +39,6 @@ def with_blame(
     errors: Mapping[str, LayerError],
     effects: Mapping[str, Effect],
     tensors: Mapping[str, Tensor],
-    wiring: Wiring,
 ) -> dict[str, LayerError]:
     """Error may show in one layer and come from its neighbour, which is then the one to fix."""
     result = dict(errors)
@@ -48,8 +47,8 @@ def with_blame(
     imposed: dict[str | None, list[str]] = defaultdict(list)
     strained: dict[str | None, list[str]] = defaultdict(list)
     for name in filter(effects.__contains__, errors):
-        setter = _range_setter(tensors[name], errors, wiring)
-        uneven = _uneven_input(tensors[name], errors, wiring)
+        setter = _range_setter(tensors[name], errors)
+        uneven = _uneven_input(tensors[name], errors)
         imposed[setter].append(name)
         strained[uneven].append(name)
         shares[setter or uneven or name] += effects[name].ratio / total
@@ -67,7 +66,7 @@ def with_blame(
     }
 
 
-def _range_setter(tensor: Tensor, errors: Mapping[str, LayerError], wiring: Wiring) -> str | None:
+def _range_setter(tensor: Tensor, errors: Mapping[str, LayerError]) -> str | None:
     """For a tensor lost in its range, the nearest one downstream that shares it and needs it."""
     own = errors[tensor.name].distribution
     if own is None or own.grid is None or errors[tensor.name].cause != "rounding":
@@ -75,7 +74,7 @@ def _range_setter(tensor: Tensor, errors: Mapping[str, LayerError], wiring: Wiri
     small = _UNUSED_RANGE * max(-own.grid.low, own.grid.high)
     sharing = [tensor] if own.peak < small else []
     for carrier in sharing:
-        for output in (t for node in wiring.readers[carrier] for t in node.outputs):
+        for output in (t for node in carrier.readers for t in node.outputs):
             values = errors[output.name].distribution if output.name in errors else None
             if values and values.grid == own.grid and output not in sharing:
                 if values.peak >= small:
@@ -84,10 +83,10 @@ def _range_setter(tensor: Tensor, errors: Mapping[str, LayerError], wiring: Wiri
     return None
 
 
-def _uneven_input(tensor: Tensor, errors: Mapping[str, LayerError], wiring: Wiring) -> str | None:
+def _uneven_input(tensor: Tensor, errors: Mapping[str, LayerError]) -> str | None:
     """Weights that undo a spread of channels are too small to round well: the spread's fault."""
-    if errors[tensor.name].cause != "uneven input":
+    if errors[tensor.name].cause != "uneven input" or not tensor.producer:
         return None
-    source = wiring.activations(wiring.producers[tensor])[-1].name
+    source = activations(tensor.producer)[-1].name
     values = errors[source].distribution if source in errors else None
     return source if values and values.grid else None

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from quantkit.ir import Array, Graph, Model, Node, Tensor
+from quantkit.ir import Array, Model, Node, Tensor
 from quantkit.ops import weight_tensor
 
 Kind = Literal["values", "logits", "probabilities", "indices"]
@@ -85,7 +85,7 @@ def output_parts(model: Model, signature_key: str) -> list[Part]:
     parts = []
     for name, tensor in signature.output_tensors().items():
         if tensor.dtype.startswith("float") or tensor.quantization:
-            found = _Tracer(signature.graph, name).parts(tensor, _DEEPEST)
+            found = _Tracer(name).parts(tensor, _DEEPEST)
             parts += [replace(part, label=_label(part)) for part in found]
         else:
             parts.append(Part(name, name, "indices"))
@@ -101,13 +101,11 @@ def _label(part: Part) -> str:
 class _Tracer:
     """Walks back from one output, through ops that keep elements apart, to the concats."""
 
-    def __init__(self, graph: Graph, output: str) -> None:
+    def __init__(self, output: str) -> None:
         self.output = output
-        self.producers = graph.producers()
-        self.uses = graph.uses()
 
     def parts(self, tensor: Tensor, depth: int) -> list[Part]:
-        node = self.producers.get(tensor)
+        node = tensor.producer
         found = self.parts_before(node, depth - 1) if node and depth and tensor.shape else None
         return found or [Part(self.output, "", self.kind(tensor))]
 
@@ -158,7 +156,7 @@ class _Tracer:
         sources = [self.source(piece, _MOVES) for piece in pieces]
         if axis != -1 and any(self.is_history(piece) for piece in pieces):
             return True
-        if len({_formula(self.producers.get(source)) for source in sources}) > 1:
+        if len({_formula(source.producer) for source in sources}) > 1:
             return False
         shapes = {source.shape or () for source in sources}
         pyramid = all(len(shape) == 4 for shape in shapes) and len({s[1:3] for s in shapes}) > 1
@@ -169,11 +167,11 @@ class _Tracer:
     def is_history(self, piece: Tensor) -> bool:
         """Whether it is carried over from the caller or a variable, as a cache's past is."""
         source = self.source(piece, _MOVES | _CUTS)
-        node = self.producers.get(source)
+        node = source.producer
         return source.data is None and (node is None or node.op == "READ_VARIABLE")
 
     def source(self, tensor: Tensor, through: frozenset[str]) -> Tensor:
-        while (node := self.producers.get(tensor)) and node.op in through:
+        while (node := tensor.producer) and node.op in through:
             tensor = node.input(1 if node.op == "SPLIT" else 0)
         return tensor
 
@@ -181,7 +179,7 @@ class _Tracer:
         """The last weights on each path to `tensor`. Time steps share them; heads do not."""
         found, seen, pending = set(), {tensor}, [tensor]
         while pending:
-            node = self.producers.get(pending.pop())
+            node = pending.pop().producer
             if node and (weights := weight_tensor(node)):
                 found.add(weights)
             elif node:
@@ -190,7 +188,7 @@ class _Tracer:
         return found
 
     def kind(self, tensor: Tensor) -> Kind:
-        node = self.producers.get(tensor)
+        node = tensor.producer
         classes = tensor.shape[-1] if tensor.shape else 0
         if node is None or classes < 2:
             return "values"
@@ -199,13 +197,13 @@ class _Tracer:
         if (
             node.op == "LOG_SOFTMAX"
             or "logit" in self.output.lower()
-            or any(user.op in ("SOFTMAX", "ARG_MAX") for user, _ in self.uses[tensor])
+            or any(user.op in ("SOFTMAX", "ARG_MAX") for user in tensor.readers)
         ):
             return "logits"
         if re.search("embed|feature|hidden|state|box|latent", self.output, re.IGNORECASE):
             return "values"
         if node.op == "ADD" and node.activation == "NONE" and (biased := _only_activation(node)):
-            node = self.producers.get(self.source(biased, _RESHAPES), node)
+            node = self.source(biased, _RESHAPES).producer or node
         linear = node.op in _LINEAR and node.activation == "NONE" and _only_activation(node)
         return "logits" if linear and classes >= _FEWEST_UNNAMED_CLASSES else "values"
 

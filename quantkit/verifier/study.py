@@ -6,7 +6,7 @@ makes of the quantized model's inputs. The models run in this process, one at a 
 
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from quantkit.ops import weight_tensor
 from quantkit.runtime import run_stream
 from quantkit.runtime.litert import Session
 from quantkit.verifier import twins
-from quantkit.verifier.matching import Wiring, match_tensors
+from quantkit.verifier.matching import constants, match_tensors
 from quantkit.verifier.rescaling import Rescaling, fit_rescaling, weights_were_rescaled
 from quantkit.verifier.sampling import Selection
 
@@ -43,18 +43,16 @@ Recording = dict[str, list[Array]]
 class Bench:
     """How every variant of the model is run."""
 
-    state_pairs: Mapping[str, str]
-    custom_op_libraries: Sequence[Path]
     folder: Path
 
     def probe(self, model: Model, names: Iterable[str]) -> Probe:
-        return Probe(model, list(dict.fromkeys(names)), self.state_pairs, self.custom_op_libraries)
+        return Probe(model, list(dict.fromkeys(names)))
 
     def session(self, model: Model) -> Session:
         # The runtime maps a file, where bytes would be one more copy of the weights.
         path = self.folder / f"{uuid.uuid4().hex}.tflite"
         export(model).write(path)
-        return Session(path, usable_cores(), self.custom_op_libraries)
+        return Session(path, usable_cores(), model.custom_op_libraries)
 
 
 class Study:
@@ -66,7 +64,7 @@ class Study:
         self.model, self.bench = model, bench
         quantized = quantized.copy()
         make_names_unique(quantized)
-        self.wiring, self._their_wiring = Wiring(model), Wiring(quantized)
+        self._quantized = quantized
         matched = match_tensors(model, quantized)
         # An op writes an `is_variable` tensor in place, so no value can stand in for one.
         self.tensors = {
@@ -103,10 +101,10 @@ class Study:
 
     def weights(self, name: str) -> tuple[Tensor, Tensor] | None:
         """The weights of the layer that computes a tensor, in both models."""
-        node = self.wiring.producers.get(self.tensors[name])
-        other = self._their_wiring.producers.get(self.counterparts[name])
+        node = self.tensors[name].producer
+        other = self.counterparts[name].producer
         original = weight_tensor(node) if node else None
-        stored = self._their_wiring.constants(other) if other else []
+        stored = constants(other) if other else []
         if original is None or not stored:
             return None
         return original, next((t for t in stored if t.shape == original.shape), stored[0])
@@ -127,7 +125,7 @@ class Study:
         return bool(actual) and _shapes(actual) == _shapes(self.exact[index].get(name, []))
 
     def _record_float(self, data: Dataset, also: list[str]) -> None:
-        stateful = self.model.has_state() or bool(self.bench.state_pairs)
+        stateful = self.model.has_state()
         most = min(_MOST_SAMPLES, max(2, _MOST_ARRAYS // max(1, len(self.tensors))))
         most *= _STEPS_PER_SAMPLE if stateful else 1
         selection = Selection(data, stateful, most, _MOST_BYTES, self.tensors.values())
@@ -163,7 +161,7 @@ class Study:
             replace(sample, feed=sample.feed | twins.tap_feed(twin, sample.signature, values, 0))
             for sample, values in zip(self.samples, known, strict=True)
         ]
-        for outputs in run_stream(self.bench.session(twin), calls, self.bench.state_pairs):
+        for outputs in run_stream(self.bench.session(twin), calls, twin.state_pairs):
             self.exact.append({name: [value] for name, value in twins.tapped(outputs).items()})
 
     def _force_bodies(self, bodies: Model, known: list[Recording]) -> None:

@@ -38,9 +38,9 @@ def forced(model: Model, names: Collection[str]) -> Model:
     for signature in twin.signatures:
         given = {tensor: _add_input(signature, tensor) for tensor in _among(signature, names)}
         signature.graph.replace_uses(given)
-        for tensor in given:
-            signature.outputs[tap(tensor.name)] = len(signature.graph.outputs)
-            signature.graph.outputs.append(tensor)
+        for position, tensor in enumerate(given, len(signature.graph.outputs)):
+            signature.outputs[tap(tensor.name)] = position
+        signature.graph.outputs += tuple(given)
     make_names_unique(twin)
     return twin
 
@@ -70,21 +70,20 @@ def bodies(model: Model) -> Model:
     What such a pass cannot compute, it takes as an input under the tensor's own name.
     """
     keys, signatures = Names(), []
-    twin = model.copy()
-    entries = {signature.graph for signature in twin.signatures}
-    for graph in twin.graphs:
+    entries = {signature.graph for signature in model.signatures}
+    for graph in model.graphs:
         nodes = [node for node in graph.nodes if _is_plain(node)]
         if graph not in entries and any(t.is_float for node in nodes for t in node.outputs):
             computed = {tensor for node in nodes for tensor in node.outputs}
             read = (t for node in nodes for t in node.operands if t.data is None)
             inputs = [tensor for tensor in dict.fromkeys(read) if tensor not in computed]
-            body = Graph(graph.name, inputs, [], nodes)
+            body = Graph.excerpt(inputs, [], nodes)
             signatures.append(Signature.from_tensor_names(body, keys.fresh("body")))
     return Model(signatures)
 
 
 def _is_plain(node: Node) -> bool:
-    handles = any(t.dtype in ("resource", "variant") for t in (*node.operands, *node.outputs))
+    handles = any(t.dtype in ("resource", "variant") for t in node.tensors)
     return not (handles or node.subgraphs or node.has_effects())
 
 

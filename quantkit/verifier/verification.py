@@ -5,7 +5,7 @@ on disk, so memory holds one model and one sample's outputs at a time.
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,8 +43,6 @@ class Verification:
     # Under the float model's signature names.
     quantized_model: Model = field(repr=False)
     samples: Dataset = field(repr=False)
-    state_pairs: Mapping[str, str]
-    custom_op_libraries: Sequence[Path]
     runtime: str
     # With synthetic inputs, `fidelity` can show that a file is broken, but not that it is good.
     synthetic: bool
@@ -75,26 +73,24 @@ def verify(
     samples: Dataset | None,
     *,
     runtime: str = "litert",
-    state_pairs: Mapping[str, str] | None = None,
-    custom_op_libraries: Sequence[Path] = (),
     held_out: bool | None = True,
 ) -> Verification:
     """Measure the file on `runtime` against the float model on LiteRT. A crash or NaN raises."""
     with ExitStack() as stack:
         # Children start first, to import their modules while the files are prepared.
         children = {
-            name: stack.enter_context(Isolated(name, 1, custom_op_libraries))
+            name: stack.enter_context(Isolated(name, 1, float_model.custom_op_libraries))
             for name in dict.fromkeys(["litert", runtime])
         }
         progress.report("Verifying")
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quantkit-")))
         as_written = read_tflite(quantized_path)
+        as_written.state_pairs = float_model.state_pairs
+        as_written.custom_op_libraries = float_model.custom_op_libraries
         result = Verification(
             float_model,
             with_names_of(float_model, as_written),
             samples or synthetic_dataset(float_model, _SYNTHETIC_SAMPLES),
-            dict(state_pairs or {}),
-            custom_op_libraries,
             runtime,
             synthetic=not samples,
             held_out=held_out,
@@ -145,7 +141,7 @@ class _Run:
         self.signatures = model.signatures[: 1 if result.runtime == "micro" else None]
         keys = {signature.key for signature in self.signatures}
         data = data.subset([i for i, key in enumerate(data.signatures) if key in keys])
-        stateful = model.has_state() or bool(result.state_pairs)
+        stateful = model.has_state()
         outputs = [tensor for signature in self.signatures for tensor in signature.graph.outputs]
         most = _MOST_STEPS if stateful else _MOST_SAMPLES
         self.selection = Selection(data, stateful, most, _MOST_DISK_BYTES, outputs)
@@ -223,10 +219,10 @@ class _Run:
                 current[:] = [sample]
                 yield sample
 
-        for outputs in run_stream(child, noted(), self.result.state_pairs):
+        for outputs in run_stream(child, noted(), self.result.float_model.state_pairs):
             (sample,) = current
             if self.first_call is None:
-                state = child.zeros(sample.signature) if self.result.state_pairs else {}
+                state = child.zeros(sample.signature) if self.result.float_model.state_pairs else {}
                 self.first_call = sample.signature, state | dict(sample.feed)
             yield sample, outputs
 

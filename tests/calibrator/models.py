@@ -7,6 +7,7 @@ import numpy as np
 from quantkit.calibrator import Probe, calibrate
 from quantkit.data import Sample, open_dataset
 from quantkit.ir import GraphBuilder, Model, Names, Node
+from quantkit.ir.running import run_with
 
 ROW = (1, 4)
 
@@ -32,9 +33,9 @@ def seen(probe: Probe, *samples):
     return dict(values)
 
 
-def statistics(model, data, state_pairs=None, **options):
-    dataset = open_dataset(data, model, state_pairs=state_pairs)
-    return calibrate(model, dataset, state_pairs, **options)
+def statistics(model, data, state_pairs=None, custom_op_libraries=(), **options):
+    model = run_with(model, state_pairs, custom_op_libraries)
+    return calibrate(model, open_dataset(data, model), **options)
 
 
 def unary(op, *constants, shape=ROW):
@@ -66,7 +67,7 @@ def call(b, op, operands, graphs, name):
     results = graphs[-1].outputs
     names = [f"{name}/{i}" for i in range(len(results) - 1)] + [name]
     outputs = [b.tensor(n, t.shape, t.dtype) for n, t in zip(names, results, strict=True)]
-    b.graph.nodes.append(Node(op, operands, outputs, subgraphs=graphs))
+    b.graph.append(Node(op, operands, outputs, subgraphs=graphs))
     return outputs[-1]
 
 
@@ -110,7 +111,7 @@ def read(b, name):
 
 
 def assign(b, value):
-    b.graph.nodes.append(Node("ASSIGN_VARIABLE", [handle(b), value], []))
+    b.graph.append(Node("ASSIGN_VARIABLE", [handle(b), value], []))
     return value
 
 
@@ -121,7 +122,7 @@ def initializer(names: Names, value):
 
 
 def initialize(b, graph):
-    b.graph.nodes.append(Node("CALL_ONCE", [], [], subgraphs=[graph]))
+    b.graph.append(Node("CALL_ONCE", [], [], subgraphs=[graph]))
 
 
 def add_to_memory(b, x):

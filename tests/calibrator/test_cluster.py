@@ -146,7 +146,7 @@ def test_bad_cluster_options_are_refused(monkeypatch):
             statistics(model, x, scheduler=address)
         with pytest.raises(QuantkitError, match="not both"):
             statistics(model, x, scheduler=address, workers=2)
-    with pytest.raises(QuantkitError, match="at least 1"):
+    with pytest.raises(QuantkitError, match="above 0"):
         statistics(model, x, workers=0)
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(QuantkitError, match="pip install distributed"):

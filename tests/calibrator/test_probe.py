@@ -6,6 +6,7 @@ from quantkit.calibrator import Probe, call
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
 from quantkit.ir import GraphBuilder, Model, Names, Node, Quantization, Signature, Tensor
+from quantkit.ir.running import run_with
 from quantkit.runtime.litert import Session
 from tests.calibrator import models
 from tests.calibrator.models import ROW, branch, f32, loop, model_of, normal, sample, seen, times
@@ -119,7 +120,7 @@ def test_a_hash_table_filled_by_the_initializer_matches_litert():
     fill = GraphBuilder("fill", b.names)
     packed = np.frombuffer(np.int32([2, 16, 19, 23]).tobytes() + b"catfish", np.uint8)
     contents = [Tensor("keys", "string", (2,), packed), fill.constant(np.int64([3, 4]))]
-    fill.graph.nodes.append(Node("HASHTABLE_IMPORT", [table(fill), *contents], []))
+    fill.graph.append(Node("HASHTABLE_IMPORT", [table(fill), *contents], []))
     models.initialize(b, fill.finish())
     operands = [table(b), b.input("x", (3,), "string"), np.int64([-1])]
     ids = b.add("HASHTABLE_FIND", operands, (3,), "int64")
@@ -133,9 +134,9 @@ def test_state_pairs_are_fed_back():
     b = GraphBuilder()
     model = Model.of(b.finish(b.add("ADD", [b.input("x", ROW), b.input("h", ROW)], ROW, name="y")))
     samples = [sample(0, x=ONES), sample(0, x=ONES), *[sample(1, x=ONES, h=5 * ONES)] * 2]
-    assert firsts(seen(Probe(model, ["h"], {"y": "h"}), *samples)["h"]) == [0, 1, 5, 6]
+    assert firsts(seen(Probe(run_with(model, {"y": "h"}), ["h"]), *samples)["h"]) == [0, 1, 5, 6]
     with pytest.raises(QuantkitError, match=r"output 'h'.*\['y'\]"):
-        Probe(model, state_pairs={"h": "y"})
+        run_with(model, {"h": "y"})
 
 
 @pytest.mark.parametrize("time_major", [False, True])

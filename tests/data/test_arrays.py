@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from quantkit.data import DataOptions, open_dataset
 from quantkit.errors import QuantkitError
+from quantkit.ir.running import run_with
 from tests.data.models import fed, labels, taking, values, with_signatures, with_state
 
 
@@ -159,9 +160,9 @@ def test_signatures_take_their_own_arrays():
 def test_state_inputs_may_be_left_out():
     model, pairs = with_state((1, 4))
     for data in ({"x": values(1, 4)}, values(1, 4)):
-        assert [list(s.feed) for s in open_dataset(data, model, state_pairs=pairs)] == [["x"]]
+        assert [list(s.feed) for s in open_dataset(data, run_with(model, pairs))] == [["x"]]
     both = {"x": values(1, 4), "state": values(1, 2)}
-    assert [list(s.feed) for s in open_dataset(both, model, state_pairs=pairs)] == [["x", "state"]]
+    assert [list(s.feed) for s in open_dataset(both, run_with(model, pairs))] == [["x", "state"]]
 
 
 def claiming(shape):

@@ -7,6 +7,7 @@ from scipy.signal import resample_poly
 
 from quantkit.data import DataOptions, open_dataset
 from quantkit.errors import QuantkitError
+from quantkit.ir.running import run_with
 from tests.data.models import fed, labels, taking, with_state
 
 PCM = np.random.default_rng(0).integers(-20_000, 20_000, 1000, np.int16)
@@ -18,7 +19,7 @@ def test_each_file_is_a_stream_of_windows(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         wavfile.write(tmp_path / name, 8000, pcm)
     model, pairs = with_state((-1, 300))
-    dataset = open_dataset(tmp_path, model, state_pairs=pairs)
+    dataset = open_dataset(tmp_path, run_with(model, pairs))
     expected = np.concatenate([WAVE[:900], WAVE[:100], np.zeros(200, np.float32)])
     assert_array_equal(fed(dataset), expected.reshape(4, 300), strict=True)
     assert dataset.streams == labels(dataset) == [0, 0, 0, 1]

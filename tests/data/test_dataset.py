@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 from quantkit.data import DataOptions, open_dataset
 from quantkit.errors import QuantkitError
+from quantkit.ir.running import run_with
 from tests.data.models import fed, labels, taking, values, with_signatures, with_state
 
 MODEL = taking(x=(1, 4))
@@ -39,10 +40,10 @@ def test_too_few_samples_hold_nothing_out():
 
 def test_state_holds_out_whole_streams_or_a_tail():
     model, pairs = with_state((1, 4))
-    rest, held = open_dataset([values(10, 4)] * 10, model, state_pairs=pairs).split(0.2, 64, True)
+    rest, held = open_dataset([values(10, 4)] * 10, run_with(model, pairs)).split(0.2, 64, True)
     assert list(Counter(held.streams).values()) == [10, 10]
     assert not set(rest.streams) & set(held.streams)
-    _, held = open_dataset([values(50, 4)] * 2, model, state_pairs=pairs).split(0.2, 64, True)
+    _, held = open_dataset([values(50, 4)] * 2, run_with(model, pairs)).split(0.2, 64, True)
     assert indices(held) == list(range(80, 100))
 
 
@@ -99,7 +100,7 @@ def test_signatures_that_share_state_run_in_a_row_and_then_take_turns():
     first, pairs = with_state((1, 4))
     model = with_signatures(a=first, b=taking(x=(1, 4)))
     data = {"a/x": values(4, 4), "b/x": values(4, 4, seed=1)}
-    dataset = open_dataset([data, data], model, state_pairs=pairs)
+    dataset = open_dataset([data, data], run_with(model, pairs))
     assert "".join(dataset.signatures) == "aabbabab" * 2
     assert dataset.streams == [0] * 8 + [1] * 8
     for key in "ab":

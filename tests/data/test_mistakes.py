@@ -3,6 +3,7 @@ import pytest
 
 from quantkit.data import data_warnings, open_dataset
 from quantkit.ir import GraphBuilder, Model
+from quantkit.ir.running import run_with
 from tests.data.models import taking, values, with_signatures, with_state
 
 MODEL = taking(x=(1, 4))
@@ -38,7 +39,7 @@ def test_usual_mistakes(data, text):
 def test_a_stream_may_hold_silence():
     x = np.concatenate([np.zeros((30, 4)), values(70, 4)])
     model, pairs = with_state((1, 4))
-    assert data_warnings(open_dataset(x, model, state_pairs=pairs), model) == []
+    assert data_warnings(open_dataset(x, run_with(model, pairs)), model) == []
     assert len(warnings(x)) == 1
 
 

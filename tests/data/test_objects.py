@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from quantkit.data import DataOptions, open_dataset
 from quantkit.errors import QuantkitError
+from quantkit.ir.running import run_with
 from tests.data.models import fed, labels, taking, values, with_signatures, with_state
 
 X, Y = values(6, 4), np.array([3, 1, 4, 1, 5, 9])
@@ -117,7 +118,7 @@ def test_each_source_in_a_list_is_a_stream(tmp_path):
     np.savez(tmp_path / "a.npz", x=X[:2])
 
     def streams(source):
-        return open_dataset(source, model, state_pairs=pairs).streams
+        return open_dataset(source, run_with(model, pairs)).streams
 
     assert streams([tmp_path / "a.npz", {"x": X[:1]}, iter(X[:2])]) == [0, 0, 1, 2, 2]
     assert streams([{"x": X[:2]}, {"x": X[:3]}]) == streams([X[:2], X[:3]]) == [0, 0, 1, 1, 1]

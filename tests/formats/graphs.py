@@ -40,7 +40,7 @@ def loop_model(step: Callable[[GraphBuilder, Tensor], Tensor], length: int = -1)
     x = main.input("x", (length,))
     results = [main.tensor("count", (), "int32"), main.tensor("y", (length,))]
     operands = [main.constant(np.int32(0)), x]
-    main.graph.nodes.append(Node("WHILE", operands, results, subgraphs=[cond.graph, body.graph]))
+    main.graph.append(Node("WHILE", operands, results, subgraphs=[cond.graph, body.graph]))
     return Model.of(main.finish(results[1]))
 
 

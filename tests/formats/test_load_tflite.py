@@ -108,16 +108,16 @@ def variable_model() -> Model:
     init = GraphBuilder("init")
     read, write = GraphBuilder("read", init.names), GraphBuilder("write", init.names)
     for b in (read, write):
-        b.graph.nodes.append(Node("CALL_ONCE", [], [], subgraphs=[init.graph]))
+        b.graph.append(Node("CALL_ONCE", [], [], subgraphs=[init.graph]))
     first, reader, writer = (
         b.add("VAR_HANDLE", [], (), "resource", shared_name="v", container="")
         for b in (init, read, write)
     )
-    init.graph.nodes.append(Node("ASSIGN_VARIABLE", [first, init.constant(normal(3))], []))
+    init.graph.append(Node("ASSIGN_VARIABLE", [first, init.constant(normal(3))], []))
     value = read.add("READ_VARIABLE", [reader], (3,))
     read.finish(read.add("MUL", [read.input("x", (3,)), value], (3,), name="y"))
     new = write.input("new", (3,))
-    write.graph.nodes.append(Node("ASSIGN_VARIABLE", [writer, new], []))
+    write.graph.append(Node("ASSIGN_VARIABLE", [writer, new], []))
     write.finish(write.add("NEG", [new], (3,)))
     return Model([Signature.from_tensor_names(b.graph, b.graph.name) for b in (read, write)])
 

@@ -76,7 +76,7 @@ def test_descendants_go_round_a_loop_and_out_of_it(resolve):
     start = main.add("NEG", [main.input("x", (1,))], (1,), name="before")
     loop = main.tensor("loop", (1,))
     graphs = [condition.finish(test), body.finish(late)]
-    main.graph.nodes.append(Node("WHILE", [start], [loop], subgraphs=graphs))
+    main.graph.append(Node("WHILE", [start], [loop], subgraphs=graphs))
     model = Model.of(main.finish(main.add("NEG", [loop], (1,), name="after")))
 
     def picked(name):

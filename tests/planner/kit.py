@@ -8,6 +8,7 @@ from quantkit.data import open_dataset
 from quantkit.exporter import export
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model, Node, Tensor
+from quantkit.ir.running import run_with
 from quantkit.plan import Plan
 from quantkit.planner import make_plan
 from quantkit.planner.request import Request
@@ -86,7 +87,7 @@ class Net(GraphBuilder):
         shape = (*x.shape[:-1], x.shape[-1] // count)
         parts = [self.tensor("part", shape) for _ in range(count)]
         axis = self.constant(np.int32(len(shape) - 1))
-        self.graph.nodes.append(Node("SPLIT", [axis, x], parts, {"num_splits": count}))
+        self.graph.append(Node("SPLIT", [axis, x], parts, {"num_splits": count}))
         return parts
 
     def model(self, *outputs):
@@ -108,7 +109,6 @@ class Quantized:
     original: Model
     plan: Plan
     content: bytes
-    state_pairs: dict
 
     @property
     def model(self):
@@ -141,9 +141,11 @@ class Quantized:
     def sqnr(self, data=None, session=None):
         """Of the worst output, by default on noise that calibration did not see."""
         data = noise(self.original, 48, seed=2) if data is None else data
-        samples = open_dataset(data, self.original, state_pairs=self.state_pairs)
+        samples = open_dataset(data, self.original)
         sessions = Session(export(self.original).to_bytes()), session or Session(self.content)
-        expected, actual = (list(run_stream(s, samples, self.state_pairs)) for s in sessions)
+        expected, actual = (
+            list(run_stream(s, samples, self.original.state_pairs)) for s in sessions
+        )
         sums = {}
         for wanted, found in zip(expected, actual, strict=True):
             for name, value in wanted.items():
@@ -158,11 +160,12 @@ class Quantized:
 def quantized(
     model, recipe="int8", data="noise", effort="standard", stats=None, saved=None, **options
 ):
+    model = run_with(model, options.pop("state_pairs", None))
     request = request_for(recipe, effort=effort, **options)
     data = noise(model) if isinstance(data, str) else data
-    dataset = data and open_dataset(data, model, state_pairs=request.state_pairs)
+    dataset = data and open_dataset(data, model)
     plan = make_plan(model, request, dataset, stats, saved)
-    return Quantized(model, plan, export(rewrite(plan)).to_bytes(), dict(request.state_pairs))
+    return Quantized(model, plan, export(rewrite(plan)).to_bytes())
 
 
 def small_cnn():

@@ -71,7 +71,7 @@ def test_random_network(seed):
     choices = Choices(frozenset(METHODS), widened=widened)
 
     def sqnr(plan):
-        return Quantized(model, plan, export(rewrite(plan)).to_bytes(), {}).sqnr(arrays)
+        return Quantized(model, plan, export(rewrite(plan)).to_bytes()).sqnr(arrays)
 
     assert sqnr(Plan(builder.draft(choices).model)) > 90
     assert sqnr(builder.plan(choices)) > least_db

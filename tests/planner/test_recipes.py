@@ -168,7 +168,7 @@ def test_input_and_output_types(recipe, input_type, output_type):
         mlp(16), recipe, effort="fast", input_type=input_type, output_type=output_type
     )
     graph = result.model.graphs[0]
-    assert [(t.name, t.dtype) for t in graph.inputs + graph.outputs] == [
+    assert [(t.name, t.dtype) for t in (*graph.inputs, *graph.outputs)] == [
         ("x", input_type),
         ("head", output_type),
     ]

@@ -129,7 +129,7 @@ def test_integer_inputs_print_a_scale_that_reads_back_exactly(tmp_path):
     model = models.chain()
     quantized = models.min_max(model, models.samples(model))
     graph = quantized.graphs[0]
-    graph.inputs = graph.nodes.pop(0).outputs
+    graph.inputs, graph.nodes = list(graph.nodes[0].outputs), graph.nodes[1:]
     parameters = graph.inputs[0].quantization
     report = planned(verify(model, models.save(quantized, tmp_path), models.samples(model)))
     scale, zero_point = flat(report).split("input x int8 scale ")[1].split()[:4:3]

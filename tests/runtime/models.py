@@ -54,13 +54,13 @@ def accumulator(dtype: str = "float32") -> Model:
 
     one = held(initializer.constant(np.full((1, 8), 1 if dtype == "float32" else 16, dtype)))
     variable = handle(initializer)
-    initializer.graph.nodes.append(Node("ASSIGN_VARIABLE", [variable, one], []))
+    initializer.graph.append(Node("ASSIGN_VARIABLE", [variable, one], []))
     x = held(main.input("x", (1, 8), dtype))
-    main.graph.nodes.append(Node("CALL_ONCE", [], [], subgraphs=[initializer.finish()]))
+    main.graph.append(Node("CALL_ONCE", [], [], subgraphs=[initializer.finish()]))
     variable = handle(main)
     before = held(main.add("READ_VARIABLE", [variable], (1, 8), dtype))
     total = held(main.add("ADD", [before, x], (1, 8), dtype, name="total"))
-    main.graph.nodes.append(Node("ASSIGN_VARIABLE", [variable, total], []))
+    main.graph.append(Node("ASSIGN_VARIABLE", [variable, total], []))
     return Model.of(main.finish(total))
 
 

@@ -24,7 +24,7 @@ def test_an_integer_model_goes_wholly_to_the_npu(tmp_path, accelerator):
 def test_an_op_left_to_the_cpu_is_named_with_the_reason(tmp_path):
     model = integer_sum()
     graph, real = model.graphs[0], Tensor("it's real", "float32", (1, 8))
-    graph.nodes.append(Node("DEQUANTIZE", list(graph.outputs), [real]))
+    graph.append(Node("DEQUANTIZE", list(graph.outputs), [real]))
     graph.outputs = [real]
     result = compile_for_npu(saved(model, tmp_path))
     assert [str(op) for op in result.cpu_ops] == ['DEQUANTIZE at "it\'s real" (Unsupported opType)']

@@ -51,7 +51,7 @@ class Case:
         builder = GraphBuilder()
         operands = [_operand(builder, f"x{i}", x) for i, x in enumerate(self.inputs)]
         outputs = [builder.tensor(f"y{i}", None, dtype) for i, dtype in enumerate(self.outputs)]
-        builder.graph.nodes.append(Node(self.op, operands, outputs, dict(self.options)))
+        builder.graph.append(Node(self.op, operands, outputs, dict(self.options)))
         model = Model.of(builder.finish(*outputs))
         results = Session(export(model).to_bytes()).run("serving_default", self.feeds(1)[0])
         for tensor in outputs:

@@ -97,19 +97,18 @@ def _parameters(tensor: Tensor) -> tuple[float, int, str]:
 
 def _steps_from_exact(model: Model, node: Node, feeds, found: dict[str, Array]) -> float:
     """Run the node's float twin on exactly the values that the integer kernel was given."""
-    graph, signature = model.graphs[0], model.signatures[0]
-    producers, uses = graph.producers(), graph.uses()
+    signature = model.signatures[0]
     names = {t: n for n, t in (signature.input_tensors() | signature.output_tensors()).items()}
     feeds, twins = [dict(feed) for feed in feeds], {None: None}
-    for held in node.operands + node.outputs:
+    for held in node.tensors:
         if held.data is not None:
             twins[held] = Tensor.constant(held.name, _real(held))
         elif held in names:
             twins[held] = replace(held, name=names[held])
         elif held in node.outputs:
-            twins[held] = Tensor(names[uses[held][0][0].outputs[0]], "float32", held.shape)
+            twins[held] = Tensor(names[held.readers[0].outputs[0]], "float32", held.shape)
         else:
-            name = names[producers[held].input(0)]
+            name = names[held.producer.input(0)]
             twins[held] = Tensor(name, "float32", held.shape)
             for feed in feeds:
                 feed[name] = round_trip(feed[name], *_parameters(held))
@@ -124,12 +123,12 @@ def _steps_from_exact(model: Model, node: Node, feeds, found: dict[str, Array]) 
 
 
 def _assert_types(model: Model, node: Node, precision: Precision, has_weights: bool) -> None:
-    computed = [t for t in node.operands + node.outputs if t.data is None and not t.is_variable]
+    computed = [t for t in node.tensors if t.data is None and not t.is_variable]
     assert {t.dtype for t in computed if t.is_float or t.quantization} == {precision.activations}
     if has_weights:
         weights = node.input(OPS[node.op].weights.input)
         if not (precision.static or precision.dynamic or precision == FLOAT):
-            weights = model.graphs[0].producers()[weights].input(0)
+            weights = weights.producer.input(0)
         assert weights.dtype == precision.weights
 
 
@@ -193,7 +192,8 @@ def test_the_npu_runs_the_ops_that_tflite_micro_lacks(precision, accelerator, tm
     for case in (case for case in CASES if case.op in ops and not case.variant):
         graph = _quantizer(case)[2](TARGETS["ethos-u"], precision).graphs[0]
         (node,) = (node for node in graph.nodes if node.op == case.op)
-        together.nodes.append(node)
+        graph.nodes = []
+        together.append(node)
         together.inputs += [tensor for tensor in node.operands if tensor.data is None]
         together.outputs += node.outputs
     for number, tensor in enumerate(together.tensors()):

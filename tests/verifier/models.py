@@ -90,7 +90,7 @@ def loop(passes: int = 3) -> Model:
     ]
     inputs = [main.constant(np.int32(0)), dense(main, main.input("x", (1, 8)), "before", 8)]
     outputs = [main.tensor("passes", (), "int32"), main.tensor("looped", (1, 8))]
-    main.graph.nodes.append(Node("WHILE", inputs, outputs, subgraphs=graphs))
+    main.graph.append(Node("WHILE", inputs, outputs, subgraphs=graphs))
     return Model.of(main.finish(dense(main, outputs[1], "y", 8)))
 
 
@@ -145,10 +145,10 @@ def _in_int8(node: Node, ranges: Mapping[str, tuple], names: Names) -> list[Node
             peak = float(np.abs(tensor.data).max())
             held = _int8_like(tensor, (-peak, peak), names, symmetric=True)
             held.data = numerics.quantize(tensor.data, held.quantization.scale[0], 0, "int8")
-            node.inputs[index] = held
+            node.set_input(index, held)
         elif tensor is not None:
             wanted = covered if node.op == "CONCATENATION" else ranges[tensor.name]
-            node.inputs[index] = _int8_like(tensor, wanted, names)
+            node.set_input(index, _int8_like(tensor, wanted, names))
             before.append(Node("QUANTIZE", [tensor], [node.inputs[index]]))
     node.outputs = [_int8_like(real, covered, names)]
     return [*before, node, Node("DEQUANTIZE", list(node.outputs), [real])]

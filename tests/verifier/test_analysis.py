@@ -3,6 +3,7 @@ import pytest
 
 from quantkit.data import open_dataset
 from quantkit.ir import GraphBuilder, Model
+from quantkit.ir.running import run_with
 from quantkit.verifier import analyze_layers
 from quantkit.verifier.effects import search_effects
 from quantkit.verifier.matching import match_tensors
@@ -126,7 +127,7 @@ def test_a_layer_in_a_loop_is_found():
 def test_error_carried_in_state_is_inherited():
     model = models.accumulator()
     other = edited(model, "step", lambda w: w * 1.1)
-    errors = errors_of(model, other, state_pairs={"next": "state"})
+    errors = errors_of(*(run_with(m, {"next": "state"}) for m in (model, other)))
     assert errors["state"].inherited_db == pytest.approx(20, abs=0.01)
     assert errors["state"].added_db > 100
     assert errors["step"].effect_db == pytest.approx(20, abs=0.01)

@@ -7,6 +7,7 @@ from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
 from quantkit.ir import GraphBuilder, Model, Names, Signature
+from quantkit.ir.running import run_with
 from quantkit.runtime.litert import Session
 from quantkit.verifier import Grade, verify
 from quantkit.verifier.fidelity import LIMIT_DB
@@ -69,12 +70,13 @@ def test_state_is_fed_back_and_reset_between_streams(tmp_path):
     files = [tmp_path / f"stream{index}.npz" for index in range(2)]
     for file, x in zip(files, frames, strict=True):
         np.savez(file, x=x)
-    data = open_dataset(files, model, state_pairs=pairs)
+    model = run_with(model, pairs)
+    data = open_dataset(files, model)
     weights = model.graphs[0].nodes[0].input(1).data
     path = save(edited(model, "step", lambda w: w + 0.01), tmp_path)
     signal = sum(np.sum(np.cumsum(x @ weights.T, 0) ** 2) for x in frames)
     noise = sum(8 * np.sum(np.cumsum(0.01 * x.sum(1)) ** 2) for x in frames)
-    result = verify(model, path, data, state_pairs=pairs)
+    result = verify(model, path, data)
     assert result.worst.sqnr_db == pytest.approx(10 * np.log10(signal / noise), abs=0.01)
     assert not result.test_vector[0]["state"].any()
 

@@ -3,7 +3,6 @@
 import math
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.reference import NoReference, Reference, reference_run
 from quantkit.importer.onnx.values import Layout, laid_out
 from quantkit.importer.onnx.walker import node_name
-from quantkit.ir import Array, Model, Signature
+from quantkit.ir import Array, Graph, Model, Signature
 from quantkit.runtime import Isolated, RuntimeFailure
 
 _LEAST_DB = 60.0
@@ -106,11 +105,12 @@ class _Comparison:
     def _intermediates(self) -> tuple[dict[str, Layout], dict[str, Array]]:
         """The result of every ONNX node that fusion left in the main graph, in order."""
         signature, values = self._conversion.model.signatures[0], self._conversion.values
-        written = signature.graph.producers()
+        graph = signature.graph
+        written = {tensor for node in graph.nodes for tensor in node.outputs}
         names = [name for node in self._source.proto.graph.node for name in node.output]
         kept = {n: t for n in names if n in values and (t := values[n].tensor) and t in written}
         positions = {tensor: index for index, tensor in enumerate(dict.fromkeys(kept.values()))}
-        graph = replace(signature.graph, outputs=list(positions))
+        graph = Graph.excerpt(graph.inputs, list(positions), graph.nodes)
         outputs = {name: positions[tensor] for name, tensor in kept.items()}
         probe = Model([Signature(signature.key, graph, signature.inputs, outputs)])
         return {name: values[name].layout for name in kept}, self.run(probe) if kept else {}

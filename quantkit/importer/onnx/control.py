@@ -56,7 +56,7 @@ def loop(
     _finish(body, results, layouts)
     condition = _condition(carried, count, stops_early)
     captured = _pass_captured([condition, body])
-    body.graph.outputs += [body.local(tensor) for tensor in captured]
+    body.graph.outputs += tuple(map(body.local, captured))
     operands = [*map(arrange, starts, layouts), *captured]
     shapes = [_common_shape(x.shape, x.shape) for x in carried]
     outputs = _call("WHILE", operands, [condition, body], carried, shapes, layouts, captured)

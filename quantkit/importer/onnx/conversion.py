@@ -11,7 +11,7 @@ from quantkit.importer.onnx.scope import Scope
 from quantkit.importer.onnx.sizes import Size
 from quantkit.importer.onnx.values import Layout, Value, plain
 from quantkit.importer.onnx.walker import Walker
-from quantkit.ir import Model, Signature, check
+from quantkit.ir import Model, Signature, check_wiring
 
 
 @dataclass(frozen=True)
@@ -40,18 +40,18 @@ def convert(
         for info, x in zip(source.proto.graph.output, walker.run(inputs), strict=True):
             if info.name not in layouts:
                 layouts[info.name] = edges.output_layout(x, nhwc, images_in)
-                scope.graph.outputs.append(edges.output(info.name, x, layouts[info.name]))
+                scope.graph.outputs += (edges.output(info.name, x, layouts[info.name]),)
     if nhwc and not images_in and all(layout == plain(len(layout)) for layout in layouts.values()):
         scope.shared.note("--layout changed nothing: no input or output is a channels-first image.")
     positions = ({name: i for i, name in enumerate(names)} for names in (inputs, layouts))
     model = Model([Signature("serving_default", scope.graph, *positions)], notes=scope.shared.notes)
-    check(model, "translation from ONNX")
+    check_wiring(model, "translation from ONNX")
     fuse(model, scope.shared.names)
     bodies = {node.subgraphs[1] for node in model.nodes() if node.op == "WHILE"}
     for graph in model.graphs:
         edges.separate_outputs(graph, scope.shared.names, graph in bodies)
     name_tensors(model)
-    check(model, "naming the tensors")
+    check_wiring(model, "naming the tensors")
     values = {name: x for name, x in walker.environment.items() if isinstance(x, Value)}
     widened = sorted(scope.shared.widened)
     model.notes += [

@@ -31,12 +31,12 @@ _MOST_OPS = 40
 
 
 def fuse_curves(graph: Graph) -> None:
-    producers, uses = graph.producers(), graph.uses()
+    forked = {t for t in graph.tensors() if len(t.uses) - t.is_returned > 1}
     for node in reversed(graph.nodes):
         if node.op != "MUL" or not node.outputs[0].is_float:
             continue
-        run = _run_ending_in(node, producers)
-        forks = dict.fromkeys(t for step in run for t in step.operands if len(uses[t]) > 1)
+        run = _run_ending_in(node)
+        forks = dict.fromkeys(t for step in run for t in step.operands if t in forked)
         for source in (t for t in forks if t.data is None and t.shape == node.outputs[0].shape):
             steps: dict[Tensor, Array | None] = {source: _POINTS}
             with np.errstate(all="ignore"):
@@ -48,10 +48,10 @@ def fuse_curves(graph: Graph) -> None:
                 break
 
 
-def _run_ending_in(last: Node, producers: Mapping[Tensor, Node]) -> list[Node]:
+def _run_ending_in(last: Node) -> list[Node]:
     run = [last]
     for node in run:
-        for earlier in (producers.get(tensor) for tensor in node.operands):
+        for earlier in (tensor.producer for tensor in node.operands):
             if (
                 earlier
                 and earlier.op in _CONTINUOUS

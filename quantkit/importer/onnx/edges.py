@@ -149,11 +149,11 @@ def output(name: str, x: Value, layout: Layout) -> Tensor:
 
 def separate_outputs(graph: Graph, names: Names, is_loop_body: bool) -> None:
     """Give each output a tensor of its own, written by an op, as runtimes expect."""
-    written = set(graph.producers())
+    written = {tensor for tensor in graph.outputs if tensor.producer}
     for index, tensor in enumerate(graph.outputs):
         passed_through = is_loop_body and graph.inputs[index] is tensor
         if tensor not in written and not passed_through:
-            graph.outputs[index] = _copy(graph, tensor, names)
+            graph.set_output(index, _copy(graph, tensor, names))
         written.discard(tensor)
 
 
@@ -163,7 +163,7 @@ def _copy(graph: Graph, tensor: Tensor, names: Names) -> Tensor:
     shape = Tensor.constant(names.fresh(f"{tensor.name};shape"), np.array(sizes, np.int32))
     if -1 in sizes:
         shape.data = None
-        graph.nodes.append(Node("SHAPE", [tensor], [shape], {"out_type": TYPE_CODES["int32"]}))
+        graph.append(Node("SHAPE", [tensor], [shape], {"out_type": TYPE_CODES["int32"]}))
     inputs: list[Tensor | None] = [tensor, shape] if sizes else [tensor]
-    graph.nodes.append(Node("RESHAPE", inputs, [copy], {} if sizes else {"new_shape": []}))
+    graph.append(Node("RESHAPE", inputs, [copy], {} if sizes else {"new_shape": []}))
     return copy

@@ -16,19 +16,18 @@ from quantkit.ir import Array, Graph, Names, Node, Tensor
 class Editor:
     def __init__(self, graph: Graph, names: Names) -> None:
         self.graph, self._names = graph, names
-        self._producers = graph.producers()
-        self._uses = graph.uses()
+        self._producers = {tensor: tensor.producer for tensor in graph.tensors()}
+        self._readers = {tensor: tensor.readers for tensor in graph.tensors()}
 
     def apply(self, rule: "Rule") -> None:
-        nodes, self.graph.nodes = self.graph.nodes, []
-        for node in nodes:
+        for node in list(self.graph.nodes):
+            self._current = node
             rule(self, node)
-            self.graph.nodes.append(node)
 
     def insert(self, node: Node, op: str, inputs: Sequence[Tensor], like: Tensor) -> Tensor:
         """Add an op in front of the node in hand. Its result has the shape of `like`."""
         result = Tensor(self._names.fresh(node.name), like.dtype, like.shape)
-        self.graph.nodes.append(Node(op, list(inputs), [result]))
+        self.graph.insert_before(self._current, [Node(op, inputs, [result])])
         return result
 
     def producer(self, tensor: Tensor | None, *ops: str, alone: bool = True) -> Node | None:
@@ -36,7 +35,7 @@ class Editor:
         node = self._producers.get(tensor) if tensor else None
         if tensor is None or node is None or node.op not in ops or node.activation != "NONE":
             return None
-        shared = len({user for user, _ in self._uses[tensor]}) > 1 or tensor in self.graph.outputs
+        shared = len(self._readers[tensor]) > 1 or tensor.is_returned
         return None if alone and shared else node
 
     def constant(self, data: Array, dtype: str = "float32") -> Tensor:
@@ -50,11 +49,8 @@ class Editor:
     def bypass(self, node: Node) -> None:
         """Make the readers of an op that changes nothing read its input."""
         source, result = node.input(0), node.outputs[0]
-        for reader, index in self._uses[result]:
-            if index < len(reader.inputs) and reader.inputs[index] is result:
-                reader.inputs[index] = source
-        self._uses[source] += self._uses[result]
-        self.graph.outputs = [source if t is result else t for t in self.graph.outputs]
+        self._readers[source] = list(dict.fromkeys(self._readers[source] + self._readers[result]))
+        self.graph.replace_uses({result: source})
 
 
 Rule: TypeAlias = Callable[[Editor, Node], None]

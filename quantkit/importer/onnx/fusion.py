@@ -8,7 +8,7 @@ from quantkit.importer.onnx import respelling
 from quantkit.importer.onnx.curves import fuse_curves
 from quantkit.importer.onnx.editor import Editor, Rule
 from quantkit.importer.onnx.kernels import KERNELS
-from quantkit.ir import Array, Model, Names, Node, check
+from quantkit.ir import Array, Model, Names, Node, check_wiring
 from quantkit.ops import OPS, weight_tensor
 from quantkit.passes import prune
 
@@ -26,7 +26,7 @@ def fuse(model: Model, names: Names) -> None:
         for graph in model.graphs:
             Editor(graph, names).apply(rule)
     prune(model)
-    check(model, "fusing ops")
+    check_wiring(model, "fusing ops")
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ def _fold_into_weights(editor: Editor, node: Node) -> None:
     editor.absorb(node, layer)
     if scales:
         shape = [-1 if axis == spec.axis else 1 for axis in range(weights.data.ndim)]
-        node.inputs[spec.input] = editor.constant(weights.data * affine.scale.reshape(shape))
-    node.inputs[spec.bias :] = [editor.constant(old_bias * affine.scale + affine.offset)]
+        node.set_input(spec.input, editor.constant(weights.data * affine.scale.reshape(shape)))
+    node.set_input(spec.bias, editor.constant(old_bias * affine.scale + affine.offset))
 
 
 def _merge_constants(editor: Editor, node: Node) -> None:
@@ -78,7 +78,7 @@ def _merge_constants(editor: Editor, node: Node) -> None:
         if earlier and _per_channel(earlier):
             merged = KERNELS[node.op].compute(earlier.input(1).data, node.input(1).data)
             editor.absorb(node, earlier)
-            node.inputs[1] = editor.constant(merged)
+            node.set_input(1, editor.constant(merged))
 
 
 def _fold_activation(editor: Editor, node: Node) -> None:
@@ -92,7 +92,7 @@ def _merge_reshapes(editor: Editor, node: Node) -> None:
     if node.op != "RESHAPE":
         return
     if earlier := editor.producer(node.input(0), "RESHAPE", alone=False):
-        node.inputs[0] = earlier.inputs[0]
+        node.set_input(0, earlier.input(0))
     shape = node.outputs[0].shape or ()
     if node.input(0).shape == shape and shape.count(-1) < 2:
         editor.bypass(node)
@@ -123,10 +123,9 @@ def _reorder_weights(editor: Editor, node: Node) -> None:
     if order[0] != 0 or -1 in sizes or np.prod(sizes) != weights.shape[1]:
         return
     reordered = weights.reshape(-1, *sizes).transpose(np.argsort(order))
-    node.inputs[0] = editor.insert(
-        node, "RESHAPE", [move.input(0), flatten.input(1)], like=node.input(0)
-    )
-    node.inputs[1] = editor.constant(reordered.reshape(weights.shape))
+    flat = editor.insert(node, "RESHAPE", [move.input(0), flatten.input(1)], like=node.input(0))
+    node.set_input(0, flat)
+    node.set_input(1, editor.constant(reordered.reshape(weights.shape)))
 
 
 _RULES: tuple[Rule, ...] = (

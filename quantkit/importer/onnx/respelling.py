@@ -43,7 +43,7 @@ def _centred_variance(editor: Editor, node: Node) -> None:
     mean = editor.producer(_squared(editor, node.input(1)), "MEAN", alone=False)
     if mean and mean.input(0) is x and _axes(mean) == _axes(power):
         editor.absorb(node, power)
-        node.inputs[0] = editor.insert(node, "SQUARED_DIFFERENCE", [x, mean.outputs[0]], like=x)
+        node.set_input(0, editor.insert(node, "SQUARED_DIFFERENCE", [x, mean.outputs[0]], like=x))
 
 
 def _other_factor(editor: Editor, tensor: Tensor, factor: Tensor) -> Tensor | None:
@@ -124,7 +124,7 @@ def _multiply_by_rsqrt(editor: Editor, node: Node) -> None:
         node.op = "RSQRT"
     else:
         node.op = "MUL"
-        node.inputs[1] = editor.insert(root, "RSQRT", root.operands, like=root.outputs[0])
+        node.set_input(1, editor.insert(root, "RSQRT", root.operands, like=root.outputs[0]))
 
 
 def _square_difference(editor: Editor, node: Node) -> None:

@@ -138,7 +138,7 @@ class Scope:
             check_op_count(len(self.graph.nodes) + 1)
             name = f"{self.shared.label};{op}"
             results = [self.tensor(name, dtype, sizes) for dtype, sizes in outputs]
-            self.graph.nodes.append(Node(op, operands, list(results), options, list(subgraphs)))
+            self.graph.append(Node(op, operands, list(results), options, list(subgraphs)))
             self._results[key] = results
         return self._results[key]
 

@@ -8,7 +8,6 @@ import numpy as np
 from quantkit.ir import Array, Node
 from quantkit.ops import weight_tensor
 from quantkit.planner.draft import Draft
-from quantkit.planner.links import reads_of
 from quantkit.planner.precisions import real_activations, settle
 from quantkit.planner.request import Budget
 from quantkit.precision import (
@@ -56,8 +55,6 @@ class Options:
         self._followers = [node for node in free if layers and not weight_tensor(node)]
         self.latency = np.array([[self._latency(u, p) for p in rungs] for u in self.units])
         self.size = np.array([[self._size(u, p) for p in rungs] for u in self.units])
-        self._reads = reads_of(draft.model)
-        self._producers = {t: node for node in draft.layers for t in node.outputs}
 
     def precisions(self, columns: Sequence[int]) -> dict[str, Precision]:
         """Every layer's precision, when each unit takes one column."""
@@ -67,13 +64,13 @@ class Options:
         for node in self._followers:
             # An op that was widened for a reason stays so.
             layer = self._draft.layers[node]
-            before = [self._producers.get(t) for t in real_activations(node.operands)]
+            before = [t.producer for t in real_activations(node.operands)]
             around = [layer.precision] * bool(layer.reason) + [
                 chosen[n] for n in before if n in chosen
             ]
             chosen[node] = max([*around, coarsest], key=_width)
         for node in reversed(self._followers):
-            after = [u for t in node.outputs for u, _ in self._reads[t] if isinstance(u, Node)]
+            after = [user for tensor in node.outputs for user in tensor.readers]
             readers = [chosen[user] for user in after if user in chosen]
             chosen[node] = max(chosen[node], min(readers, key=_width, default=coarsest), key=_width)
         for node in self._followers:
@@ -87,9 +84,7 @@ class Options:
     def wide_bytes(self, unit: int) -> int:
         """Ranks units by the memory that their activations take."""
         return max(
-            sum(
-                math.prod(t.allocated_shape) for t in real_activations(node.operands + node.outputs)
-            )
+            sum(math.prod(t.allocated_shape) for t in real_activations(node.tensors))
             for node in self.units[unit]
         )
 
@@ -100,7 +95,7 @@ class Options:
         target = self._draft.request.target
         total = sum(target.cost(node, self._settled(node, precision)) for node in unit)
         if precision.activations != self._draft.request.precision.activations:
-            edges = real_activations(unit[0].operands + unit[-1].outputs)
+            edges = real_activations([*unit[0].operands, *unit[-1].outputs])
             total += sum(map(target.conversion_cost, edges))
         return total
 

@@ -1,10 +1,8 @@
 """Apply a gain and an offset to each channel of an activation, with new ops or existing ones."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from quantkit.ir import Array, Graph, Node, Tensor
+from quantkit.ir import Array, Node, Tensor
 from quantkit.plan import Layer
 from quantkit.planner.draft import Draft
 from quantkit.planner.observed import Observed
@@ -12,15 +10,13 @@ from quantkit.planner.observed import Observed
 
 def append_affine(
     draft: Draft,
-    graph: Graph,
-    position: int,
     source: Tensor,
     result: Tensor,
     gain: Array | None,
     offset: Array | None,
     layer: Layer,
-) -> None:
-    """Insert ops that write source * gain + offset to `result`."""
+) -> list[Node]:
+    """Ops that write source * gain + offset to `result`."""
     steps = [("MUL", gain)] if gain is not None and (offset is None or np.any(gain != 1)) else []
     steps += [("ADD", offset)] if offset is not None else []
     nodes, channels = [], draft.channels(source)
@@ -31,23 +27,22 @@ def append_affine(
             channels = channels.affine(value) if op == "MUL" else channels.affine(1.0, value)
             draft.observed.setdefault(output.name, Observed.of_channels(channels))
         source = output
-    draft.insert(graph, position, nodes, replace(layer))
+    draft.add_layers(nodes, layer)
+    return nodes
 
 
 def fold_affine(
     draft: Draft,
-    graph: Graph,
     tensor: Tensor,
     readers: list[Node],
     gain: Array,
     offset: Array | None,
 ) -> bool:
     """Change `tensor` in place, if it ends a norm's scale and shift and only `readers` see it."""
-    producers, uses = graph.producers(), graph.uses()
 
     def writer(value: Tensor, op: str, seen_by: list[Node]) -> Node | None:
-        node = producers.get(value)
-        private = value not in graph.outputs and all(user in seen_by for user, _ in uses[value])
+        node = value.producer
+        private = all(user in seen_by for user, _ in value.uses)
         if not private or node is None or node.op != op or node.activation != "NONE":
             return None
         constant = node.input(1).data

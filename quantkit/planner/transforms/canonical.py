@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from quantkit.ir import Array, Model, Node, Tensor
+from quantkit.ir import Array, Model, Node, Tensor, make_names_unique
 
 _PEEK = 64
 
@@ -17,6 +17,7 @@ def canonical_copy(model: Model) -> Model:
         if node.op == "BATCH_MATMUL":
             _as_dense(node, transposed)
     _share_equal_constants(model)
+    make_names_unique(model)
     return model
 
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from quantkit.ir import Array, Graph, Node, Tensor
+from quantkit.partition import Partition
 from quantkit.planner.draft import Draft
 from quantkit.planner.kernel import Kernel
-from quantkit.planner.links import Partition
 from quantkit.planner.precisions import SHAPE_READERS
 
 # The channel of every value whose scale cannot change.

@@ -6,10 +6,10 @@ from quantkit import numerics
 from quantkit.ir import Array, Graph, Tensor
 from quantkit.methods.gains import Activation, Reader, choose_gains
 from quantkit.ops import OPS
+from quantkit.partition import Partition
 from quantkit.planner.choices import EQUALIZATION
 from quantkit.planner.draft import Draft
 from quantkit.planner.kernel import Kernel
-from quantkit.planner.links import Partition
 from quantkit.planner.observed import Channels, Observed
 from quantkit.planner.transforms.channel_flow import FIXED, ChannelFlow
 
@@ -32,7 +32,7 @@ def equalize(draft: Draft) -> None:
 
 class _Equalizer:
     def __init__(self, draft: Draft, graph: Graph) -> None:
-        self.draft, self.producers = draft, graph.producers()
+        self.draft = draft
         self.flow = ChannelFlow(draft, graph)
         # The output noise that unit noise in each channel causes, for the regions already done.
         self.importance: dict[Tensor, Array] = {}
@@ -84,7 +84,7 @@ class _Equalizer:
         square = channels.mean**2
         rare = square <= _RARELY_ACTIVE * (square + channels.variance)
         swing: Array | float = _CAP
-        kernel = Kernel.multiplying(self.producers[tensor])
+        kernel = tensor.producer and Kernel.multiplying(tensor.producer)
         inputs = kernel and self.draft.channels(kernel.source)
         if kernel and inputs and len(inputs.variance) == kernel.input_channels:
             # Any input may be as high as the highest, since it too may be rarely active.
@@ -100,7 +100,8 @@ class _Equalizer:
     def activation(
         self, tensor: Tensor, index: Array, channels: Channels, readers: list[Kernel]
     ) -> Activation:
-        producer = self.producers[tensor]
+        producer = tensor.producer
+        assert producer is not None
         steps = 2**24
         if self.draft.precision(producer).static and not OPS[producer.op].selects:
             first, last = numerics.LIMITS[self.draft.precision(producer).activations]

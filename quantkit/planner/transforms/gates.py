@@ -20,10 +20,9 @@ _WORTHWHILE_SPREAD = 8.0
 
 def split_gates(draft: Draft) -> None:
     for graph in draft.model.graphs:
-        uses = graph.uses()
         for kernel in filter(None, map(Kernel.multiplying, list(graph.nodes))):
-            readers = [node for node, _ in uses[kernel.output]]
-            if kernel.output in graph.outputs or not _is_uneven(draft, kernel, readers):
+            readers = kernel.output.readers
+            if kernel.output.is_returned or not _is_uneven(draft, kernel, readers):
                 continue
             if [node.op for node in readers] == ["HARD_SWISH"]:
                 _split_hard_swish(draft, graph, kernel, readers[0])
@@ -45,10 +44,11 @@ def _is_uneven(draft: Draft, kernel: Kernel, readers: list[Node]) -> bool:
 def _duplicate(draft: Draft, graph: Graph, kernel: Kernel) -> Kernel:
     node, output = kernel.node, draft.like(kernel.output, "gate")
     twin = Kernel(Node(node.op, list(node.inputs), [output], dict(node.options)), kernel.spec)
+    graph.insert_before(node, [twin.node])
     twin.set(draft, kernel.matrix.copy())
     draft.observed[output.name] = draft.observed[kernel.output.name]
     draft.credit(node, GATE_SPLITTING)
-    draft.insert(graph, graph.nodes.index(node), [twin.node], draft.layers[node])
+    draft.add_layers([twin.node], draft.layers[node])
     return twin
 
 
@@ -66,4 +66,4 @@ def _split_hard_swish(draft: Draft, graph: Graph, kernel: Kernel, activation: No
     draft.observed[kernel.output.name] = Observed.of_channels(channels)
     inputs: list[Tensor | None] = [kernel.output, gate.output]
     layer = replace(draft.layers[activation], methods=[GATE_SPLITTING])
-    draft.replace_node(graph, activation, [Node("MUL", inputs, activation.outputs)], layer)
+    draft.replace_node(activation, [Node("MUL", inputs, activation.outputs)], layer)

@@ -78,5 +78,5 @@ def _replace(draft: Draft, graph: Graph, node: Node, wanted: Precision, reason: 
             draft.observed[rows.name] = draft.observed[output.name]
     rule = draft.rules.get(node)
     around = reason if draft.request.precision.static else ""
-    draft.replace_node(graph, node, nodes, Layer("", "", FLOAT, around))
+    draft.replace_node(node, nodes, Layer("", "", FLOAT, around))
     draft.rules[lookup], draft.layers[lookup] = rule, settle(draft, lookup, wanted, reason)

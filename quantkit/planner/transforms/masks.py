@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantkit.ir import Graph, Node, Tensor
+from quantkit.ir import Node, Tensor
 from quantkit.numerics import Interval
 from quantkit.ops import OPS
 from quantkit.planner.choices import CONSUMER_LIMITS
@@ -33,26 +33,23 @@ class _Mask:
 
 def soften_masks(draft: Draft) -> None:
     for graph in draft.model.graphs:
-        producers = graph.producers()
         masks = {}
         for node in graph.nodes:
             if node.op == "SOFTMAX" and draft.interval(node.input(0))[0] <= -_HUGE:
                 mask = _Mask(nodes={node})
-                if _trace(draft, producers, node, 0, node.options.get("beta") or 1.0, mask):
+                if _trace(draft, node, 0, node.options.get("beta") or 1.0, mask):
                     masks[node] = mask
-        if masks and _only_masks(graph, list(masks.values())):
+        if masks and _only_masks(list(masks.values())):
             _soften(draft, masks)
 
 
-def _trace(
-    draft: Draft, producers: dict[Tensor, Node], user: Node, index: int, gain: float, mask: _Mask
-) -> bool:
+def _trace(draft: Draft, user: Node, index: int, gain: float, mask: _Mask) -> bool:
     """Follow an input that holds masked values back to their source. False if it is no mask."""
     tensor = user.input(index)
     if tensor.data is not None:
         mask.constants[user, index] = gain
         return True
-    node = producers.get(tensor)
+    node = tensor.producer
     if node is None or tensor in mask.carriers:
         mask.carriers.setdefault(tensor, (gain, False))
         return True
@@ -69,7 +66,7 @@ def _trace(
     elif plain:
         low, high = (-plain[0][1], -plain[0][0]) if (node.op, huge) == ("SUB", [0]) else plain[0]
         mask.scores = (mask.scores[0] + gain * low, mask.scores[1] + gain * high)
-    if not inner_gain or not all(_trace(draft, producers, node, i, inner_gain, mask) for i in huge):
+    if not inner_gain or not all(_trace(draft, node, i, inner_gain, mask) for i in huge):
         return False
     inherited = any(mask.carriers.get(node.input(i), (0, False))[1] for i in huge)
     own = node.op != "MUL" and any(low < high for low, high in plain)
@@ -78,11 +75,11 @@ def _trace(
     return True
 
 
-def _only_masks(graph: Graph, masks: list[_Mask]) -> bool:
+def _only_masks(masks: list[_Mask]) -> bool:
     """Whether nothing but the softmaxes would see the change."""
-    nodes, uses = set().union(*(mask.nodes for mask in masks)), graph.uses()
+    nodes = set().union(*(mask.nodes for mask in masks))
     return all(
-        tensor not in graph.outputs and all(n in nodes or n.op == "SHAPE" for n, _ in uses[tensor])
+        not tensor.is_returned and all(n in nodes or n.op == "SHAPE" for n in tensor.readers)
         for mask in masks
         for tensor in mask.carriers
     )

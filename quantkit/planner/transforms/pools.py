@@ -21,7 +21,7 @@ def pools_to_means(draft: Draft) -> None:
                 continue
             nodes = _as_mean(draft, node)
             if not any(draft.request.target.refusal(new, layer.precision) for new in nodes):
-                draft.replace_node(graph, node, nodes, replace(layer, methods=[POOL_AS_MEAN]))
+                draft.replace_node(node, nodes, replace(layer, methods=[POOL_AS_MEAN]))
 
 
 def _is_global_pool(node: Node) -> bool:

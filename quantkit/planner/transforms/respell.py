@@ -1,7 +1,5 @@
 """Write ops that lack an integer kernel as equal ops that have one."""
 
-from dataclasses import replace
-
 from quantkit.ir import Node
 from quantkit.planner.draft import Draft
 
@@ -22,15 +20,13 @@ def _equal_op(draft: Draft, node: Node) -> Node | None:
         return None
     exponent = node.input(1).data if node.op == "POW" else None
     if node.op == "SQUARE" or (exponent is not None and exponent.size == 1 and exponent == 2):
-        return replace(node, op="MUL", inputs=[node.input(0)] * 2, options={})
+        return Node("MUL", [node.input(0)] * 2, node.outputs)
     if node.op == "NEG":
         minus_one = draft.constant(node.outputs[0], -1)
-        return replace(node, op="MUL", inputs=[node.input(0), minus_one], options={})
+        return Node("MUL", [node.input(0), minus_one], node.outputs)
     if node.op == "FULLY_CONNECTED" and node.activation == "NONE" and len(node.operands) == 2:
         source, weights = node.operands
         rank = len(source.shape or ())
         if weights.data is None and rank >= 2 and rank == len(node.outputs[0].shape or ()):
-            return replace(
-                node, op="BATCH_MATMUL", inputs=[source, weights], options={"adj_y": True}
-            )
+            return Node("BATCH_MATMUL", [source, weights], node.outputs, {"adj_y": True})
     return None

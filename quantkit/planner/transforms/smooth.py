@@ -65,7 +65,7 @@ def _narrow_kernels(draft: Draft, graph: Graph) -> list[Kernel]:
 
 def _writers_to_wide(draft: Draft, graph: Graph, wide: Collection[str]) -> list[Kernel]:
     """The static layers whose quantized output only wider ops read."""
-    uses, narrow_edge = graph.uses(), draft.request.output_type in ("int8", "uint8")
+    narrow_edge = draft.request.output_type in ("int8", "uint8")
     return [
         kernel
         for kernel in _narrow_kernels(draft, graph)
@@ -74,7 +74,7 @@ def _writers_to_wide(draft: Draft, graph: Graph, wide: Collection[str]) -> list[
         and kernel.node.activation == "NONE"
         and not draft.rule(kernel.node).output_range
         and not (narrow_edge and kernel.output in graph.outputs)
-        and not any(_is_narrow(draft, user) for user, _ in uses[kernel.output])
+        and not any(_is_narrow(draft, user) for user in kernel.output.readers)
     ]
 
 
@@ -86,7 +86,7 @@ def _is_narrow(draft: Draft, node: Node) -> bool:
 def _smooth_input(
     draft: Draft, graph: Graph, source: Tensor, kernels: list[Kernel], layer: Layer
 ) -> None:
-    channels, producer = draft.channels(source), graph.producers().get(source)
+    channels, producer = draft.channels(source), source.producer
     tables = [Table.of(draft, kernel) for kernel in kernels]
     if channels is None or not all(tables):
         return
@@ -102,13 +102,14 @@ def _smooth_input(
     offset = None if shift is None else shift * gains.values
     nodes = [kernel.node for kernel in kernels]
     result = source
-    if not fold_affine(draft, graph, source, nodes, gains.values, offset):
+    if not fold_affine(draft, source, nodes, gains.values, offset):
         result = draft.like(source, "smoothed")
-        position = min(map(graph.nodes.index, nodes))
-        append_affine(draft, graph, position, source, result, gains.values, offset, layer)
+        graph.insert_before(
+            nodes[0], append_affine(draft, source, result, gains.values, offset, layer)
+        )
     for kernel, table in zip(kernels, tables, strict=True):
         assert kernel.spec.source is not None and table is not None
-        kernel.node.inputs[kernel.spec.source] = result
+        kernel.node.set_input(kernel.spec.source, result)
         kernel.absorb_input(draft, gains.values, offset)
         table.follow(draft, kernel, gains.values, None, layer)
         draft.credit(kernel.node, SMOOTHING)
@@ -159,10 +160,10 @@ def _smooth_output(
     kernel.set(draft, bias=kernel.bias - middle)
     if np.ptp(gain):
         kernel.scale_output(draft, gain)
-    inner = kernel.node.outputs[0] = draft.like(output, "smoothed")
+    inner = draft.like(output, "smoothed")
+    kernel.node.outputs = [inner]
     clipped = replace(channels, low=low, high=high)
     draft.observed[inner.name] = Observed.of_channels(clipped.affine(gain, -middle * gain))
     draft.limits[inner.name] = (-half.max(), half.max())
     draft.credit(kernel.node, SMOOTHING)
-    position = graph.nodes.index(kernel.node) + 1
-    append_affine(draft, graph, position, inner, output, 1 / gain, middle, layer)
+    graph.insert_after(kernel.node, append_affine(draft, inner, output, 1 / gain, middle, layer))

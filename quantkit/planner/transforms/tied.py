@@ -36,9 +36,9 @@ class Table:
         for graph, node in self.lookups:
             output = node.outputs[0]
             draft.set_constant(node, 1, kernel.weights)
-            rows = node.outputs[0] = draft.like(output, "stored")
-            position = graph.nodes.index(node) + 1
-            append_affine(draft, graph, position, rows, output, gain, offset, layer)
+            rows = draft.like(output, "stored")
+            node.outputs = [rows]
+            graph.insert_after(node, append_affine(draft, rows, output, gain, offset, layer))
 
 
 def split_common_row(draft: Draft, graph: Graph, kernel: Kernel, layer: Layer) -> list[Tensor]:
@@ -62,14 +62,16 @@ def split_common_row(draft: Draft, graph: Graph, kernel: Kernel, layer: Layer) -
         return []
 
     common = draft.like(output, "common", shape=(*output.shape[:-1], 1))
-    rest = node.outputs[0] = draft.like(output, "rest")
+    rest = draft.like(output, "rest")
+    node.outputs = [rest]
     twin = Node(
         node.op, [kernel.source, draft.constant(common, row[None])], [common], dict(node.options)
     )
     kernel.set(draft, weights - row)
     table.follow(draft, kernel, None, row, layer)
     draft.credit(node, SMOOTHING)
-    position = graph.nodes.index(node) + 1
-    draft.insert(graph, position, [Node("ADD", [rest, common], [output])], layer)
-    draft.insert(graph, position, [twin], draft.layers[node])
+    total = Node("ADD", [rest, common], [output])
+    graph.insert_after(node, [twin, total])
+    draft.add_layers([total], layer)
+    draft.add_layers([twin], draft.layers[node])
     return [common, rest]

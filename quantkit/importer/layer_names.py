@@ -1,0 +1,25 @@
+"""The names that each layer had in the source model."""
+
+from quantkit.ir import Model, Node, Tensor
+from quantkit.ops import OPS
+
+
+def name_sources(model: Model) -> None:
+    """Fill in `Node.sources` from the tensors' names, in which converters join them with ";"."""
+    for node in model.nodes():
+        node.sources = node.name.split(";")
+    for signature in model.signatures:
+        for output, tensor in signature.output_tensors().items():
+            if tensor.producer:
+                # Lowering calls an output "StatefulPartitionedCall:0". Only its weights keep the
+                # layer's name.
+                weights = _constant_weights(tensor.producer)
+                tensor.producer.sources += [output, *(weights.name.split(";") if weights else ())]
+    for node in model.nodes():
+        node.sources = [name for name in dict.fromkeys(node.sources) if name]
+
+
+def _constant_weights(node: Node) -> Tensor | None:
+    spec = OPS.get(node.op)
+    weights = node.optional_input(spec.weights.input) if spec and spec.weights else None
+    return weights if weights and weights.data is not None else None
