@@ -135,7 +135,7 @@ def test_state_pairs_are_fed_back():
     model = Model.of(b.finish(b.add("ADD", [b.input("x", ROW), b.input("h", ROW)], ROW, name="y")))
     samples = [sample(0, x=ONES), sample(0, x=ONES), *[sample(1, x=ONES, h=5 * ONES)] * 2]
     assert firsts(seen(Probe(run_with(model, {"y": "h"}), ["h"]), *samples)["h"]) == [0, 1, 5, 6]
-    with pytest.raises(QuantkitError, match=r"output 'h'.*\['y'\]"):
+    with pytest.raises(QuantkitError, match=r"h=y .* outputs \['y'\]"):
         run_with(model, {"h": "y"})
 
 

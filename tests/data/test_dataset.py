@@ -51,7 +51,7 @@ def test_max_samples_spreads_unless_there_is_state():
     options = DataOptions(max_samples=4)
     assert [i // 25 for i in indices(open_dataset(values(100, 4), MODEL, options))] == [0, 1, 2, 3]
     model, pairs = with_state((1, 4))
-    assert indices(open_dataset(values(100, 4), model, options, pairs)) == [0, 1, 2, 3]
+    assert indices(open_dataset(values(100, 4), run_with(model, pairs), options)) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(("form", "carried"), [("file", 0), ("array", 3), ("iterator", 3)])

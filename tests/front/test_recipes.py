@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from quantkit.errors import QuantkitError
+from quantkit.importer.layer_names import name_sources
 from quantkit.ir import GraphBuilder, Model, Node
 from quantkit.planner.plan_file import load_plan
 from quantkit.planner.recipes import load_recipe, recipe_text, resolve_rules, rule_text
@@ -21,7 +22,8 @@ def resolve(tmp_path):
         path = tmp_path / "mine.toml"
         path.write_text(recipe_text("int8", [rules]), encoding="utf-8")
         recipe = load_recipe(path)
-        return resolve_rules(recipe, model or classifier(), recipe.precision)
+        name_sources(model := model or classifier())
+        return resolve_rules(recipe, model, recipe.precision)
 
     return resolve
 

@@ -99,7 +99,7 @@ def test_the_transposes_of_tf2onnx_cancel():
     assert ops(agrees(proto)) == {"CONV_2D": 1}
     model = converted(proto, nhwc=True)
     assert "--layout changed nothing" in model.notes[0]
-    assert [t.shape for t in model.graphs[0].inputs + model.graphs[0].outputs] == [
+    assert [t.shape for t in (*model.graphs[0].inputs, *model.graphs[0].outputs)] == [
         (1, 8, 8, 3),
         (1, 6, 6, 4),
     ]

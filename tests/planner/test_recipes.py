@@ -192,7 +192,7 @@ def test_a_concat_of_a_fixed_scale_and_a_free_one():
     x = net.dense(net.input("x", (1, 4, 16)), 16)
     result = quantized(net.model(net.concat(net.op("LOGISTIC", x), x)), effort="fast")
     (concat,) = result.nodes("CONCATENATION")
-    assert len({t.quantization.key() for t in concat.operands + concat.outputs}) == 1
+    assert len({t.quantization.key() for t in concat.tensors}) == 1
     assert result.nodes("LOGISTIC")[0].outputs[0].quantization.scale == 1 / 256
     assert result.sqnr() > 30
 
