@@ -73,6 +73,19 @@ def quantize(values: Array, scale: Array | float, zero_point: int, dtype: str) -
     return to_integers(wide, scale, zero_point, LIMITS[dtype]).astype(dtype)
 
 
+def dequantize(
+    integers: Array, scale: Array, zero_point: Array, axis: int = 0, block_size: int = 0
+) -> Array:
+    """As float32. There is one scale, one for each index of `axis`, or one for each block."""
+    values = integers.astype(np.float32)
+    if block_size:
+        return (values.reshape(-1, block_size) * scale.reshape(-1, 1)).reshape(values.shape)
+    shape = [-1 if index == axis else 1 for index in range(values.ndim)]
+    values -= zero_point.astype(np.float32).reshape(shape)
+    values *= scale.reshape(shape)
+    return values
+
+
 def round_trip(values: Array, scale: float, zero_point: int, dtype: str) -> Array:
     """What is left of float32 values once they have been quantized."""
     first, last = LIMITS[dtype]

@@ -1,5 +1,6 @@
 """How each op is quantized: one row per op. Which runtime has which kernel is a target's matter."""
 
+import math
 from dataclasses import dataclass
 
 from quantkit.ir import Node, Tensor
@@ -41,6 +42,7 @@ def op_names(text: str) -> list[str]:
 
 
 _INF = float("inf")
+_WORK_OF_A_VALUE = 20
 _RESCALES = OpSpec()
 _MOVES = OpSpec(same_scale=True, selects=True)
 _KEEPS_SCALE = OpSpec(same_scale=True)
@@ -99,3 +101,30 @@ def weight_tensor(node: Node) -> Tensor | None:
         return None
     tensor = node.input(spec.weights.input)
     return tensor if tensor.data is not None and tensor.is_float else None
+
+
+def multiply_accumulates(node: Node) -> int:
+    """How many one call of the op does, with typical values for unknown sizes."""
+    match node.op:
+        case "CONV_2D" | "FULLY_CONNECTED":
+            return _size(node.outputs[0]) * math.prod(node.input(1).typical_shape[1:])
+        case "DEPTHWISE_CONV_2D" | "CONV_3D":
+            return _size(node.outputs[0]) * math.prod(node.input(1).typical_shape[:-1])
+        case "TRANSPOSE_CONV":
+            return _size(node.input(2)) * math.prod(node.input(1).typical_shape[:-1])
+        case "BATCH_MATMUL":
+            shape = (1, 1, *node.input(0).typical_shape)
+            return _size(node.outputs[0]) * shape[-2 if node.options.get("adj_x") else -1]
+        case "UNIDIRECTIONAL_SEQUENCE_LSTM":
+            steps = math.prod(node.input(0).typical_shape[:-1])
+            return steps * sum(_size(weights) for weights in node.inputs[1:9] if weights)
+    return 0
+
+
+def _size(tensor: Tensor) -> int:
+    return math.prod(tensor.typical_shape)
+
+
+def work(node: Node) -> int:
+    """About how long one call takes on the host, in multiply-accumulates."""
+    return multiply_accumulates(node) + _WORK_OF_A_VALUE * sum(map(_size, node.outputs))

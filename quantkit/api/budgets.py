@@ -13,11 +13,11 @@ from quantkit.api.delivery import Delivery
 from quantkit.api.feeding import Feeding
 from quantkit.api.metrics import Evaluation, Metric, Top1, as_score, halves_of
 from quantkit.errors import QuantkitError
+from quantkit.execution import Program
 from quantkit.ir import Model
 from quantkit.planner.request import Budget
-from quantkit.runtime import Isolated
-from quantkit.runtime.vela import compile_for_npu
 from quantkit.targets import Target
+from quantkit.targets.vela import compile_for_npu
 
 _SAME_DATA = (
     "The drop was searched and confirmed with one `evaluate` function, so on the same data. "
@@ -81,19 +81,19 @@ class Limits:
 
     @contextmanager
     def budget(self, model: Model, feeding: Feeding, delivery: Delivery) -> Iterator[Budget | None]:
-        """Its metric and arena are measured in a child process that ends with the block."""
+        """Its metric and arena are measured in a worker that ends with the block."""
         if not self.given:
             yield None
             return
-        child = Isolated(delivery.target.runtime, 1, model.custom_op_libraries)
-        with closing(child):
+        program = Program(delivery.target.runtime)
+        with closing(program):
             yield Budget(
                 min_sqnr=self.min_sqnr,
                 max_drop=self.max_drop,
-                metric=self._metric(model, feeding, child),
+                metric=self._metric(model, feeding, program),
                 max_size=self.max_size and int(self.max_size),
                 max_arena=self.max_arena and int(self.max_arena),
-                arena=partial(_arena_bytes, child, delivery.accelerator),
+                arena=partial(_arena_bytes, program, delivery.accelerator),
                 optimize=self.optimize or "latency",
             )
 
@@ -113,7 +113,7 @@ class Limits:
         return [_SAME_DATA] if self.evaluate else []
 
     def _metric(
-        self, model: Model, feeding: Feeding, child: Isolated
+        self, model: Model, feeding: Feeding, program: Program
     ) -> Callable[[Path, str], float] | None:
         if evaluate := self.evaluate:
             return lambda path, half: as_score(evaluate(path))
@@ -121,18 +121,18 @@ class Limits:
             return None
         whole = replace(feeding, options=replace(feeding.options, max_samples=None))
         samples = whole.open(self.eval_data, model)
-        halves = halves_of(samples, model.has_state())
+        halves = halves_of(samples)
         metric: Metric | Top1 | None = self.metric
         if metric is None:
             metric = self._top1 = Top1.of(model, samples)
-        return Evaluation(halves, child, model.state_pairs, metric)
+        return Evaluation(halves, program, model, metric)
 
 
-def _arena_bytes(child: Isolated, accelerator: str | None, path: Path) -> int:
+def _arena_bytes(program: Program, accelerator: str | None, path: Path) -> int:
     if accelerator:
         return compile_for_npu(path, accelerator).arena_bytes
-    child.load(path)
-    size = child.arena_bytes()
+    program.load_file(path)
+    size = program.arena_bytes()
     assert size is not None
     return size
 

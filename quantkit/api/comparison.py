@@ -12,6 +12,7 @@ from quantkit.errors import QuantkitError
 from quantkit.importer.tflite import read_tflite
 from quantkit.report import Report, build_report
 from quantkit.targets import TARGETS
+from quantkit.verifier import verify
 
 
 def compare(
@@ -40,7 +41,9 @@ def compare(
     model = feeding.check(model)
     samples = feeding.open(data, model)
     warnings = data_warnings(samples, model)
-    verification = feeding.verify(model, Path(quantized), samples, TARGETS[target], held_out=None)
+    verification = verify(
+        model, Path(quantized), samples, runtime=TARGETS[target].runtime, held_out=None
+    )
     data_name, flags = data_for_advice(data)
     flags += [*model.source.flags(), *feeding.flags()]
     flags += [] if target == "cpu" else ["--target", target]

@@ -8,12 +8,12 @@ from quantkit import progress
 from quantkit.api.choices import CONSTANTS, check_choice
 from quantkit.errors import QuantkitError
 from quantkit.exporter import Exported, export, weights_path
-from quantkit.exporter.c_source import c_source_paths
 from quantkit.ir import Model
 from quantkit.rewriter.reset import add_reset_signature, check_can_reset
-from quantkit.runtime.vela import VelaResult, accelerator_name, compile_for_npu
 from quantkit.targets import TARGETS, Target
+from quantkit.targets.c_source import c_source_paths
 from quantkit.targets.ethos_u import ETHOS_U, check_fallbacks
+from quantkit.targets.vela import VelaResult, accelerator_name, compile_for_npu
 
 
 @dataclass(frozen=True)

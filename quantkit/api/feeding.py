@@ -7,26 +7,10 @@ from pathlib import Path
 
 from quantkit import progress
 from quantkit.api.source import PathArgument
-from quantkit.data import DataOptions, Dataset, data_warnings, open_dataset
+from quantkit.data import DataOptions, Dataset, open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
 from quantkit.ir.running import M, check_state_fits, checked_libraries, checked_pairs, run_with
-from quantkit.targets import Target
-from quantkit.verifier import Verification, verify
-
-# The share held out, and the most samples for a model without state and for a stream.
-_TO_VERIFY = 0.1, 32, 512
-# A budget is a promise, so it is confirmed on more.
-_TO_CONFIRM = 0.25, 256, 2048
-
-
-@dataclass(frozen=True)
-class Samples:
-    """The user's data, divided. Either part is None rather than empty."""
-
-    fitted: Dataset | None = None
-    held: Dataset | None = None
-    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -56,35 +40,6 @@ class Feeding:
     def open(self, data: object, model: Model) -> Dataset:
         progress.report("Reading samples")
         return open_dataset(data, model, self.options)
-
-    def divide(self, data: object, model: Model, fits: bool, budget: bool) -> Samples:
-        """Hold some samples out, unless there are too few; all of them if nothing `fits` to any."""
-        if data is None:
-            return Samples()
-        samples = self.open(data, model)
-        warnings = data_warnings(samples, model)
-        if not fits:
-            return Samples(None, samples, warnings)
-        fraction, most, most_steps = _TO_CONFIRM if budget else _TO_VERIFY
-        stateful = model.has_state()
-        fitted, held = samples.split(fraction, most_steps if stateful else most, stateful)
-        return Samples(fitted, held or None, warnings)
-
-    def verify(
-        self,
-        model: Model,
-        path: Path,
-        samples: Dataset | None,
-        target: Target,
-        held_out: bool | None,
-    ) -> Verification:
-        return verify(
-            model,
-            path,
-            samples,
-            runtime=target.runtime,
-            held_out=held_out,
-        )
 
     def flags(self) -> Iterator[str]:
         for output, fed in self.state_pairs.items():

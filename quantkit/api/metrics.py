@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data import Dataset, Sample
+from quantkit.data import Dataset, Sample, Share, Splits
 from quantkit.errors import QuantkitError
+from quantkit.execution import Program
+from quantkit.fidelity.parts import output_parts
 from quantkit.ir import Array, Model
-from quantkit.runtime import Isolated, run_stream
-from quantkit.verifier.parts import output_parts
 
 Outputs = dict[str, Array]
 # Given each sample's outputs and its label. Higher is better.
@@ -24,37 +24,27 @@ class Evaluation:
     """Runs a file on the "search" or the "confirm" half of the data, and gives its score."""
 
     halves: Mapping[str, Dataset]
-    child: Isolated
-    state_pairs: Mapping[str, str]
+    program: Program
+    model: Model
     metric: "Metric | Top1"
 
     def __call__(self, path: Path, half: str) -> float:
-        self.child.load(path)
-        calls = self._calls(self.halves[half])
+        self.program.load_file(path, self.model)
+        calls = self.program.stream(self.halves[half])
         if isinstance(self.metric, Top1):
             return self.metric.score(calls)
         pairs = [(outputs, sample.label) for sample, outputs in calls]
         return as_score(self.metric([y for y, _ in pairs], [label for _, label in pairs]))
 
-    def _calls(self, samples: Dataset) -> Iterator[tuple[Sample, Outputs]]:
-        running: list[Sample] = []
 
-        def noted() -> Iterator[Sample]:
-            for sample in samples:
-                running.append(sample)
-                yield sample
-
-        return ((running.pop(), y) for y in run_stream(self.child, noted(), self.state_pairs))
-
-
-def halves_of(samples: Dataset, stateful: bool) -> dict[str, Dataset]:
-    search, confirm = samples.split(0.5, len(samples), stateful)
-    if not len(confirm):
+def halves_of(samples: Dataset) -> dict[str, Dataset]:
+    halves = Splits.of(samples, hold=Share(0.5, len(samples), len(samples)))
+    if not halves.hold:
         raise QuantkitError(
             f"--eval-data has {len(samples)} samples: too few to search on one half and confirm on "
             "the other. Give a few hundred."
         )
-    return {"search": search, "confirm": confirm}
+    return {"search": halves.tune, "confirm": halves.hold}
 
 
 def as_score(value: Any) -> float:

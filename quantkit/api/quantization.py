@@ -1,8 +1,6 @@
 """The main job: load, read data, plan, rewrite, export, verify."""
 
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,13 +15,16 @@ from quantkit.api.settings import Settings, open_recipe
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
 from quantkit.calibrator import Statistics
 from quantkit.calibrator.cluster import check_cluster
-from quantkit.data import DataOptions
-from quantkit.errors import QuantkitError
-from quantkit.exporter import Exported
+from quantkit.data import DataOptions, Share, Splits, data_warnings
+from quantkit.execution import scratch_file
 from quantkit.planner import make_plan
 from quantkit.report import build_report
 from quantkit.rewriter import rewrite
+from quantkit.verifier import verify
 
+_TO_VERIFY = Share(0.1, most=32, most_steps=512)
+# A budget is a promise, so it is confirmed on more.
+_TO_CONFIRM = Share(0.25, most=256, most_steps=2048)
 _NO_CLUSTER = "No Dask cluster was used, since there was nothing to calibrate."
 
 
@@ -91,25 +92,30 @@ def quantize(
     request = replace(settings.request(loaded), workers=workers, scheduler=scheduler)
 
     confirms = limits.given or bool(settings.saved and settings.saved.from_budget)
-    samples = feeding.divide(data, loaded, settings.rounds or confirms, confirms)
+    samples = None if data is None else feeding.open(data, loaded)
+    warnings = data_warnings(samples, loaded) if samples else []
+    splits = None
+    if samples and (settings.rounds or confirms):
+        splits = Splits.of(samples, hold=_TO_CONFIRM if confirms else _TO_VERIFY)
+        samples = splits.hold or splits.seen
     with limits.budget(loaded, feeding, delivery) as budget:
-        request = replace(request, budget=budget, held_out=samples.held)
-        decided = make_plan(loaded, request, samples.fitted, statistics, settings.saved)
+        request = replace(request, budget=budget)
+        decided = make_plan(loaded, request, splits, statistics, settings.saved)
 
     progress.report("Writing")
     exported = delivery.export(rewrite(decided))
     limits.check_size(exported.size)
 
-    with _on_disk(exported) as path:
+    with scratch_file(exported, "quantized.tflite") as path:
         npu = delivery.compile(path)
         # Statistics from elsewhere may have seen the samples that we held out.
-        held_out = None if statistics is not None and samples.held else bool(samples.held)
-        verification = feeding.verify(
-            loaded, path, samples.held or samples.fitted, delivery.target, held_out
-        )
+        unseen = bool(splits.hold if splits else samples)
+        held_out = None if statistics is not None and unseen else unseen
+        runtime = delivery.target.runtime
+        verification = verify(loaded, path, samples, runtime=runtime, held_out=held_out)
         data_name, flags = data_for_advice(data)
         parts = loaded.source, feeding, settings, delivery
-        idle_cluster = (workers or scheduler) and (statistics is not None or not samples.fitted)
+        idle_cluster = (workers or scheduler) and (statistics is not None or not splits)
         report = build_report(
             verification,
             plan=decided,
@@ -119,22 +125,7 @@ def quantize(
             data=data_name,
             options=flags + [word for part in parts for word in part.flags()],
             notes=limits.notes() + ([_NO_CLUSTER] if idle_cluster else []),
-            warnings=[*samples.warnings, *limits.warnings()],
+            warnings=[*warnings, *limits.warnings()],
         )
     inputs = paths_in(loaded.source.path, data, eval_data, stats, recipe, plan, custom_op_libraries)
     return Result(report, exported, decided, verification, npu, delivery, inputs)
-
-
-@contextmanager
-def _on_disk(exported: Exported) -> Iterator[Path]:
-    """Runtimes map a file, where bytes would be one more copy of the model in memory."""
-    with tempfile.TemporaryDirectory(prefix="quantkit-") as folder:
-        path = Path(folder) / "quantized.tflite"
-        try:
-            exported.write(path)
-        except OSError as error:
-            raise QuantkitError(
-                f"Cannot write the model for verification in {Path(folder).parent}: "
-                f"{error.strerror}. Set TMPDIR to a folder with more room."
-            ) from error
-        yield path

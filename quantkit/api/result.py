@@ -10,12 +10,12 @@ from quantkit.api.outputs import check_outputs
 from quantkit.api.source import PathArgument
 from quantkit.errors import QuantkitError
 from quantkit.exporter import Exported
-from quantkit.exporter.c_source import c_sources
 from quantkit.files import atomic_output
 from quantkit.plan import Plan
 from quantkit.planner.plan_file import save_plan
 from quantkit.report import Report
-from quantkit.runtime.vela import VelaResult
+from quantkit.targets.c_source import c_sources
+from quantkit.targets.vela import VelaResult
 from quantkit.verifier import Verification
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from quantkit.calibrator.exact_sum import ExactSum
 from quantkit.calibrator.histogram import Histogram, bins_of
-from quantkit.calibrator.tensor_statistics import Channels, TensorStatistics
+from quantkit.calibrator.tensor_statistics import ChannelSums, TensorStatistics
 from quantkit.ir import Array
 
 # About how many elements of one value go into its histogram, and into its means.
@@ -157,5 +157,5 @@ def _assemble(
 ) -> TensorStatistics:
     # Adding zero turns -0.0 into 0.0: which of the two a minimum picks depends on the order.
     low, high = (x.astype(np.float32) + 0 for x in (lows.min(axis=0), highs.max(axis=0)))
-    channels = Channels(low, high, rows, ExactSum.of(sums), ExactSum.of(squares))
+    channels = ChannelSums(low, high, rows, ExactSum.of(sums), ExactSum.of(squares))
     return TensorStatistics(float(low.min()), float(high.max()), count, histogram, channels)

@@ -11,11 +11,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from quantkit.calibrator.collector import Collector
-from quantkit.calibrator.probe import usable_cores
 from quantkit.calibrator.shards import shards
 from quantkit.calibrator.statistics import Statistics
 from quantkit.data import Dataset
 from quantkit.errors import QuantkitError
+from quantkit.execution.threads import usable_cores
 from quantkit.ir import Array, Model
 
 _CONNECT_SECONDS = 10

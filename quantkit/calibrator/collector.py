@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, reduce
 
-from quantkit.calibrator.probe import Probe, is_heavy
 from quantkit.calibrator.reach import masked_tensors
 from quantkit.calibrator.recorder import Recorder
 from quantkit.calibrator.statistics import Statistics
 from quantkit.calibrator.untaken_arms import UntakenArms
 from quantkit.data import Sample
+from quantkit.execution.stepping.probe import Probe
+from quantkit.execution.threads import is_heavy
 from quantkit.ir import Model, Tensor
 
 # More lanes than this mostly wait for Python's lock.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quantkit.calibrator.call import Arm
+from quantkit.execution.stepping.call import Arm
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ir.flow import Dependencies, state_links, variables
 from quantkit.ir.model import reached_graphs

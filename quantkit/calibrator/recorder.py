@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from quantkit.calibrator.accumulator import Accumulator
-from quantkit.calibrator.segment import Observation, ProbeError
 from quantkit.calibrator.tensor_statistics import TensorStatistics
+from quantkit.execution.stepping.segment import Observation, ProbeError
 from quantkit.ir import Tensor
 
 

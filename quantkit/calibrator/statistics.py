@@ -25,7 +25,7 @@ class UnknownTensorError(QuantkitError, KeyError):
 
 
 @dataclass(frozen=True)
-class Trial:
+class ArmTrial:
     """What was seen when an IF arm was run although no sample took it."""
 
     label: str
@@ -35,7 +35,7 @@ class Trial:
     # Why it could not be tried; empty if it could.
     obstacle: str = ""
 
-    def merge(self, other: "Trial") -> "Trial":
+    def merge(self, other: "ArmTrial") -> "ArmTrial":
         if obstacle := self.obstacle or other.obstacle:
             return replace(self, tensors={}, obstacle=obstacle)
         return replace(self, tensors=_merged(self.tensors, other.tensors))
@@ -65,7 +65,7 @@ class Statistics(Mapping[str, TensorStatistics]):
         sample_count: int,
         observed: Tensors,
         arms_taken: frozenset[int],
-        trials: Mapping[Route, Trial],
+        trials: Mapping[Route, ArmTrial],
     ) -> None:
         self._fingerprint, self._sample_count = model_fingerprint, sample_count
         self._observed, self._arms_taken = dict(sorted(observed.items())), arms_taken
@@ -193,7 +193,9 @@ def decode(content: dict[str, Any]) -> Statistics:
         return {str(name): unflatten(facts, arrays) for name, facts, arrays in entries}
 
     trials = {
-        tuple(map(int, route)): Trial(str(label), frozenset(names), named(tensors), str(obstacle))
+        tuple(map(int, route)): ArmTrial(
+            str(label), frozenset(names), named(tensors), str(obstacle)
+        )
         for route, label, names, tensors, obstacle in content["trials"]
     }
     model, samples = str(content["model"]), int(content["samples"])

@@ -10,7 +10,7 @@ from quantkit.ir import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Channels:
+class ChannelSums:
     """Extremes and moments along the last axis. The sums stand for `rows` values each."""
 
     low: Array
@@ -19,10 +19,10 @@ class Channels:
     sums: ExactSum
     squares: ExactSum
 
-    def merge(self, other: "Channels") -> "Channels | None":
+    def merge(self, other: "ChannelSums") -> "ChannelSums | None":
         if self.low.size != other.low.size:
             return None
-        return Channels(
+        return ChannelSums(
             np.minimum(self.low, other.low),
             np.maximum(self.high, other.high),
             self.rows + other.rows,
@@ -44,7 +44,7 @@ class TensorStatistics:
     max: float
     count: int
     _histogram: Histogram = field(repr=False)
-    _channels: Channels | None = field(repr=False)
+    _channels: ChannelSums | None = field(repr=False)
 
     @property
     def channel_min(self) -> Array | None:
@@ -112,7 +112,7 @@ def unflatten(facts: dict[str, float], arrays: list[Array]) -> TensorStatistics:
         sound &= facts["rows"] > 0
         moments = ExactSum(int(facts["sums"]), sums), ExactSum(int(facts["squares"]), squares)
         sound &= all(m.first >= 0 and m.first + len(m.levels) <= LEVELS for m in moments)
-        channels = Channels(lows, highs, int(facts["rows"]), *moments)
+        channels = ChannelSums(lows, highs, int(facts["rows"]), *moments)
     if not sound:
         raise ValueError("a tensor's statistics contradict each other")
     return TensorStatistics(low, high, count, Histogram(bins, counts), channels)

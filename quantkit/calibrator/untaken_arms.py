@@ -7,14 +7,14 @@ depend on the other samples of its shard. Trials of an arm end once a sample rea
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from quantkit.calibrator.call import Arm, Call, Detour
-from quantkit.calibrator.probe import Probe
 from quantkit.calibrator.reach import dependents
 from quantkit.calibrator.recorder import Recorder
-from quantkit.calibrator.segment import ProbeError
-from quantkit.calibrator.state import State
-from quantkit.calibrator.statistics import Route, Trial
+from quantkit.calibrator.statistics import ArmTrial, Route
 from quantkit.data import Sample
+from quantkit.execution.stepping.call import Arm, Detour, SteppedCall
+from quantkit.execution.stepping.probe import Probe
+from quantkit.execution.stepping.segment import ProbeError
+from quantkit.execution.stepping.state import State
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ir.model import reached_graphs
 
@@ -52,7 +52,7 @@ class UntakenArms:
         self._aftermath: list[tuple[_Progress, State]] = []
         self._real_state: State | None = None
 
-    def explore(self, sample: Sample, before: State, real: Call) -> None:
+    def explore(self, sample: Sample, before: State, real: SteppedCall) -> None:
         """Try what the `real` call, which started from the state `before`, left out."""
         self._taken |= real.taken
         aftermath = self._aftermath if real.state is self._real_state else []
@@ -63,10 +63,10 @@ class UntakenArms:
             self._attempt(trial, sample, state, {}, limit)
         self._branch(sample, before, real, (), limit)
 
-    def take(self) -> tuple[frozenset[int], dict[Route, Trial]]:
+    def take(self) -> tuple[frozenset[int], dict[Route, ArmTrial]]:
         """The arms really taken so far, and what the trials have seen since the last call."""
         trials = {
-            tuple(self._numbers[arm] for arm in arms): Trial(
+            tuple(self._numbers[arm] for arm in arms): ArmTrial(
                 f"the {('then', 'else')[arms[-1].side]} arm of IF {arms[-1].node.name!r}",
                 frozenset(t.name for t in trial.dependents if t.is_float and t.data is None),
                 {} if trial.obstacle else trial.recorder.take(),
@@ -77,7 +77,7 @@ class UntakenArms:
         return frozenset(self._numbers[arm] for arm in self._taken), trials
 
     def _branch(
-        self, sample: Sample, before: State, parent: Call, route: tuple[Arm, ...], limit: int
+        self, sample: Sample, before: State, parent: SteppedCall, route: tuple[Arm, ...], limit: int
     ) -> None:
         """Try each arm that `parent` passed by, of the IFs inside the last arm of its `route`."""
         nodes = list(parent.visits)
@@ -111,7 +111,7 @@ class UntakenArms:
         state: State,
         detours: Mapping[Node, Detour],
         limit: int,
-    ) -> Call | None:
+    ) -> SteppedCall | None:
         if trial.obstacle or not self._taken.isdisjoint(trial.arms):
             return None
         call = self._probe.start(state)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data.selection import held_out
 from quantkit.data.source import Source
 from quantkit.ir import Array
 
@@ -102,11 +101,6 @@ class Dataset:
         subset = object.__new__(Dataset)
         vars(subset).update(self._state(self._catalog, chosen))
         return subset
-
-    def split(self, fraction: float, most: int, stateful: bool) -> tuple["Dataset", "Dataset"]:
-        """The samples to fit to, and those held out: `fraction` of each signature's, to `most`."""
-        held = held_out(self.signatures, self.streams, fraction, most, stateful)
-        return self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))
 
     def fingerprint(self) -> str:
         """Changes with the samples. A file is known by its path, size and time of change."""

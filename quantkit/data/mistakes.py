@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from quantkit.data.dataset import Dataset, Sample
-from quantkit.data.selection import spread
+from quantkit.data.splits import spread
 from quantkit.ir import Array, Graph, Model, Node, Signature, Tensor
 
 _FEWEST_SAMPLES = 32

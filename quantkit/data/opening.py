@@ -5,15 +5,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from quantkit.data import objects
 from quantkit.data.dataset import Dataset
 from quantkit.data.interface import Interface
 from quantkit.data.options import DataOptions
 from quantkit.data.paths import open_path
-from quantkit.data.selection import at_most, taking_turns
 from quantkit.data.source import Source, check_sample_count
+from quantkit.data.splits import at_most, by_signature
 from quantkit.errors import QuantkitError
-from quantkit.ir import Model
+from quantkit.ir import Array, Model
 
 # Sources that continue each other's streams, such as the signatures of one .npz file.
 Group = list[Source]
@@ -47,7 +49,7 @@ def open_dataset(
         dataset = dataset.subset(_call_order(dataset, groups))
     if options.max_samples is None:
         return dataset
-    return dataset.subset(at_most(dataset.signatures, options.max_samples, stateful))
+    return at_most(dataset, options.max_samples)
 
 
 def _call_order(dataset: Dataset, groups: list[Group]) -> list[int]:
@@ -57,11 +59,25 @@ def _call_order(dataset: Dataset, groups: list[Group]) -> list[int]:
         start, count = len(order), sum(map(len, group))
         signatures = dataset.signatures[start : start + count]
         if len(group) > 1 and len(set(signatures)) > 1:
-            turns = taking_turns(signatures, dataset.streams[start : start + count])
+            turns = _taking_turns(signatures, dataset.streams[start : start + count])
             order += (start + turns).tolist()
         else:
             order += range(start, start + count)
     return order
+
+
+def _taking_turns(signatures: Sequence[str], streams: Sequence[int]) -> Array:
+    """An order for signatures that share state, where the data does not say how they are called.
+
+    In each stream, the first half of a signature's samples is one run, in which state builds up.
+    The rest take turns, so that each signature meets many of the states that the others leave.
+    """
+    turns, numbers = np.zeros(len(signatures)), np.asarray(streams)
+    for group in by_signature(signatures):
+        for stretch in np.split(group, np.flatnonzero(np.diff(numbers[group])) + 1):
+            later = stretch[len(stretch) // 2 :]
+            turns[later] = np.arange(1, len(later) + 1) / len(later)
+    return np.lexsort((turns, numbers))
 
 
 def _open_groups(

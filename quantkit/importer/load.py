@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
+from quantkit.execution import RuntimeFailure
 from quantkit.importer import admission
 from quantkit.importer.input_shapes import choose_signatures, resolve
 from quantkit.importer.layer_names import name_sources
@@ -20,7 +21,6 @@ from quantkit.passes import (
     propagate_shapes,
     prune,
 )
-from quantkit.runtime import RuntimeFailure
 
 
 def load_model(

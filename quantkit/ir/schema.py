@@ -4,6 +4,7 @@ import re
 from functools import cache
 from typing import Any
 
+import numpy as np
 from ai_edge_litert import schema_py_generated as fb
 
 
@@ -30,6 +31,11 @@ _IRREGULAR_TABLES = {
     "SequenceRNNOptions": "UNIDIRECTIONAL_SEQUENCE_RNN",
     "ConcatEmbeddingsOptions": "CONCAT_EMBEDDINGS",
 }
+
+
+def numpy_type(dtype: str) -> np.dtype:
+    """`object` for strings, and for the types that numpy lacks."""
+    return np.dtype(dtype if dtype in np.sctypeDict else object)
 
 
 @cache

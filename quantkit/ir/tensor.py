@@ -7,6 +7,8 @@ from weakref import ref
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from quantkit.numerics import dequantize
+
 if TYPE_CHECKING:
     from quantkit.ir.graph import Node, Use
 
@@ -31,6 +33,9 @@ class Quantization:
     @classmethod
     def per_tensor(cls, scale: float, zero_point: int = 0) -> "Quantization":
         return cls(np.array([scale], np.float32), np.array([zero_point], np.int64))
+
+    def real(self, integers: Array) -> Array:
+        return dequantize(integers, self.scale, self.zero_point, self.axis, self.block_size)
 
     def key(self) -> tuple[bytes, bytes, int, int]:
         """Equal for equal parameters."""

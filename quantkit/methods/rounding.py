@@ -43,8 +43,8 @@ class Rounded:
     scale: Array  # float32, (rows, blocks)
 
     def real(self) -> Array:
-        blocks = self.integers.reshape(*self.scale.shape, -1) * self.scale[..., None]
-        return blocks.reshape(self.integers.shape)
+        block = self.integers.size // self.scale.size
+        return numerics.dequantize(self.integers, self.scale, np.zeros(1), block_size=block)
 
 
 def round_to_nearest(matrix: Array, grid: Grid, search_scales: bool = False) -> Rounded:

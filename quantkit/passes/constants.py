@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import closing
 
 import numpy as np
 
+from quantkit.execution import Program, RuntimeFailure
+from quantkit.execution.failure import HostFailure
 from quantkit.ir import Array, Graph, Model, Node, Tensor
 from quantkit.passes.dead_code import prune
-from quantkit.passes.evaluate import Evaluator, evaluator
-from quantkit.runtime import RuntimeFailure
+from quantkit.passes.evaluate import evaluate
 
 # A result may outgrow its operands up to this many values. A larger FILL or TILE stays an op.
 _MAX_GROWTH = 1 << 16
@@ -20,10 +22,11 @@ _NUMERIC = frozenset(
 def fold_constants(model: Model) -> bool:
     """Also widens fp16 constants. Folded tensors keep their names."""
     changed = False
-    with evaluator() as runtime:
+    # Its worker starts only if something is run, and most models need nothing.
+    with closing(Program()) as program:
         for graph in model.graphs:
             changed |= _substitute(graph, _without_running(graph))
-            changed |= _substitute(graph, _by_running(graph, runtime))
+            changed |= _substitute(graph, _by_running(graph, program))
     if changed:
         prune(model)
     return changed
@@ -43,7 +46,7 @@ def _without_running(graph: Graph) -> dict[Tensor, Array]:
     return values
 
 
-def _by_running(graph: Graph, runtime: Evaluator) -> dict[Tensor, Array]:
+def _by_running(graph: Graph, program: Program) -> dict[Tensor, Array]:
     # For each result, how many values it may hold.
     room: dict[Tensor, int] = {}
     nodes, needed = [], []
@@ -59,7 +62,9 @@ def _by_running(graph: Graph, runtime: Evaluator) -> dict[Tensor, Array]:
         return {}
     needed = list(dict.fromkeys(needed))
     try:
-        values = runtime.run(Graph.excerpt([], needed, nodes))
+        values = evaluate(program, Graph.excerpt([], needed, nodes))
+    except HostFailure:
+        raise
     except RuntimeFailure:
         # The ops stay. If they ever run, the verifier reports the failure.
         return {}

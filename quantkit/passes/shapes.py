@@ -6,12 +6,13 @@ value could have made it come out differently.
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 
+from quantkit.execution import Program, RuntimeFailure
 from quantkit.ir import Graph, Model, Node, Tensor, schema, tensor_at
 from quantkit.ir.flow import arguments
 from quantkit.ir.model import reached_graphs
-from quantkit.passes.evaluate import Evaluator, evaluator
-from quantkit.runtime import RuntimeFailure
+from quantkit.passes.evaluate import evaluate
 
 Shape = tuple[int, ...]
 
@@ -38,15 +39,15 @@ def propagate_shapes(model: Model) -> bool:
     """Raises RuntimeFailure if a signature does not run at its inputs' shapes."""
     before = [tensor.shape for tensor in model.tensors()]
     calls = Counter(graph for node in model.nodes() for graph in node.subgraphs)
-    with evaluator() as runtime:
+    with closing(Program()) as program:
         for graph in dict.fromkeys(signature.graph for signature in model.signatures):
-            _Propagation(runtime, calls).through(graph)
+            _Propagation(program, calls).through(graph)
     return before != [tensor.shape for tensor in model.tensors()]
 
 
 class _Propagation:
-    def __init__(self, runtime: Evaluator, calls: Counter[Graph]) -> None:
-        self.runtime, self.calls = runtime, calls
+    def __init__(self, program: Program, calls: Counter[Graph]) -> None:
+        self.program, self.calls = program, calls
 
     def through(self, graph: Graph) -> None:
         seen = self.observe(graph)
@@ -74,10 +75,10 @@ class _Propagation:
             return {}
         probe = Graph.excerpt(graph.inputs, list(shapes.values()), nodes)
         try:
-            values = self.runtime.run(probe)
+            values = evaluate(self.program, probe)
         except RuntimeFailure:
             # Zeros can be a divisor or a length.
-            values = self.runtime.run(probe, fill=1)
+            values = evaluate(self.program, probe, fill=1)
         return {t: tuple(value.tolist()) for t, value in zip(shapes, values, strict=True)}
 
     def has_fixed_outputs(self, node: Node, settled: set[Tensor]) -> bool:

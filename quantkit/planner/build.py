@@ -7,7 +7,8 @@ import numpy as np
 
 from quantkit import numerics, progress
 from quantkit.calibrator import Statistics, calibrate
-from quantkit.data import Dataset
+from quantkit.data import Dataset, Splits
+from quantkit.data.splits import at_most
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Node, check
 from quantkit.methods.ranges import MIN_MAX
@@ -18,7 +19,7 @@ from quantkit.planner.activations import encode_activations
 from quantkit.planner.choices import Choices
 from quantkit.planner.constants import encode_float_constants
 from quantkit.planner.draft import Draft
-from quantkit.planner.effort import Samples
+from quantkit.planner.effort import Effort
 from quantkit.planner.fitting import fit_weights
 from quantkit.planner.islands import find_islands
 from quantkit.planner.kernel import Kernel
@@ -40,7 +41,7 @@ class Builder:
     """`model` is canonical, and `stats` describe it. With no samples, nothing is probed again."""
 
     def __init__(
-        self, model: Model, request: Request, stats: Statistics | None, samples: Samples | None
+        self, model: Model, request: Request, stats: Statistics | None, samples: Splits | None
     ) -> None:
         self.model, self.request, self.samples = model, request, samples
         self._latest: tuple[Choices, Draft] | None = None
@@ -131,7 +132,8 @@ class Builder:
         if not self.samples:
             return {}
         with progress.listen(None):
-            stats = calibrate(draft.model, self.samples.probing, storable=False)
+            data = at_most(self.samples.fit, Effort(self.model, self.request).probing)
+            stats = calibrate(draft.model, data, storable=False)
         return {name: Observed.of(stats[name]) for name in names if name in stats}
 
 

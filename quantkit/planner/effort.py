@@ -3,13 +3,9 @@
 The amounts follow from the model's shapes, never from a clock, so that runs repeat exactly.
 """
 
-import math
-from dataclasses import dataclass
-
-from quantkit.data import Dataset
-from quantkit.data.selection import at_most
+from quantkit.data import Share
 from quantkit.ir import Model
-from quantkit.ops import weight_tensor
+from quantkit.ops import weight_tensor, work
 from quantkit.planner.request import Request
 
 # In multiply-accumulates: for running one candidate, and for all the candidates of one step.
@@ -19,38 +15,29 @@ _WORK_OF_A_WEIGHT, _WORK_OF_AN_OP = 1500, 3e7
 _TUNING_SHARE = 0.2
 
 
-@dataclass(frozen=True)
-class Samples:
-    all: Dataset
-    # Weights are fitted to one part, and candidates are scored on the other. With too few samples
-    # to divide, all three are one.
-    fit: Dataset
-    tuning: Dataset
-    # Those that probe a rescaled model again: all that can be afforded.
-    probing: Dataset
-
-
 class Effort:
     def __init__(self, model: Model, request: Request) -> None:
         self._scale = 4 if request.effort == "max" else 1
-        self._stateful = model.has_state()
-        self._call, self._build = 1.0, 0.0
-        for node in model.nodes():
-            weights = weight_tensor(node)
-            size = math.prod(weights.allocated_shape) if weights else 0
-            self._build += _WORK_OF_AN_OP + size * _WORK_OF_A_WEIGHT
-            if node.outputs and (shape := node.outputs[0].typical_shape):
-                taps = 0 if node.op == "EMBEDDING_LOOKUP" else size / max(shape[-1], 1)
-                self._call += math.prod(shape) * (20 + taps)
+        self._call = 1.0 + sum(map(work, model.nodes()))
+        self._trial_call = self._call * request.target.runtime.slowdown
+        weights = (tensor.data for node in model.nodes() if (tensor := weight_tensor(node)))
+        self._build = _WORK_OF_AN_OP * sum(1 for _ in model.nodes())
+        self._build += _WORK_OF_A_WEIGHT * sum(data.size for data in weights if data is not None)
 
-    def divide(self, data: Dataset) -> Samples:
-        most = int(min(max(self._scale * _WORK_OF_A_TRIAL / self._call, 8), 512))
-        fit, tuning = data.split(_TUNING_SHARE, most, self._stateful)
-        fit, tuning = (fit, tuning) if tuning else (data, data)
-        probing = fit.subset(at_most(fit.signatures, 3 * most, self._stateful))
-        return Samples(data, fit, tuning, probing)
+    @property
+    def tuning(self) -> Share:
+        most = self._samples(self._trial_call)
+        return Share(_TUNING_SHARE, most, most)
+
+    @property
+    def probing(self) -> int:
+        """How many samples may probe a rescaled model again."""
+        return 3 * self._samples(self._call)
+
+    def _samples(self, call: float) -> int:
+        return int(min(max(self._scale * _WORK_OF_A_TRIAL / call, 8), 512))
 
     def refinements(self, samples: int) -> int:
         """How many candidates one step may try, if each runs on this many samples."""
-        each = self._call * samples + self._build
+        each = self._trial_call * samples + self._build
         return int(min(max(_WORK_OF_A_STEP / each, 4), 24)) * self._scale

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from quantkit.data import Splits
 from quantkit.plan import Plan
 from quantkit.planner.choices import Choices
 from quantkit.planner.precisions import WIDENED
@@ -9,9 +10,9 @@ from quantkit.planner.request import Request
 from quantkit.precision import FLOAT, FP16
 
 
-def add_notes(plan: Plan, request: Request, choices: Choices, has_samples: bool) -> None:
+def add_notes(plan: Plan, request: Request, choices: Choices, samples: Splits | None) -> None:
     layers = list(plan.layers.values())
-    if not has_samples and request.precision not in (FLOAT, FP16):
+    if not samples and request.precision not in (FLOAT, FP16):
         plan.notes.append(
             "Skipped for lack of samples: trials of each method, smoothing, wider types and "
             "compensated rounding. Pass --data for a more accurate file."
@@ -20,7 +21,7 @@ def add_notes(plan: Plan, request: Request, choices: Choices, has_samples: bool)
         plan.notes.append(
             "--effort fast skips trials of each method, wider types and compensated rounding."
         )
-    if request.budget and not request.held_out and has_samples:
+    if request.budget and samples and not samples.hold:
         plan.warnings.append(
             "There were too few samples to hold some out, so the budget was confirmed on those "
             "that the search used. Add samples."

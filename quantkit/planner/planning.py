@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from quantkit import progress
 from quantkit.calibrator import Statistics, calibrate
-from quantkit.data import Dataset
+from quantkit.data import Splits
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
 from quantkit.methods.ranges import PADDED
@@ -13,7 +13,7 @@ from quantkit.planner import choices as named
 from quantkit.planner.budget import meet_budget
 from quantkit.planner.build import Builder
 from quantkit.planner.choices import Choices
-from quantkit.planner.effort import Effort, Samples
+from quantkit.planner.effort import Effort
 from quantkit.planner.notes import add_notes
 from quantkit.planner.plan_file import SavedPlan, describe
 from quantkit.planner.precisions import check_integer_only
@@ -30,7 +30,7 @@ _FEW_SAMPLES = 20
 def make_plan(
     model: Model,
     request: Request,
-    data: Dataset | None,
+    data: Splits | None,
     stats: Statistics | None,
     saved: SavedPlan | None = None,
 ) -> Plan:
@@ -49,7 +49,7 @@ def make_plan(
 
     canonical = canonical_copy(model)
     effort = Effort(canonical, request)
-    samples = effort.divide(data) if data and rounds else None
+    samples = data.tuning_on(effort.tuning) if data and rounds else None
     for_search = stats
     if samples and stats is None:
         for_search, stats = _calibrate(model, request, samples, apart=searches)
@@ -67,25 +67,25 @@ def make_plan(
     if request.integer_only:
         check_integer_only(plan.layers.values())
     plan.warnings += stats.warnings if stats else []
-    add_notes(plan, request, choices, has_samples=bool(data))
+    add_notes(plan, request, choices, data)
     from_budget = saved.from_budget if saved else bool(request.budget)
     plan.saved = lambda: describe(model, request, choices, plan, from_budget)
     return plan
 
 
 def _calibrate(
-    model: Model, request: Request, samples: Samples, apart: bool
+    model: Model, request: Request, samples: Splits, apart: bool
 ) -> tuple[Statistics, Statistics]:
     """Statistics without the tuning samples if those are kept `apart`, and with them."""
     stateful = model.has_state()
-    apart = apart and samples.tuning is not samples.fit
-    first = samples.fit if apart and not stateful else samples.all
+    apart = apart and samples.tune is not samples.fit
+    first = samples.fit if apart and not stateful else samples.seen
     stats = calibrate(model, first, request.workers, request.scheduler, storable=False)
-    if first is samples.all:
+    if first is samples.seen:
         # A stream cut in two would start its second half from a state that it never had.
         return stats, stats
     with progress.listen(None):
-        return stats, stats.merge(calibrate(model, samples.tuning, storable=False))
+        return stats, stats.merge(calibrate(model, samples.tune, storable=False))
 
 
 def _untried_choices(request: Request, rounds: bool, stats: Statistics | None) -> Choices:
@@ -101,12 +101,12 @@ def _untried_choices(request: Request, rounds: bool, stats: Statistics | None) -
 
 
 def _search(
-    builder: Builder, stats: Statistics | None, samples: Samples, effort: Effort
+    builder: Builder, stats: Statistics | None, samples: Splits, effort: Effort
 ) -> tuple[Plan, Choices]:
     """Choose with `stats`, then build with all that is known, and keep the best that results."""
-    with open_trial(builder.model, builder.request, samples.tuning) as trial:
+    with open_trial(builder.model, builder.request.target.runtime, samples.tune) as trial:
         blind = Builder(builder.model, builder.request, stats, samples)
-        unseen = samples.tuning is not samples.fit
+        unseen = samples.tune is not samples.fit
         search = Search(blind, trial, effort.refinements(len(trial.samples)), unseen)
         search.run()
         return search.finish(builder)

@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from quantkit import numerics
-from quantkit.calibrator import Probe
-from quantkit.calibrator.probe import is_heavy, usable_cores
-from quantkit.calibrator.segment import Segment, Settings
 from quantkit.data import Dataset
+from quantkit.execution.stepping import Probe
+from quantkit.execution.stepping.segment import Segment
+from quantkit.execution.threads import threads_for
 from quantkit.ir import Array, Graph, Node, Tensor
 from quantkit.plan import Encoding, Plan
 from quantkit.planner.request import Request
@@ -83,8 +83,7 @@ class Replay:
     def _results(
         self, node: Node, operands: dict[Tensor, list[Array]], rounded: bool
     ) -> dict[Tensor, list[Array]]:
-        threads = usable_cores() if is_heavy([node]) else 1
-        segment = Segment([node], list(node.outputs), [], Settings(threads, (), reduces=False))
+        segment = Segment([node], list(node.outputs), [], threads_for([node]))
         results: dict[Tensor, list[Array]] = {t: [] for t in node.outputs if self._pending[t]}
         for call in range(self.calls):
             values = {tensor: arrays[call] for tensor, arrays in operands.items()}
@@ -155,10 +154,5 @@ def _as_stored(tensor: Tensor, encoding: Encoding | None) -> Tensor:
     """A constant with the values that its encoding stands for."""
     if encoding is None or encoding.values is None:
         return tensor
-    values, q = encoding.values.astype(np.float32), encoding.quantization
-    if q and q.block_size:
-        values *= np.repeat(q.scale, q.block_size, axis=-1)
-    elif q:
-        shape = [-1 if axis == q.axis else 1 for axis in range(values.ndim)]
-        values = (values - q.zero_point.reshape(shape)) * q.scale.reshape(shape)
-    return Tensor.constant(tensor.name, values.astype(np.float32))
+    values, q = encoding.values, encoding.quantization
+    return Tensor.constant(tensor.name, q.real(values) if q else values.astype(np.float32))

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from quantkit.precision import Precision
 
 if TYPE_CHECKING:
-    from quantkit.data import Dataset
     from quantkit.targets import Target
 
 
@@ -53,5 +52,3 @@ class Request:
     workers: int | None = None
     scheduler: str | None = None
     budget: Budget | None = None
-    # Samples that no method is fitted to, on which a budget is confirmed.
-    held_out: "Dataset | None" = None

@@ -1,23 +1,19 @@
-"""Score a candidate plan by running it on the real runtime beside the float model."""
+"""Score a candidate plan by running it on the target's runtime, against the float model."""
 
 import math
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import closing, contextmanager
 
-import numpy as np
-
-from quantkit.calibrator.probe import is_heavy, usable_cores
-from quantkit.data import Dataset, Sample
-from quantkit.exporter import export
+from quantkit.data import BoundedSamples, Dataset, Sample
+from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure
+from quantkit.execution.failure import HostFailure
+from quantkit.execution.threads import threads_for
+from quantkit.fidelity import LIMIT_DB, Tally, decibels
+from quantkit.fidelity.classes import softened_divergence
+from quantkit.fidelity.parts import Part, all_parts
 from quantkit.ir import Array, Model, Tensor
 from quantkit.plan import Plan
-from quantkit.planner.request import Request
 from quantkit.rewriter import rewrite
-from quantkit.runtime import Isolated, RuntimeFailure, run_stream
-from quantkit.verifier.fidelity import decibels, energy
-from quantkit.verifier.parts import Part, output_parts
 
 _REFERENCE_BYTES = 256 << 20
 
@@ -29,125 +25,87 @@ class Trial:
     closer to the task: a final softmax is left off, and logits count by KL divergence.
     """
 
-    def __init__(
-        self, runner: Isolated, path: Path, model: Model, request: Request, as_delivered: bool
-    ) -> None:
-        self._runner, self._path, self._pairs = runner, path, model.state_pairs
-        self._as_delivered = as_delivered
+    def __init__(self, program: Program, model: Model, data: Dataset, as_delivered: bool) -> None:
+        self._program, self._as_delivered = program, as_delivered
         self._before_softmax = set() if as_delivered else _softmax_outputs(model)
-        self._parts = {s.key: output_parts(model, s.key) for s in model.signatures}
+        self._parts = all_parts(model)
+        for key, name in self._before_softmax:
+            parts = self._parts[key]
+            parts[:] = [Part(name, name, "logits") if p.output == name else p for p in parts]
         self.samples: list[Sample] = []
         self._expected: list[dict[str, Array]] = []
         self.runs = 0
-
-    def record(self, model: Model, data: Dataset) -> None:
-        """Keep samples, and the float model's outputs for them, while those fit in memory."""
-        spent = dict.fromkeys(self._parts, 0)
-
-        def affordable() -> Iterator[Sample]:
-            for sample in data:
-                if spent[sample.signature] < _REFERENCE_BYTES / len(spent):
-                    self.samples.append(sample)
-                    yield sample
-
-        self._load(model.copy())
-        for outputs in run_stream(self._runner, affordable(), self._pairs):
-            self._expected.append(outputs)
-            spent[self.samples[-1].signature] += sum(value.nbytes for value in outputs.values())
-        self._runner.limit_runs(self._runner.slowest_run_s)
+        with closing(Program(LITERT, threads_for(model.nodes()))) as litert:
+            self._record(program if program.runtime == LITERT else litert, model, data)
 
     def score(self, plan: Plan) -> float:
         """In dB. A candidate that does not run, or gives NaN, scores minus infinity."""
         self.runs += 1
-        errors = {(key, part): np.zeros(4) for key, parts in self._parts.items() for part in parts}
+        tally = Tally(self._parts, None if self._as_delivered else softened_divergence)
         try:
-            self._load(rewrite(plan))
-            actual = run_stream(self._runner, self.samples, self._pairs)
-            for sample, expected, outputs in zip(self.samples, self._expected, actual, strict=True):
-                for part in self._parts[sample.signature]:
-                    pair = expected[part.output], outputs[part.output]
-                    errors[sample.signature, part] += self._errors(sample.signature, part, *pair)
+            self._program.load(self._as_tried(rewrite(plan)), "candidate.tflite")
+            calls = self._program.stream(self.samples)
+            for expected, (sample, actual) in zip(self._expected, calls, strict=True):
+                tally.add(sample.signature, expected, actual)
+        except HostFailure:
+            raise
         except RuntimeFailure:
             return -math.inf
-        ratios = [
-            np.mean([noise / signal for noise, signal in sums.reshape(2, 2) if signal])
-            for sums in errors.values()
-            if sums[1::2].any()
-        ]
-        ratio = float((np.max if self._as_delivered else np.mean)(ratios or [0]))
-        return decibels(1.0, ratio) if math.isfinite(ratio) else -math.inf
+        score = tally.worst_db() if self._as_delivered else self._steady_db(tally)
+        return score if score > -LIMIT_DB else -math.inf
 
-    def _load(self, model: Model) -> None:
+    def _record(self, litert: Program, model: Model, data: Dataset) -> None:
+        outputs = [tensor for signature in model.signatures for tensor in signature.graph.outputs]
+        samples = BoundedSamples(data, len(data), _REFERENCE_BYTES, outputs)
+        litert.load(self._as_tried(model.copy()), "float.tflite")
+        for sample, expected in litert.stream(samples.first_pass()):
+            self.samples.append(sample)
+            self._expected.append(expected)
+            samples.spend(sample, expected.values())
+        self._program.limit_loops(litert.slowest_run_s)
+
+    def _as_tried(self, model: Model) -> Model:
         for key, name in self._before_softmax:
             signature = model.signature(key)
-            if logits := _softmax_input(model, key, name):
+            if logits := _softmax_input(signature.output_tensors()[name]):
                 signature.graph.set_output(signature.outputs[name], logits)
         for tensor in model.tensors():
             # The same integers run several times faster as int8, whose kernels XNNPACK has.
             blockwise = tensor.quantization and tensor.quantization.block_size
             if tensor.dtype == "int4" and not blockwise and not self._as_delivered:
                 tensor.dtype = "int8"
-        # The runtime still has the last file mapped, so that one must not be written over.
-        self._path.unlink(missing_ok=True)
-        export(model).write(self._path)
-        self._runner.load(self._path)
+        return model
 
-    def _errors(self, key: str, part: Part, expected: Array, actual: Array) -> list[float]:
-        """Noise and signal of the values, then of the distribution that they stand for."""
-        if expected.shape != actual.shape:
-            return [energy(expected), energy(expected), 0, 0]
-        if (key, part.output) in self._before_softmax:
-            return [0, 0, *_divergence(expected, actual)]
-        expected, actual = part.select(expected), part.select(actual)
-        if part.kind == "indices":
-            # A tie broken the other way is no disaster: all wrong counts as 10 dB.
-            return [0.1 * np.count_nonzero(expected != actual), expected.size, 0, 0]
-        plain = [energy(actual - expected), energy(expected)]
-        by_class = part.kind == "logits" and not self._as_delivered
-        return plain + (list(_divergence(expected, actual)) if by_class else [0, 0])
+    def _steady_db(self, tally: Tally) -> float:
+        """The mean over parts. The size of a softmax's inputs is no part of what they say."""
+        ratios = []
+        for sums in tally.parts:
+            inner = (sums.signature, sums.part.output) in self._before_softmax
+            measures = [sums.class_ratio] if inner else [sums.ratio, sums.class_ratio]
+            if known := [ratio for ratio in measures if ratio is not None]:
+                ratios.append(sum(known) / len(known))
+        return decibels(1.0, sum(ratios) / max(len(ratios), 1))
 
 
 @contextmanager
 def open_trial(
-    model: Model, request: Request, data: Dataset, as_delivered: bool = False
+    model: Model, runtime: Runtime, data: Dataset, as_delivered: bool = False
 ) -> Iterator[Trial]:
-    threads = usable_cores() if is_heavy(model.nodes()) else 1
-    settings = "litert", threads, model.custom_op_libraries
-    with tempfile.TemporaryDirectory(prefix="quantkit-") as folder, Isolated(*settings) as runner:
-        trial = Trial(runner, Path(folder) / "candidate.tflite", model, request, as_delivered)
-        trial.record(model, data)
-        yield trial
+    with Program(runtime, threads_for(model.nodes())) as program:
+        yield Trial(program, model, data, as_delivered)
 
 
 def _softmax_outputs(model: Model) -> set[tuple[str, str]]:
     return {
         (signature.key, name)
         for signature in model.signatures
-        for name in signature.outputs
-        if name not in model.state_pairs and _softmax_input(model, signature.key, name)
+        for name, tensor in signature.output_tensors().items()
+        if name not in model.state_pairs and _softmax_input(tensor)
     }
 
 
-def _softmax_input(model: Model, key: str, output: str) -> Tensor | None:
-    signature = model.signature(key)
-    node = signature.output_tensors()[output].producer
+def _softmax_input(output: Tensor) -> Tensor | None:
+    node = output.producer
     while node and node.op in ("QUANTIZE", "DEQUANTIZE"):
         node = node.input(0).producer
     return node.input(0) if node and node.op == "SOFTMAX" else None
-
-
-def _divergence(expected: Array, actual: Array) -> tuple[float, float]:
-    """Twice the KL divergence, to second order, and the logits' variance to compare it with.
-
-    Confident rows are softened, or a few close calls would decide the whole score.
-    """
-    if not expected.size:
-        return 0.0, 0.0
-    logits = np.maximum(expected - expected.max(-1, keepdims=True), -100)
-    variance = logits.var(-1, keepdims=True)
-    weights = np.exp(logits / np.maximum(np.sqrt(variance) / 2, 1))
-    weights /= weights.sum(-1, keepdims=True)
-    error = np.where(logits > -100, actual - expected, 0)
-    error -= np.einsum("...c,...c->...", weights, error)[..., None]
-    noise = np.einsum("...c,...c,...c->...", weights, error, error)
-    return float(noise.sum(dtype=np.float64)), float(variance.sum(dtype=np.float64))

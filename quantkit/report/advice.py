@@ -5,13 +5,15 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from quantkit.execution import LITERT
+from quantkit.fidelity import Grade
 from quantkit.ir import Model, Node
 from quantkit.ops import OPS
 from quantkit.planner.recipes import recipe_text, rule_text
 from quantkit.planner.request import Request
 from quantkit.precision import INT16X8
 from quantkit.report.layers import LayerRow
-from quantkit.verifier import Grade, Verification
+from quantkit.verifier import Verification
 
 _RECIPE_FILE = "recipe.toml"
 _SMALLER = {
@@ -84,7 +86,7 @@ def next_step(
 
 def _when_good(verification: Verification, how: Invocation, recipe: str) -> NextStep:
     text = "Nothing needs fixing. Check your own metric, and the latency on your device."
-    on_cpu = how.request is not None and verification.runtime == "litert"
+    on_cpu = how.request is not None and verification.runtime == LITERT
     if not on_cpu or recipe not in _SMALLER:
         return NextStep(text)
     return NextStep(f"{text} For a smaller file:", how.command(_SMALLER[recipe]))

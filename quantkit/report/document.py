@@ -8,7 +8,7 @@ from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
 from quantkit.report.layers import LayerRow
 from quantkit.report.storage import bytes_by_kind
-from quantkit.runtime.vela import VelaResult
+from quantkit.targets.vela import VelaResult
 
 VERSION = 1
 
@@ -22,7 +22,7 @@ def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
         "verdict": findings.verdict,
         "recipe": findings.recipe,
         "target": request.target.name if request else None,
-        "runtime": measured.runtime,
+        "runtime": measured.runtime.name,
         "size": measured.size,
         "float_size": measured.float_size,
         "latency_ms": measured.latency_ms,

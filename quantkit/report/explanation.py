@@ -2,7 +2,7 @@
 
 from quantkit.report.wording import listed, shortened
 from quantkit.verifier import LayerError
-from quantkit.verifier.diagnosis import UNEVEN, Distribution, Grid
+from quantkit.verifier.diagnosis import UNEVEN, Distribution, QuantizedRange
 
 _NEGLIGIBLE_DB = 90
 _MANY_FLUSHED = 0.2
@@ -42,7 +42,7 @@ def _own_cause(error: LayerError) -> str:
     return _rounding(values, values.grid)
 
 
-def _rounding(values: Distribution, grid: Grid) -> str:
+def _rounding(values: Distribution, grid: QuantizedRange) -> str:
     text = f"Its values are rounded in steps of {grid.step:.3g}"
     if values.flushed < _MANY_FLUSHED:
         return f"{text}."
@@ -52,7 +52,7 @@ def _rounding(values: Distribution, grid: Grid) -> str:
     return text
 
 
-def _range(grid: Grid) -> str:
+def _range(grid: QuantizedRange) -> str:
     return f"Its range, {grid.low:.3g} to {grid.high:.3g},"
 
 

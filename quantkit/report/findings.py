@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from quantkit.errors import QuantkitError
+from quantkit.execution import LITERT
+from quantkit.fidelity import Fidelity, Grade
 from quantkit.plan import Plan
 from quantkit.precision import PRECISIONS
 from quantkit.report import wording
 from quantkit.report.advice import Invocation, NextStep, next_step
 from quantkit.report.layers import LayerRow, layer_rows
-from quantkit.runtime.vela import VelaResult
-from quantkit.verifier import Analysis, Fidelity, Grade, Verification, analyze_layers
+from quantkit.targets.vela import VelaResult
+from quantkit.verifier import Analysis, Verification, analyze_layers
 
 NOT_MEASURED = "not measured"
 _VERDICTS = {
@@ -163,7 +165,7 @@ class Findings:
     def _latency_warning(self) -> str | None:
         before, after = self.verification.float_latency_ms, self.verification.latency_ms
         # The host says nothing of an NPU or a microcontroller, and float files differ by noise.
-        if self.npu or self.verification.runtime == "micro" or self.recipe == "float":
+        if self.npu or self.verification.runtime != LITERT or self.recipe == "float":
             return None
         if not before or not after or after < _TIMING_NOISE * before:
             return None

@@ -12,7 +12,7 @@ from quantkit.report.findings import Findings
 from quantkit.report.layers import LayerRow
 from quantkit.report.page import page
 from quantkit.report.terminal import summary
-from quantkit.runtime.vela import VelaResult
+from quantkit.targets.vela import VelaResult
 from quantkit.verifier import Verification
 
 

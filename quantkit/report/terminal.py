@@ -41,7 +41,7 @@ def _costs(findings: Findings) -> list[str]:
     measured = findings.verification
     sizes = measured.float_size, measured.size
     times = measured.float_latency_ms, measured.latency_ms
-    runtime = "TFLite Micro" if measured.runtime == "micro" else "LiteRT"
+    runtime = measured.runtime.product
     speed = wording.change_text(*times, "faster", "slower than float")
     rows = [
         [*map(wording.size_text, sizes), wording.change_text(*sizes, "smaller", "larger")],

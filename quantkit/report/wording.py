@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from quantkit.escaping import printable
-from quantkit.verifier import Fidelity
-from quantkit.verifier.fidelity import LIMIT_DB
+from quantkit.fidelity import LIMIT_DB, Fidelity
 
 
 def shortened(name: str, width: int = 60) -> str:

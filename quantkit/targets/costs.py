@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from quantkit.ir import Node, Tensor
+from quantkit.ops import multiply_accumulates
 from quantkit.precision import Precision
 
 # These only relabel their input's memory, or read its shape.
@@ -41,23 +42,5 @@ class Costs:
         return self.conversion_overhead + _size(tensor) * self.conversion
 
 
-def multiply_accumulates(node: Node) -> int:
-    """How many one call of the op does, with unknown sizes at their defaults."""
-    match node.op:
-        case "CONV_2D" | "FULLY_CONNECTED":
-            return _size(node.outputs[0]) * math.prod(node.input(1).allocated_shape[1:])
-        case "DEPTHWISE_CONV_2D" | "CONV_3D":
-            return _size(node.outputs[0]) * math.prod(node.input(1).allocated_shape[:-1])
-        case "TRANSPOSE_CONV":
-            return _size(node.input(2)) * math.prod(node.input(1).allocated_shape[:-1])
-        case "BATCH_MATMUL":
-            shape = (1, 1, *node.input(0).allocated_shape)
-            return _size(node.outputs[0]) * shape[-2 if node.options.get("adj_x") else -1]
-        case "UNIDIRECTIONAL_SEQUENCE_LSTM":
-            steps = math.prod(node.input(0).allocated_shape[:-1])
-            return steps * sum(_size(weights) for weights in node.inputs[1:9] if weights)
-    return 0
-
-
 def _size(tensor: Tensor) -> int:
-    return math.prod(tensor.allocated_shape)
+    return math.prod(tensor.typical_shape)

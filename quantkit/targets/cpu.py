@@ -1,5 +1,6 @@
 """LiteRT, with or without XNNPACK: phones, desktops and servers."""
 
+from quantkit.execution import LITERT
 from quantkit.ops import OPS, op_names
 from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, INT8, INT16X8, PRECISIONS, W4A8
 from quantkit.targets.conditions import EVERYWHERE, by_op
@@ -16,7 +17,7 @@ _NOT_INT16 = """ARG_MAX ARG_MIN DEPTH_TO_SPACE ELU EMBEDDING_LOOKUP EQUAL GREATE
 
 CPU = Target(
     name="cpu",
-    runtime="litert",
+    runtime=LITERT,
     extra=None,
     precisions=tuple(PRECISIONS.values()),
     unquantized=None,

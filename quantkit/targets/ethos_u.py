@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from quantkit.errors import QuantkitError
+from quantkit.execution import LITERT
 from quantkit.ops import op_names
 from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, INT16X8
-from quantkit.runtime.vela import VelaResult
 from quantkit.targets.costs import Costs
 from quantkit.targets.micro import MICRO
+from quantkit.targets.vela import VELA, VelaResult
 
 # Every Ethos-U runs these, and TFLite Micro does not.
 _NPU_ONLY = {
@@ -19,8 +20,8 @@ ETHOS_U = replace(
     MICRO,
     name="ethos-u",
     # The host cannot run Vela's output, and only LiteRT has every op of its input.
-    runtime="litert",
-    extra="ethos-u",
+    runtime=LITERT,
+    extra=VELA,
     precisions=(INT8, INT16X8),
     kernels={
         **{p: MICRO.kernels[p] | ops for p, ops in _NPU_ONLY.items()},

@@ -1,15 +1,16 @@
 """TFLite Micro: microcontrollers.
 
-Plans are tried out on LiteRT, so an integer kernel is listed only if LiteRT has it too.
+Layers are analyzed on LiteRT, so an integer kernel is listed only if LiteRT has it too.
 """
 
+from quantkit import execution
 from quantkit.ir import Node
 from quantkit.ops import OPS, op_names
 from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, INT16X8, W4A8, WEIGHTS_INT8, Precision
-from quantkit.runtime.micro_ops import RESOLVER_METHODS
 from quantkit.targets.conditions import EVERYWHERE, Condition, by_op, plain_lstm
 from quantkit.targets.costs import Costs
 from quantkit.targets.cpu import CPU
+from quantkit.targets.micro_ops import RESOLVER_METHODS
 from quantkit.targets.target import Target
 
 _OPS = frozenset(RESOLVER_METHODS) - {"ethos-u"}
@@ -64,8 +65,8 @@ def _plain_lstm(node: Node, _: Precision) -> str | None:
 
 MICRO = Target(
     name="micro",
-    runtime="micro",
-    extra="micro",
+    runtime=execution.MICRO,
+    extra=execution.MICRO.extra,
     precisions=(FLOAT, WEIGHTS_INT8, INT8, INT16X8, W4A8),
     unquantized=_OPS,
     kernels={

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from quantkit.errors import QuantkitError
+from quantkit.execution import MICRO, Runtime
+from quantkit.extras import Extra
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ops import OPS
 from quantkit.precision import FLOAT, INT8, W4A8, Precision
-from quantkit.runtime.failure import require_extra
 from quantkit.targets.conditions import Conditions
 from quantkit.targets.costs import Costs
 from quantkit.targets.trial import check_runs_on_micro
@@ -17,10 +18,9 @@ from quantkit.targets.trial import check_runs_on_micro
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
-    # The runtime that verifies its files, as `Isolated` names it.
-    runtime: str
-    # The packaging extra that it needs.
-    extra: str | None
+    # Its candidates are tried there, and its files verified.
+    runtime: Runtime
+    extra: Extra | None
     # The recipes that it runs.
     precisions: tuple[Precision, ...]
     # The ops that run as they were imported, custom ones by their code. None stands for all.
@@ -68,7 +68,7 @@ class Target:
 
     def check_installed(self) -> None:
         if self.extra:
-            require_extra(self.extra)
+            self.extra.require()
 
     def check_precision(self, precision: Precision) -> None:
         self.check_installed()
@@ -94,7 +94,7 @@ class Target:
                 f"The {self.name} target cannot run {'; '.join(problems)}. "
                 "Rebuild the model without them, or use --target cpu."
             )
-        if self.runtime == "micro":
+        if self.runtime == MICRO:
             check_runs_on_micro(model)
 
     def _ops_that_cannot_run(self, model: Model) -> list[str]:

@@ -1,26 +1,18 @@
 """Ask TFLite Micro itself about what no table covers: integer ops, unusual options, sizes."""
 
-import tempfile
-from pathlib import Path
-
 from quantkit.errors import QuantkitError
-from quantkit.exporter import export
+from quantkit.execution import MICRO, Program, RuntimeFailure
 from quantkit.ir import Model
-from quantkit.runtime import Isolated, RuntimeFailure
 
 _SECONDS = 10
 
 
 def check_runs_on_micro(model: Model) -> None:
     """Load the float model and call it once. Its messages name the op that fails."""
-    with (
-        Isolated("micro", timeout_s=_SECONDS) as micro,
-        tempfile.TemporaryDirectory(prefix="quantkit-") as folder,
-    ):
-        path, key = Path(folder) / "the float model", model.signatures[0].key
-        export(model).write(path)
+    with Program(MICRO, timeout_s=_SECONDS) as micro:
+        key = model.signatures[0].key
         try:
-            micro.load(path)
+            micro.load(model, "the float model")
             micro.run(key, micro.zeros(key))
         except RuntimeFailure as failure:
             # Other failures may come from the zeros, or a slow host. The verifier has real data.

@@ -1,14 +1,11 @@
 """Measure a quantized model against the float one."""
 
 from quantkit.verifier.analysis import Analysis, analyze_layers
-from quantkit.verifier.fidelity import Fidelity, Grade
 from quantkit.verifier.layer_error import LayerError
 from quantkit.verifier.verification import Verification, verify
 
 __all__ = [
     "Analysis",
-    "Fidelity",
-    "Grade",
     "LayerError",
     "Verification",
     "analyze_layers",

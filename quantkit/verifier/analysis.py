@@ -5,21 +5,21 @@ the inherited error. The quantized layer differs from that by the error it adds,
 weights, its range or its kernel.
 """
 
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from quantkit.data import Dataset
+from quantkit.execution import Program
+from quantkit.execution.threads import threads_for
+from quantkit.fidelity import decibels, energy
 from quantkit.ir import Array, Model, Node
 from quantkit.verifier import twins
-from quantkit.verifier.diagnosis import UNEVEN, Grid, cause, channel_spread, distribution
-from quantkit.verifier.effects import Effect, Trials, search_effects, share_out
-from quantkit.verifier.fidelity import decibels, energy
+from quantkit.verifier.diagnosis import UNEVEN, QuantizedRange, cause, channel_spread, distribution
+from quantkit.verifier.effects import Disturbance, Effect, search_effects, share_out
 from quantkit.verifier.layer_error import LayerError, with_blame
 from quantkit.verifier.matching import activations
+from quantkit.verifier.recordings import Recordings
 from quantkit.verifier.rescaling import weight_sqnr
-from quantkit.verifier.study import Bench, Study
 
 # Noise over signal that float arithmetic alone can cause.
 _ROUND_OFF = 1e-10
@@ -42,58 +42,64 @@ def analyze_layers(
     samples: Dataset,
     same_scales: bool = False,
 ) -> Analysis:
-    """The models have the same signatures. Verify first: they run in this process.
+    """The models have the same signatures. Verify first: they are probed in this process.
 
     `same_scales` vouches that no tensor was rescaled between the two.
     """
-    with tempfile.TemporaryDirectory(prefix="quantkit-") as folder:
-        bench = Bench(Path(folder))
-        study = Study(float_model, quantized_model, samples, bench, same_scales)
-        errors = {name: error for name in study.tensors if (error := _local_error(study, name))}
-        effects = _effects(study, {name: 10 ** (-e.added_db / 10) for name, e in errors.items()})
-    errors = with_blame(errors, effects, study.tensors)
-    return Analysis(len(study.samples), errors, bool(study.rescalings))
+    with Program(threads=threads_for(float_model.nodes())) as program:
+        recordings = Recordings(float_model, quantized_model, samples, program, same_scales)
+        errors = {
+            name: error for name in recordings.tensors if (error := _local_error(recordings, name))
+        }
+        noise = {name: 10 ** (-error.added_db / 10) for name, error in errors.items()}
+        effects = _effects(recordings, program, noise)
+    errors = with_blame(errors, effects, recordings.tensors)
+    return Analysis(len(recordings.samples), errors, bool(recordings.rescalings))
 
 
-def _local_error(study: Study, name: str) -> LayerError | None:
-    expected, exact, actual = study.runs(name)
+def _local_error(recordings: Recordings, name: str) -> LayerError | None:
+    expected, exact, actual = recordings.runs(name)
     if not expected:
         return None
-    signal, grid = sum(map(energy, expected)), Grid.of(study.counterparts[name])
+    signal, grid = sum(map(energy, expected)), QuantizedRange.of(recordings.counterparts[name])
     total_db, inherited_db, added_db = (
         decibels(signal, _distance(*pair))
         for pair in ((actual, expected), (exact, expected), (actual, exact))
     )
-    if rescaling := study.rescalings.get(name):
+    if rescaling := recordings.rescalings.get(name):
         # The range was chosen for the values as the file holds them.
         expected, exact, actual = map(rescaling.apply, (expected, exact, actual))
-    weights = study.weights(name)
+    weights = recordings.weights(name)
     source = cause(exact, actual, grid, weights is not None)
     if source == "weights" and weights and added_db < weight_sqnr(*weights) - _MAGNIFIED_DB:
-        source = "uneven input" if _input_spread(study, name) >= UNEVEN else source
+        source = "uneven input" if _input_spread(recordings, name) >= UNEVEN else source
     return LayerError(total_db, inherited_db, added_db, source, distribution(expected, grid))
 
 
-def _input_spread(study: Study, name: str) -> float:
-    layer = study.tensors[name].producer
+def _input_spread(recordings: Recordings, name: str) -> float:
+    layer = recordings.tensors[name].producer
     inputs = activations(layer)[-1:] if layer else []
-    names = [tensor.name for tensor in inputs if tensor.name not in study.rescalings]
-    runs = [run for name in names for values in study.expected for run in values.get(name, ())]
+    names = [tensor.name for tensor in inputs if tensor.name not in recordings.rescalings]
+    runs = [run for name in names for values in recordings.expected for run in values.get(name, ())]
     return channel_spread(runs) if runs else 1.0
 
 
-def _effects(study: Study, noise: Mapping[str, float]) -> dict[str, Effect]:
+def _effects(
+    recordings: Recordings, program: Program, noise: Mapping[str, float]
+) -> dict[str, Effect]:
     """`noise` is what each layer adds, over its own signal."""
-    added = [study.take_added_errors(index) for index in range(len(study.samples))]
+    added = [recordings.take_added_errors(index) for index in range(len(recordings.samples))]
     noisy = {name for errors in added for name, error in errors.items() if error.any()}
     if not noisy:
         return {}
     added = [{name: e for name, e in errors.items() if name in noisy} for errors in added]
-    session = study.bench.session(twins.disturbed(study.model, noisy))
-    trials = Trials(study.model, session, study.samples, added)
+    program.load(twins.disturbed(recordings.model, noisy))
+    trials = Disturbance(recordings.model, program, recordings.samples, added)
     effects = search_effects(trials, trials.affordable, {n: noise[n] for n in noise if n in noisy})
     # A loop or branch was tried as one layer. Its effect belongs to the layers within.
-    for node in (node for signature in study.model.signatures for node in signature.graph.nodes):
+    for node in (
+        node for signature in recordings.model.signatures for node in signature.graph.nodes
+    ):
         inside = {name: noise[name] for name in _computed_within(node) if name in noise}
         if any(own > _ROUND_OFF for own in inside.values()):
             outer = [effects.pop(t.name) for t in node.outputs if t.name in effects]

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 
 from quantkit import numerics
+from quantkit.fidelity import energy
 from quantkit.ir import Array, Tensor
-from quantkit.verifier.fidelity import energy
 
 _BINS = 48
 # Enough for a histogram and for shares of a hundredth of a percent.
@@ -19,7 +19,7 @@ Cause = Literal["clipping", "rounding", "weights", "uneven input", "kernel"]
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantizedRange:
     """The values that a quantized tensor can hold."""
 
     low: float
@@ -27,7 +27,7 @@ class Grid:
     step: float
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Grid | None":
+    def of(cls, tensor: Tensor) -> "QuantizedRange | None":
         parameters = tensor.quantization
         if not parameters or parameters.scale.size != 1 or tensor.dtype not in numerics.LIMITS:
             return None
@@ -45,7 +45,7 @@ class Distribution:
     counts: list[int]
     # The largest magnitude.
     peak: float
-    grid: Grid | None
+    grid: QuantizedRange | None
     # The share of values outside the grid, and of non-zero values that round to zero.
     clipped: float
     flushed: float
@@ -53,7 +53,7 @@ class Distribution:
     channel_spread: float
 
 
-def distribution(runs: list[Array], grid: Grid | None) -> Distribution | None:
+def distribution(runs: list[Array], grid: QuantizedRange | None) -> Distribution | None:
     values = _flat(runs)
     values = values[np.isfinite(values)]
     if not values.size:
@@ -74,7 +74,9 @@ def distribution(runs: list[Array], grid: Grid | None) -> Distribution | None:
     )
 
 
-def cause(exact: list[Array], actual: list[Array], grid: Grid | None, has_weights: bool) -> Cause:
+def cause(
+    exact: list[Array], actual: list[Array], grid: QuantizedRange | None, has_weights: bool
+) -> Cause:
     """The largest source of `actual - exact`, where both were computed from the same inputs."""
     ideal, found = _flat(exact), _flat(actual)
     rest: Cause = "weights" if has_weights else "kernel"

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from quantkit.fidelity import LIMIT_DB, decibels
 from quantkit.ir import Tensor
 from quantkit.verifier.diagnosis import Cause, Distribution
 from quantkit.verifier.effects import Effect
-from quantkit.verifier.fidelity import LIMIT_DB, decibels
 from quantkit.verifier.matching import activations
 
 # A tensor that reaches no further than this into its range did not choose it.

@@ -5,12 +5,12 @@ that the next layer takes back.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from quantkit.fidelity import LIMIT_DB, decibels, energy
 from quantkit.ir import Array, Tensor
-from quantkit.verifier.fidelity import LIMIT_DB, decibels, energy
 
 _MOST_ROWS = 64
 
@@ -77,14 +77,9 @@ def _real_values(original: Tensor, stored: Tensor) -> tuple[Array, Array] | None
 def _leading_rows(tensor: Tensor) -> Array:
     """As real values. A few rows tell as much as all of a large table."""
     assert tensor.data is not None
-    values, parameters = tensor.data[:_MOST_ROWS].astype(np.float32), tensor.quantization
-    if parameters is None:
-        return values
-    if parameters.block_size:
-        scale = parameters.scale.reshape(len(tensor.data), -1)[:_MOST_ROWS]
-        return values * np.repeat(scale, parameters.block_size, -1).reshape(values.shape)
-    shape = [-1 if axis == parameters.axis else 1 for axis in range(values.ndim)]
-    scale, zero_point = (
-        p.reshape(shape)[:_MOST_ROWS] for p in (parameters.scale, parameters.zero_point)
-    )
-    return (values - zero_point) * scale
+    values, q = tensor.data[:_MOST_ROWS], tensor.quantization
+    if q and q.block_size:
+        q = replace(q, scale=q.scale.reshape(len(tensor.data), -1)[:_MOST_ROWS])
+    elif q and not q.axis:
+        q = replace(q, scale=q.scale[:_MOST_ROWS], zero_point=q.zero_point[:_MOST_ROWS])
+    return q.real(values) if q else values.astype(np.float32)

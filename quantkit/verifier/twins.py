@@ -79,7 +79,7 @@ def bodies(model: Model) -> Model:
             inputs = [tensor for tensor in dict.fromkeys(read) if tensor not in computed]
             body = Graph.excerpt(inputs, [], nodes)
             signatures.append(Signature.from_tensor_names(body, keys.fresh("body")))
-    return Model(signatures)
+    return Model(signatures, custom_op_libraries=model.custom_op_libraries)
 
 
 def _is_plain(node: Node) -> bool:

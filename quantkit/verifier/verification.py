@@ -1,11 +1,11 @@
 """Run the float model and the quantized file on the same samples, one after the other.
 
-Both run in a child process, since an illegal graph may abort the runtime. The float outputs wait
+Both run in a worker process, since an illegal graph may abort the runtime. The float outputs wait
 on disk, so memory holds one model and one sample's outputs at a time.
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,18 +14,18 @@ from typing import IO
 import numpy as np
 
 from quantkit import progress
-from quantkit.data import Dataset, Sample, synthetic_dataset
+from quantkit.data import BoundedSamples, Dataset, Sample, synthetic_dataset
 from quantkit.errors import QuantkitError
-from quantkit.exporter import export
-from quantkit.exporter.placement import weights_path
+from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure, scratch_file
+from quantkit.execution.header import read_header
+from quantkit.execution.program import no_room
+from quantkit.exporter import export, weights_path
+from quantkit.fidelity import Fidelity, Tally
+from quantkit.fidelity.classes import kl_divergence
+from quantkit.fidelity.parts import all_parts
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Array, Model
-from quantkit.runtime import Isolated, RuntimeFailure, run_stream
-from quantkit.runtime.header import read_header
-from quantkit.verifier.fidelity import Fidelity, Tally
 from quantkit.verifier.interface import with_names_of
-from quantkit.verifier.parts import output_parts
-from quantkit.verifier.sampling import Selection
 
 _MOST_SAMPLES = 256
 _MOST_STEPS = 2048
@@ -43,7 +43,7 @@ class Verification:
     # Under the float model's signature names.
     quantized_model: Model = field(repr=False)
     samples: Dataset = field(repr=False)
-    runtime: str
+    runtime: Runtime
     # With synthetic inputs, `fidelity` can show that a file is broken, but not that it is good.
     synthetic: bool
     # Whether no method was fitted to the samples; None where that is not known.
@@ -56,7 +56,7 @@ class Verification:
     latency_ms: float | None = None
     float_latency_ms: float | None = None
     arena_bytes: int | None = None
-    # The most that the child process had resident, with either model.
+    # The most that the worker had resident, with either model.
     peak_memory: int = 0
     # The first call's inputs and the quantized file's outputs, as real values.
     test_vector: tuple[Values, Values] | None = field(default=None, repr=False)
@@ -72,18 +72,15 @@ def verify(
     quantized_path: Path,
     samples: Dataset | None,
     *,
-    runtime: str = "litert",
+    runtime: Runtime = LITERT,
     held_out: bool | None = True,
 ) -> Verification:
     """Measure the file on `runtime` against the float model on LiteRT. A crash or NaN raises."""
     with ExitStack() as stack:
-        # Children start first, to import their modules while the files are prepared.
-        children = {
-            name: stack.enter_context(Isolated(name, 1, float_model.custom_op_libraries))
-            for name in dict.fromkeys(["litert", runtime])
-        }
+        # Workers start first, to import their modules while the files are prepared.
+        litert = stack.enter_context(Program(LITERT))
+        program = litert if runtime == LITERT else stack.enter_context(Program(runtime))
         progress.report("Verifying")
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quantkit-")))
         as_written = read_tflite(quantized_path)
         as_written.state_pairs = float_model.state_pairs
         as_written.custom_op_libraries = float_model.custom_op_libraries
@@ -96,34 +93,25 @@ def verify(
             held_out=held_out,
             size=_stored_size(quantized_path),
         )
+        float_path = stack.enter_context(scratch_file(export(float_model), "float.tflite"))
+        result.float_size = float_path.stat().st_size
+        if result.quantized_model is not as_written:
+            renamed = export(result.quantized_model)
+            quantized_path = stack.enter_context(scratch_file(renamed, quantized_path.name))
         try:
-            float_path = _write(float_model, folder / "float.tflite")
-            result.float_size = float_path.stat().st_size
-            if result.quantized_model is not as_written:
-                quantized_path = _write(result.quantized_model, folder / quantized_path.name)
-            with (folder / "outputs").open("w+b") as spool:
-                run = _Run(result, spool)
-                if run.reference(children["litert"], float_path):
-                    if runtime != "litert":
-                        children["litert"].close()
-                    children[runtime].limit_runs(children["litert"].slowest_run_s)
-                    run.time_float(children[runtime], float_path)
-                    run.measure(children[runtime], quantized_path)
-                else:
-                    children[runtime].load(quantized_path)
-                result.arena_bytes = children[runtime].arena_bytes()
+            run = _Run(result, stack.enter_context(tempfile.TemporaryFile()))
+            if run.reference(litert, float_path):
+                if program is not litert:
+                    litert.close()
+                program.limit_loops(litert.slowest_run_s)
+                run.time_float(program, float_path)
+                run.measure(program, quantized_path)
+            else:
+                program.load_file(quantized_path, result.quantized_model)
         except OSError as error:
-            raise QuantkitError(
-                f"Cannot write the files for verification in {folder.parent}: {error.strerror}. "
-                "Set TMPDIR to a folder with more room."
-            ) from error
+            raise no_room(error) from error
+        result.arena_bytes = program.arena_bytes()
     return result
-
-
-def _write(model: Model, path: Path) -> Path:
-    folder = Path(tempfile.mkdtemp(dir=path.parent))
-    export(model).write(folder / path.name)
-    return folder / path.name
 
 
 def _stored_size(path: Path) -> int:
@@ -137,25 +125,27 @@ class _Run:
     def __init__(self, result: Verification, spool: IO[bytes]) -> None:
         self.result, self.spool = result, spool
         model, data = result.float_model, result.samples
-        # TFLite Micro runs only the first subgraph.
-        self.signatures = model.signatures[: 1 if result.runtime == "micro" else None]
+        self.signatures = model.signatures[: None if result.runtime.several_signatures else 1]
         keys = {signature.key for signature in self.signatures}
         data = data.subset([i for i, key in enumerate(data.signatures) if key in keys])
-        stateful = model.has_state()
         outputs = [tensor for signature in self.signatures for tensor in signature.graph.outputs]
-        most = _MOST_STEPS if stateful else _MOST_SAMPLES
-        self.selection = Selection(data, stateful, most, _MOST_DISK_BYTES, outputs)
+        most = _MOST_STEPS if model.has_state() else _MOST_SAMPLES
+        self.samples = BoundedSamples(data, most, _MOST_DISK_BYTES, outputs)
         self.first_call: tuple[str, Values] | None = None
 
-    def reference(self, child: Isolated, path: Path) -> bool:
+    def reference(self, program: Program, path: Path) -> bool:
         """Spool the float outputs. False if made-up inputs are not ones that the model accepts."""
+        model = self.result.float_model
         try:
-            child.load(path)
-            for sample, outputs in self.calls(child, self.selection.first_pass()):
+            program.load_file(path, model)
+            for sample, outputs in program.stream(self.samples.first_pass()):
+                if self.first_call is None:
+                    state = program.zeros(sample.signature) if model.state_pairs else {}
+                    self.first_call = sample.signature, state | dict(sample.feed)
                 for name in sorted(outputs):
                     self.check_reference(sample, name, outputs[name])
                     np.save(self.spool, _plain(outputs[name]), allow_pickle=False)
-                    self.selection.spend(outputs[name].nbytes)
+                self.samples.spend(sample, outputs.values())
         except RuntimeFailure as failure:
             if not self.result.synthetic:
                 raise RuntimeFailure(f"The float model does not run. {failure}") from failure
@@ -164,8 +154,8 @@ class _Run:
                 f"({failure}). Give samples with --data."
             )
             return False
-        self.result.sample_count = len(self.selection)
-        self.result.peak_memory = child.peak_memory()
+        self.result.sample_count = len(self.samples)
+        self.result.peak_memory = program.peak_memory()
         return True
 
     def check_reference(self, sample: Sample, name: str, value: Array) -> None:
@@ -175,56 +165,36 @@ class _Run:
                 "is nothing to compare with. Check the model and that sample."
             )
 
-    def time_float(self, child: Isolated, path: Path) -> None:
+    def time_float(self, program: Program, path: Path) -> None:
         """On the runtime that the quantized file is timed on, which may lack a float kernel."""
         with suppress(RuntimeFailure):
-            if self.result.runtime != "litert":
-                child.load(path)
+            if self.result.runtime != LITERT:
+                program.load_file(path, self.result.float_model)
             if self.first_call:
-                self.result.float_latency_ms = child.latency_ms(*self.first_call)
+                self.result.float_latency_ms = program.latency_ms(*self.first_call)
 
-    def measure(self, child: Isolated, path: Path) -> None:
+    def measure(self, program: Program, path: Path) -> None:
         result = self.result
-        tallies = {
-            s.key: [Tally(part, s.key) for part in output_parts(result.float_model, s.key)]
-            for s in self.signatures
-        }
-        ran: set[str] = set()
+        tally, ran = Tally(all_parts(result.float_model), kl_divergence), set[str]()
         self.spool.seek(0)
-        child.load(path)
-        samples = progress.track(self.selection, "Verifying", len(self.selection))
-        for sample, outputs in self.calls(child, samples):
+        program.load_file(path, result.quantized_model)
+        samples = progress.track(self.samples, "Verifying", len(self.samples))
+        for sample, outputs in program.stream(samples):
             if self.first_call and not ran:
                 result.test_vector = self.first_call[1], outputs
             ran.add(sample.signature)
-            for name in sorted(outputs):
-                expected, actual = np.load(self.spool), _plain(outputs[name])
-                _check_finite(sample, name, expected, actual)
-                for tally in tallies[sample.signature]:
-                    if tally.part.output == name:
-                        tally.add(expected, actual)
-        found = [tally.fidelity() for key in tallies if key in ran for tally in tallies[key]]
+            expected = {name: np.load(self.spool) for name in sorted(outputs)}
+            actual = {name: _plain(value) for name, value in outputs.items()}
+            for name in expected:
+                _check_finite(sample, name, expected[name], actual[name])
+            tally.add(sample.signature, expected, actual)
+        found = [part.fidelity() for part in tally.parts if part.signature in ran]
         result.fidelity = [part for part in found if part.measured]
         if not result.synthetic:
-            result.warnings += _gaps([key for key in tallies if key not in ran], found)
+            result.warnings += _gaps([s.key for s in self.signatures if s.key not in ran], found)
         if self.first_call:
-            result.latency_ms = child.latency_ms(*self.first_call)
-        result.peak_memory = max(result.peak_memory, child.peak_memory())
-
-    def calls(self, child: Isolated, samples: Iterable[Sample]) -> Iterator[tuple[Sample, Values]]:
-        current: list[Sample] = []
-
-        def noted() -> Iterator[Sample]:
-            for sample in samples:
-                current[:] = [sample]
-                yield sample
-
-        for outputs in run_stream(child, noted(), self.result.float_model.state_pairs):
-            (sample,) = current
-            if self.first_call is None:
-                state = child.zeros(sample.signature) if self.result.float_model.state_pairs else {}
-                self.first_call = sample.signature, state | dict(sample.feed)
-            yield sample, outputs
+            result.latency_ms = program.latency_ms(*self.first_call)
+        result.peak_memory = max(result.peak_memory, program.peak_memory())
 
 
 def _gaps(uncalled: list[str], parts: list[Fidelity]) -> Iterator[str]:

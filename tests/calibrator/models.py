@@ -4,8 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from quantkit.calibrator import Probe, calibrate
+from quantkit.calibrator import calibrate
 from quantkit.data import Sample, open_dataset
+from quantkit.execution.stepping import Probe
 from quantkit.ir import GraphBuilder, Model, Names, Node
 from quantkit.ir.running import run_with
 

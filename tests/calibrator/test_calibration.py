@@ -6,8 +6,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from quantkit import progress
-from quantkit.calibrator import Calibrator, Probe, calibration, checkpoint
+from quantkit.calibrator import Calibrator, calibration, checkpoint
 from quantkit.errors import QuantkitError
+from quantkit.execution.stepping import Probe
 from quantkit.ir import GraphBuilder, Model
 from tests.calibrator import models
 from tests.calibrator.models import ROW, f32, model_of, normal, sample, seen, statistics

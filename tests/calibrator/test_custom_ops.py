@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 def library(folder, effect):
     """The squaring custom op, which also runs the C statement `effect` on its input `x`."""
-    source = (ROOT / "tests/runtime/square_op.c").read_text()
+    source = (ROOT / "tests/execution/square_op.c").read_text()
     loop = "for (size_t i = 0; i < x->bytes"
     assert loop in source
     source = "float history[64]; int calls;\n" + source.replace(loop, f"{effect}; {loop}")

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from quantkit.calibrator import Probe, call
 from quantkit.errors import QuantkitError
+from quantkit.execution.runtimes.litert import LiteRTSession
+from quantkit.execution.stepping import Probe, call
 from quantkit.exporter import export
 from quantkit.ir import GraphBuilder, Model, Names, Node, Quantization, Signature, Tensor
 from quantkit.ir.running import run_with
-from quantkit.runtime.litert import Session
 from tests.calibrator import models
 from tests.calibrator.models import ROW, branch, f32, loop, model_of, normal, sample, seen, times
 
@@ -19,7 +19,7 @@ def firsts(values):
 
 
 def on_litert(model, samples, output):
-    session = Session(export(model).to_bytes())
+    session = LiteRTSession(export(model).to_bytes())
     return [session.run(s.signature, s.feed)[output] for s in samples]
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from quantkit.data import DataOptions, open_dataset
+from quantkit.data import BoundedSamples, DataOptions, Share, Splits, open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.ir.running import run_with
 from tests.data.models import fed, labels, taking, values, with_signatures, with_state
@@ -17,9 +17,23 @@ def indices(dataset):
     return [sample.index for sample in dataset]
 
 
+def split(dataset, most):
+    splits = Splits.of(dataset, Share(0.2, most, most))
+    return splits.seen, splits.hold
+
+
+def test_the_three_splits_share_no_sample():
+    share = Share(0.2, 64, 64)
+    splits = Splits.of(open_dataset(values(100, 4), MODEL), share).tuning_on(share)
+    parts = [indices(part) for part in (splits.fit, splits.tune, splits.hold)]
+    assert [len(part) for part in parts] == [64, 16, 20]
+    assert {index for part in parts for index in part} == set(range(100))
+    assert indices(splits.seen) == sorted(parts[0] + parts[1])
+
+
 @pytest.mark.parametrize("classes", [np.arange(200) // 40, np.arange(200) % 5])
 def test_held_out_samples_cover_sorted_and_cycling_classes(classes):
-    rest, held = open_dataset((values(200, 4), classes), MODEL).split(0.2, 64, stateful=False)
+    rest, held = split(open_dataset((values(200, 4), classes), MODEL), 64)
     assert sorted(indices(rest) + indices(held)) == list(range(200))
     counts = Counter(labels(held))
     assert len(held) == 40
@@ -29,21 +43,20 @@ def test_held_out_samples_cover_sorted_and_cycling_classes(classes):
 def test_each_signature_is_held_out_up_to_the_most():
     model = with_signatures(a=MODEL, b=taking(x=(1, 4)))
     dataset = open_dataset({"a/x": values(30, 4), "b/x": values(300, 4)}, model)
-    assert Counter(dataset.split(0.2, 10, False)[1].signatures) == {"a": 6, "b": 10}
+    assert Counter(split(dataset, 10)[1].signatures) == {"a": 6, "b": 10}
 
 
 def test_too_few_samples_hold_nothing_out():
-    rest, held = open_dataset(values(9, 4), MODEL).split(0.2, 64, False)
-    assert (len(rest), list(held), held.signatures) == (9, [], [])
-    assert len(pickle.loads(pickle.dumps(held))) == 0
+    rest, held = split(open_dataset(values(9, 4), MODEL), 64)
+    assert (len(rest), held) == (9, None)
 
 
 def test_state_holds_out_whole_streams_or_a_tail():
     model, pairs = with_state((1, 4))
-    rest, held = open_dataset([values(10, 4)] * 10, run_with(model, pairs)).split(0.2, 64, True)
+    rest, held = split(open_dataset([values(10, 4)] * 10, run_with(model, pairs)), 64)
     assert list(Counter(held.streams).values()) == [10, 10]
     assert not set(rest.streams) & set(held.streams)
-    _, held = open_dataset([values(50, 4)] * 2, run_with(model, pairs)).split(0.2, 64, True)
+    _, held = split(open_dataset([values(50, 4)] * 2, run_with(model, pairs)), 64)
     assert indices(held) == list(range(80, 100))
 
 
@@ -107,3 +120,21 @@ def test_signatures_that_share_state_run_in_a_row_and_then_take_turns():
         rows = [sample.feed["x"][0] for sample in dataset if sample.signature == key]
         assert_array_equal(rows, [*data[f"{key}/x"]] * 2)
     assert "".join(open_dataset(data, with_signatures(a=MODEL, b=MODEL)).signatures) == "aaaabbbb"
+
+
+def test_bounded_samples_are_spread_unless_they_are_a_stream():
+    def chosen(model):
+        bounded = BoundedSamples(open_dataset(values(24, 4), model), 4, 1000, [])
+        first = indices(bounded.first_pass())
+        assert indices(bounded) == first
+        return first
+
+    assert [index // 6 for index in chosen(MODEL)] == [0, 1, 2, 3]
+    assert chosen(run_with(*with_state((1, 4)))) == [0, 1, 2, 3]
+
+
+def test_bounded_samples_end_when_what_is_kept_fills_the_bound():
+    bounded = BoundedSamples(open_dataset(values(24, 4), MODEL), 100, 1000, [])
+    for sample in bounded.first_pass():
+        bounded.spend(sample, [np.zeros(100, np.float32)])
+    assert len(bounded) == len(list(bounded)) == 3

@@ -2,9 +2,9 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 from quantkit.data import synthetic_dataset
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.ir import GraphBuilder, Model
-from quantkit.runtime.litert import Session
 from tests.data.models import fed, taking, values, with_signatures
 
 
@@ -23,7 +23,7 @@ def test_ids_cover_their_table_and_run():
     builder, table = GraphBuilder(), values(7, 2)
     ids = builder.add("CAST", [builder.input("x", (1, 50))], (1, 50), "int32")
     model = Model.of(builder.finish(builder.add("GATHER", [table, ids], (1, 50, 2), name="y")))
-    dataset, session = synthetic_dataset(model, 2), Session(export(model).to_bytes())
+    dataset, session = synthetic_dataset(model, 2), LiteRTSession(export(model).to_bytes())
     assert set(fed(dataset).ravel()) == set(range(7))
     for sample in dataset:
         found = session.run(sample.signature, sample.feed)["y"]

@@ -11,12 +11,12 @@ from ai_edge_litert import schema_py_generated as fb
 
 from quantkit import limits
 from quantkit.errors import QuantkitError
+from quantkit.execution import RuntimeFailure
 from quantkit.exporter import export
 from quantkit.importer import load_model
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Graph, Model, Node, Quantization
 from quantkit.passes.evaluate import Evaluator
-from quantkit.runtime import RuntimeFailure
 from tests.formats.graphs import dense_model, loop_model, pack, sparse_model, unpack
 
 

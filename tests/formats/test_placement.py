@@ -7,11 +7,11 @@ import pytest
 from ai_edge_litert import schema_py_generated as fb
 
 from quantkit.errors import QuantkitError
+from quantkit.execution import Program
 from quantkit.exporter import PLACEMENTS, export, placement, weights_path
 from quantkit.exporter.buffers import BufferPool
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model, Quantization, Tensor
-from quantkit.runtime import Isolated
 from tests.formats.graphs import dense_model, normal, pack, run, unpack
 
 
@@ -21,7 +21,7 @@ def holding(*tensors: Tensor) -> Model:
 
 def test_every_placement_runs_and_reads_back_alike(tmp_path):
     model, feed = dense_model(), {"x": normal(1, 8)}
-    with Isolated() as runtime:
+    with Program() as runtime:
         for where in PLACEMENTS:
             exported, path = export(model, where), tmp_path / where / "model.tflite"
             path.parent.mkdir()
@@ -29,7 +29,7 @@ def test_every_placement_runs_and_reads_back_alike(tmp_path):
             assert exported.placement == where
             assert exported.size == sum(file.stat().st_size for file in path.parent.iterdir())
             assert weights_path(path).exists() == (where == "separate")
-            runtime.load(path)
+            runtime.load_file(path)
             assert (
                 runtime.run("serving_default", feed)["y"].tobytes()
                 == run(model, **feed)["y"].tobytes()

@@ -14,9 +14,9 @@ import quantkit
 from quantkit.api import choices
 from quantkit.cli import commands, options, values
 from quantkit.data import CROPS, PRESETS
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import PLACEMENTS
 from quantkit.importer.tflite import read_tflite
-from quantkit.runtime.litert import Session
 from quantkit.targets import TARGETS
 from tests.front import models
 
@@ -33,7 +33,7 @@ def sqnr(path):
     feeds = [{"x": x[None]} for x in models.samples(30, seed=1)]
     expected, actual = (
         np.array([session.run("serving_default", feed)["y"] for feed in feeds])
-        for session in (Session(Path("model.tflite")), Session(Path(path)))
+        for session in (LiteRTSession(Path("model.tflite")), LiteRTSession(Path(path)))
     )
     return 10 * np.log10(np.sum(expected**2) / np.sum((expected - actual) ** 2))
 
@@ -162,12 +162,12 @@ def test_a_plan_gives_the_same_file_until_it_is_edited(run, folder):
 
 
 def test_a_drop_in_top_1_is_limited(run):
-    x, session = models.samples(200, seed=2), Session(Path("model.tflite"))
+    x, session = models.samples(200, seed=2), LiteRTSession(Path("model.tflite"))
     labels = [session.run("serving_default", {"x": v[None]})["y"].argmax() for v in x]
     np.savez("labelled.npz", x=x, label=labels)
     result = run(f"{QUANTIZE} --data data.npz --recipe w4a8 --max-drop 2 --eval-data labelled.npz")
     assert result.status == 0, result.stderr
-    session = Session(Path("q.tflite"))
+    session = LiteRTSession(Path("q.tflite"))
     answers = [session.run("serving_default", {"x": v[None]})["y"].argmax() for v in x]
     assert np.mean(np.equal(answers, labels)) >= 0.98
 

@@ -12,7 +12,7 @@ from quantkit.api.delivery import Delivery
 from quantkit.api.feeding import Feeding
 from quantkit.api.metrics import Top1
 from quantkit.data import Sample
-from quantkit.runtime.litert import Session
+from quantkit.execution.runtimes.litert import LiteRTSession
 from tests.front import models
 
 
@@ -34,7 +34,7 @@ def scorer(folder):
 @pytest.fixture
 def labelled(folder):
     """100 samples, with the float model's own answers."""
-    x, session = models.samples(100), Session(folder / "model.tflite")
+    x, session = models.samples(100), LiteRTSession(folder / "model.tflite")
     return x, np.array([session.run("serving_default", {"x": v[None]})["y"].argmax() for v in x])
 
 

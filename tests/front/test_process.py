@@ -78,12 +78,12 @@ def test_a_signal_leaves_the_old_output_and_no_temporary_files(folder, number, s
     (folder / "tmp").mkdir()
     # The signal comes while the child processes run, with the new file on disk.
     stall = """
-import signal, sys, time, quantkit.runtime as runtime
+import signal, sys, time, quantkit.execution as runtime
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def wait(*arguments):
     print("stalled", file=sys.stderr, flush=True)
     time.sleep(60)
-runtime.Isolated.latency_ms = wait
+runtime.Program.latency_ms = wait
 """
     environment = os.environ | {"TMPDIR": str(folder / "tmp")}
     with subprocess.Popen(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.data import open_dataset
+from quantkit.data import Share, Splits, open_dataset
 from quantkit.exporter import export
 from quantkit.importer.tflite import read_tflite
 from tests.front import models
@@ -45,7 +45,9 @@ def test_held_out_samples_reach_the_verifier_and_not_the_ranges(folder):
         return read_tflite(result.to_bytes()).graphs[0].inputs[0].quantization.scale[0], result
 
     held = open_dataset(models.samples(100), quantkit.load("model.tflite"))
-    scale, result = input_scale([sample.index for sample in held.split(0.1, 32, False)[1]])
+    scale, result = input_scale(
+        [sample.index for sample in Splits.of(held, Share(0.1, 32, 512)).hold]
+    )
     assert scale == pytest.approx(2 / 255, rel=0.02)
     assert result.report.sqnr_db < 15
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from quantkit import numerics
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.ir import GraphBuilder, Model
 from quantkit.methods.compensation import Moments, round_compensating
@@ -9,7 +10,6 @@ from quantkit.methods.gains import Activation, Reader, choose_gains
 from quantkit.methods.patches import Window
 from quantkit.methods.ranges import least_error, percentile
 from quantkit.methods.rounding import Grid, round_to_nearest
-from quantkit.runtime.litert import Session
 
 GRIDS = [Grid("int8"), Grid("int4"), Grid("int4", 32), Grid("int8", per_tensor=True)]
 
@@ -122,5 +122,7 @@ def test_patches_match_the_runtime(seed):
         padding="SAME" if seed % 2 else "VALID",
         **options,
     )
-    found = Session(export(Model.of(b.finish(y))).to_bytes()).run("serving_default", {"x": image})
+    found = LiteRTSession(export(Model.of(b.finish(y))).to_bytes()).run(
+        "serving_default", {"x": image}
+    )
     np.testing.assert_allclose(found["y"], expected, atol=1e-4)

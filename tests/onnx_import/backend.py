@@ -11,11 +11,11 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from quantkit.errors import QuantkitError
+from quantkit.execution import Program, RuntimeFailure
 from quantkit.exporter import export
 from quantkit.importer.onnx.conversion import convert
 from quantkit.importer.onnx.loading import prepare
 from quantkit.importer.onnx.values import WIDENED_TYPES
-from quantkit.runtime import Isolated, RuntimeFailure
 
 # Each verdict, in the words of docs/onnx.md.
 VERDICTS = {
@@ -41,7 +41,7 @@ def node_cases():
 
 
 def run_cases(cases, folder: Path) -> Iterator[Outcome]:
-    with Isolated(timeout_s=30) as runtime:
+    with Program(timeout_s=30) as runtime:
         for case in cases:
             outcome = _attempt(case, runtime, folder / "case.tflite", constants=False)
             if outcome.verdict == "refused" and len(case.model.graph.input) > 1:
@@ -72,7 +72,7 @@ def _attempt(case, runtime, path, constants) -> Outcome:
     export(model).write(path)
     ports = model.signatures[0].input_tensors()
     try:
-        runtime.load(path)
+        runtime.load_file(path)
         with np.errstate(over="ignore"):
             feed = {name: np.asarray(x).astype(ports[name].dtype) for name, x in feed.items()}
         found = runtime.run("serving_default", feed)

@@ -9,12 +9,12 @@ import onnx.parser
 import onnxruntime
 from onnx import numpy_helper
 
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.importer.layer_names import name_sources
 from quantkit.importer.onnx.conversion import convert
 from quantkit.importer.onnx.loading import prepare
 from quantkit.ir import Model
-from quantkit.runtime.litert import Session
 
 
 def normal(*shape, seed=0):
@@ -60,7 +60,7 @@ def reference(proto, feed) -> dict:
 def agrees(proto, *feeds, nhwc=False) -> Model:
     """Convert once, and compare on each feed: a dict, or the shape of the input `x`."""
     name_sources(model := converted(proto, nhwc=nhwc))
-    session = Session(export(model).to_bytes())
+    session = LiteRTSession(export(model).to_bytes())
     declared = [dim.dim_value for dim in proto.graph.input[0].type.tensor_type.shape.dim]
 
     def moved(x):

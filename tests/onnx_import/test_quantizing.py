@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.importer.tflite import read_tflite
-from quantkit.runtime.litert import Session
 from tests.onnx_import.models import build, normal, reference, saved
 
 _WEIGHTED = ("CONV_2D", "FULLY_CONNECTED")
@@ -28,7 +28,7 @@ def test_a_convolution_and_an_lstm_run_in_int8(tmp_path, target):
     ]
     assert [(node.input(0).dtype, node.input(1).dtype) for node in layers] == [("int8", "int8")] * 3
     session, feeds = (
-        Session(tmp_path / "int8.tflite"),
+        LiteRTSession(tmp_path / "int8.tflite"),
         [{"x": normal(1, 3, 12, seed=n)} for n in range(9)],
     )
     expected = np.array([reference(proto, feed)["y"] for feed in feeds])

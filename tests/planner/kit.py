@@ -1,10 +1,12 @@
 """Build small seeded models, quantize them, and run the result on LiteRT."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.data import open_dataset
+from quantkit.data import Splits, open_dataset
+from quantkit.execution.runtimes.litert import LiteRTSession
+from quantkit.execution.stream import run_stream
 from quantkit.exporter import export
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model, Node, Tensor
@@ -14,8 +16,6 @@ from quantkit.planner import make_plan
 from quantkit.planner.request import Request
 from quantkit.precision import PRECISIONS
 from quantkit.rewriter import rewrite
-from quantkit.runtime import run_stream
-from quantkit.runtime.litert import Session
 from quantkit.targets import TARGETS
 
 MATRIX_OPS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL")
@@ -142,9 +142,12 @@ class Quantized:
         """Of the worst output, by default on noise that calibration did not see."""
         data = noise(self.original, 48, seed=2) if data is None else data
         samples = open_dataset(data, self.original)
-        sessions = Session(export(self.original).to_bytes()), session or Session(self.content)
+        sessions = (
+            LiteRTSession(export(self.original).to_bytes()),
+            session or LiteRTSession(self.content),
+        )
         expected, actual = (
-            list(run_stream(s, samples, self.original.state_pairs)) for s in sessions
+            [y for _, y in run_stream(s, samples, self.original.state_pairs)] for s in sessions
         )
         sums = {}
         for wanted, found in zip(expected, actual, strict=True):
@@ -161,9 +164,10 @@ def quantized(
     model, recipe="int8", data="noise", effort="standard", stats=None, saved=None, **options
 ):
     model = run_with(model, options.pop("state_pairs", None))
+    held_out = options.pop("held_out", None)
     request = request_for(recipe, effort=effort, **options)
     data = noise(model) if isinstance(data, str) else data
-    dataset = data and open_dataset(data, model)
+    dataset = data and replace(Splits.of(open_dataset(data, model)), hold=held_out)
     plan = make_plan(model, request, dataset, stats, saved)
     return Quantized(model, plan, export(rewrite(plan)).to_bytes())
 

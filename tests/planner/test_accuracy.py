@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from quantkit.data import open_dataset
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.planner import choices
-from quantkit.runtime.litert import Session
 from tests.planner.kit import Net, f32, i32, mlp, noise, quantized
 
 GAINS = np.geomspace(1, 1000, 16, dtype=np.float32)
@@ -160,7 +160,7 @@ def language_model(ids_shape=(1, 16)):
 
 
 def divergence(result, data):
-    sessions = Session(export(result.original).to_bytes()), Session(result.content)
+    sessions = LiteRTSession(export(result.original).to_bytes()), LiteRTSession(result.content)
     total = 0.0
     for sample in open_dataset(data, result.original):
         p, q = (session.run(sample.signature, sample.feed)["logits"] for session in sessions)

@@ -8,11 +8,11 @@ import pytest
 
 from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
+from quantkit.execution import MICRO, Program
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.planner.plan_file import load_plan, save_plan
 from quantkit.planner.request import Budget, LayerRule
 from quantkit.precision import FLOAT
-from quantkit.runtime import Isolated
-from quantkit.runtime.litert import Session
 from tests.planner.kit import Net, mlp, noise, quantized, small_cnn
 
 
@@ -84,17 +84,18 @@ def test_optimizing_size_gives_a_smaller_file_that_still_meets_the_budget():
 def test_a_metric_is_confirmed_on_its_other_half():
     model, asked = one_touchy_layer(), set()
     feed = {"x": noise(model, 1, seed=9)["x"]}
-    exact = Session(quantized(model, "float").content).run("serving_default", feed)["head"]
+    exact = LiteRTSession(quantized(model, "float").content).run("serving_default", feed)["head"]
 
     def metric(path, half):
         asked.add(half)
-        found = Session(path.read_bytes()).run("serving_default", feed)["head"]
+        found = LiteRTSession(path.read_bytes()).run("serving_default", feed)["head"]
         return -float(np.abs(found - exact).max()) * (4 if half == "confirm" else 1)
 
     result = within(model, max_drop=0.2, metric=metric)
     assert asked == {"search", "confirm"}
     assert (
-        np.abs(Session(result.content).run("serving_default", feed)["head"] - exact).max() <= 0.05
+        np.abs(LiteRTSession(result.content).run("serving_default", feed)["head"] - exact).max()
+        <= 0.05
     )
 
 
@@ -111,10 +112,10 @@ def test_an_impossible_budget_gives_the_best_figure(limits, message):
 
 
 def test_an_arena_limit(tmp_path):
-    with Isolated("micro") as micro:
+    with Program(MICRO) as micro:
 
         def arena(path):
-            micro.load(path)
+            micro.load_file(path)
             return micro.arena_bytes()
 
         def arena_of(result):

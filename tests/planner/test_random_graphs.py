@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from quantkit.calibrator import calibrate
-from quantkit.data import open_dataset
+from quantkit.data import Splits, open_dataset
 from quantkit.exporter import export
 from quantkit.plan import Plan
 from quantkit.planner.build import Builder
 from quantkit.planner.choices import METHODS, Choices
-from quantkit.planner.effort import Samples
 from quantkit.planner.transforms.canonical import canonical_copy
 from quantkit.rewriter import rewrite
 from tests.planner.kit import Net, Quantized, f32, i32, noise, request_for
@@ -66,7 +65,7 @@ def test_random_network(seed):
     arrays = noise(model, 24)
     data = open_dataset(arrays, model)
     request = request_for(recipe, integer_only=seed % 12 == 9)
-    builder = Builder(canonical_copy(model), request, calibrate(model, data), Samples(*[data] * 4))
+    builder = Builder(canonical_copy(model), request, calibrate(model, data), Splits.of(data))
     widened = frozenset(name for name in builder.islands if seed % 2 and recipe == "int8")
     choices = Choices(frozenset(METHODS), widened=widened)
 

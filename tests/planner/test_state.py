@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from quantkit.errors import QuantkitError
+from quantkit.execution import LITERT, MICRO, Program
+from quantkit.execution.runtimes.litert import LiteRTSession, open_interpreter
 from quantkit.exporter import export
 from quantkit.ir import Model, Signature
 from quantkit.rewriter import add_reset_signature, rewrite
-from quantkit.runtime import Isolated
-from quantkit.runtime.litert import Session, open_interpreter
 from tests.calibrator.models import (
     assign,
     branch,
@@ -155,7 +155,7 @@ def test_the_reset_signature_restores_the_first_output():
     model = rewrite(quantized(leaky_sum(), effort="fast").plan)
     add_reset_signature(model)
     assert [signature.key for signature in model.signatures] == ["serving_default", "reset"]
-    session, feed = Session(export(model).to_bytes()), {"x": np.ones(ROW, np.float32)}
+    session, feed = LiteRTSession(export(model).to_bytes()), {"x": np.ones(ROW, np.float32)}
     first, second = (session.run("serving_default", feed)["now"] for _ in range(2))
     session.run("reset", {})
     assert not np.array_equal(first, second)
@@ -180,8 +180,8 @@ def test_a_fused_lstm_over_a_stream(target, steps, tmp_path):
     ]
     path = tmp_path / "lstm.tflite"
     path.write_bytes(result.content)
-    with Isolated("litert" if target == "cpu" else "micro") as runtime:
-        runtime.load(path)
+    with Program(LITERT if target == "cpu" else MICRO) as runtime:
+        runtime.load_file(path)
         assert result.sqnr(session=runtime) > 25
 
     interpreter = open_interpreter(result.content)

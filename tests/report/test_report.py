@@ -9,16 +9,18 @@ import pytest
 
 import quantkit
 from quantkit.errors import QuantkitError
+from quantkit.execution import MICRO
 from quantkit.exporter import export
+from quantkit.fidelity import Fidelity
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model
 from quantkit.planner.request import LayerRule, Request
 from quantkit.precision import INT8, PRECISIONS
 from quantkit.report import build_report, findings
 from quantkit.report.storage import bytes_by_kind
-from quantkit.runtime.vela import CpuOp, VelaResult
 from quantkit.targets import TARGETS
-from quantkit.verifier import Fidelity, verify
+from quantkit.targets.vela import CpuOp, VelaResult
+from quantkit.verifier import verify
 from tests.report.conftest import HOSTILE, planned
 from tests.verifier import models
 
@@ -46,7 +48,7 @@ def test_a_slower_result_says_so(good):
 
 
 def test_host_timing_raises_no_warning_for_a_microcontroller(good):
-    report = planned(replace(good, float_latency_ms=1.0, latency_ms=2.0, runtime="micro"))
+    report = planned(replace(good, float_latency_ms=1.0, latency_ms=2.0, runtime=MICRO))
     assert not [warning for warning in report.warnings if "slower" in warning]
 
 

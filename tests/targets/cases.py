@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.ir import Array, GraphBuilder, Model, Node, Tensor
 from quantkit.ops import op_names
-from quantkit.runtime.litert import Session
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Case:
         outputs = [builder.tensor(f"y{i}", None, dtype) for i, dtype in enumerate(self.outputs)]
         builder.graph.append(Node(self.op, operands, outputs, dict(self.options)))
         model = Model.of(builder.finish(*outputs))
-        results = Session(export(model).to_bytes()).run("serving_default", self.feeds(1)[0])
+        results = LiteRTSession(export(model).to_bytes()).run("serving_default", self.feeds(1)[0])
         for tensor in outputs:
             tensor.shape = results[tensor.name].shape
         return model

@@ -7,20 +7,20 @@ import numpy as np
 import pytest
 
 from quantkit.errors import QuantkitError
+from quantkit.execution import MICRO, Program
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
-from quantkit.exporter.c_source import c_source_paths, c_sources
 from quantkit.ir import GraphBuilder, Model
-from quantkit.runtime import Isolated
-from quantkit.runtime.litert import Session
-from quantkit.runtime.vela import compile_for_npu
-from tests.runtime.models import KEY, X, accumulator, dense, integer_sum, saved
+from quantkit.targets.c_source import c_source_paths, c_sources
+from quantkit.targets.vela import compile_for_npu
+from tests.execution.models import KEY, X, accumulator, dense, integer_sum, saved
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-trigraphs"]
 
 
 def _write(path: Path, model: Model, feed, arena: int = 4096) -> dict[Path, str]:
     content = export(model).to_bytes()
-    sources = c_sources(path, content, arena, feed, Session(content).run(KEY, feed))
+    sources = c_sources(path, content, arena, feed, LiteRTSession(content).run(KEY, feed))
     for source, text in sources.items():
         source.write_text(text)
     return sources
@@ -60,8 +60,8 @@ def test_the_compiled_array_runs_and_gives_the_expected_output(tmp_path, standar
     assert array.tobytes() == export(model).to_bytes()
     (tmp_path / "array.tflite").write_bytes(array.tobytes())
     b, a = (_array(library, f"net_test_input{i}", ctypes.c_int8, 8)[None] for i in range(2))
-    with Isolated("micro") as micro:
-        micro.load(tmp_path / "array.tflite", int(arena))
+    with Program(MICRO) as micro:
+        micro.load_file(tmp_path / "array.tflite", arena=int(arena))
         y = micro.run(KEY, {"a": a, "b": b})["y"]
     np.testing.assert_allclose(y, -X, atol=0.03)
 
@@ -107,7 +107,7 @@ def test_the_resolver_lists_only_the_ops_used_and_variables_are_set_up(tmp_path)
 
 def test_velas_output_needs_only_the_npu_op(tmp_path):
     path, feed = saved(integer_sum(), tmp_path), {"a": X, "b": X}
-    npu, outputs = compile_for_npu(path), Session(path).run(KEY, feed)
+    npu, outputs = compile_for_npu(path), LiteRTSession(path).run(KEY, feed)
     _, header, setup = c_sources(Path("n.cc"), npu.content, npu.arena_bytes, feed, outputs).values()
     assert re.findall(r"resolver\.(\w+)\(", setup) == ["AddEthosU"]
     assert "estimate" in header

@@ -9,6 +9,8 @@ import pytest
 from quantkit.calibrator import calibrate
 from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
+from quantkit.execution import LITERT, MICRO, Program
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.ir import Array, Graph, Model, Node, Tensor
 from quantkit.numerics import covered_interval, round_trip
@@ -17,11 +19,9 @@ from quantkit.planner import make_plan
 from quantkit.planner.request import LayerRule, Request
 from quantkit.precision import FLOAT, INT8, INT16X8, Precision
 from quantkit.rewriter import rewrite
-from quantkit.runtime import Isolated
-from quantkit.runtime.litert import Session
-from quantkit.runtime.vela import compile_for_npu
 from quantkit.targets import TARGETS, Target
-from tests.runtime.models import KEY, saved
+from quantkit.targets.vela import compile_for_npu
+from tests.execution.models import KEY, saved
 from tests.targets.cases import CASES, FLOAT_ONLY, Case
 
 SAMPLES = 6
@@ -36,13 +36,13 @@ SHARE = {"float32": 1e-4, "float16": 1e-3, "int8": 0.03, "int4": 0.2}
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     path = tmp_path_factory.mktemp("kernels") / "model.tflite"
-    with Isolated("litert") as litert, Isolated("micro") as micro:
+    with Program() as litert, Program(MICRO) as micro:
 
         def run(target: Target, model: Model, feeds) -> dict[str, Array]:
-            session = micro if target.runtime == "micro" else litert
+            session = micro if target.runtime == MICRO else litert
             export(model).write(path.with_suffix(".new"))
             path.with_suffix(".new").replace(path)
-            session.load(path)
+            session.load_file(path)
             return _stacked([session.run(KEY, feed) for feed in feeds])
 
         yield run
@@ -53,7 +53,7 @@ def _stacked(results) -> dict[str, Array]:
 
 
 def _in_process(model: Model, feeds) -> dict[str, Array]:
-    session = Session(export(model).to_bytes())
+    session = LiteRTSession(export(model).to_bytes())
     return _stacked([session.run(KEY, feed) for feed in feeds])
 
 
@@ -76,7 +76,7 @@ def _claims(node: Node) -> Iterator[tuple[Target, Precision]]:
     for target in TARGETS["cpu"], TARGETS["micro"]:
         for precision in target.precisions:
             distinct = precision in (FLOAT, INT8, INT16X8) or weight_tensor(node)
-            is_reference = target.runtime == "litert" and precision == FLOAT
+            is_reference = target.runtime == LITERT and precision == FLOAT
             if distinct and not is_reference and target.refusal(node, precision) is None:
                 yield target, precision
 

@@ -3,13 +3,13 @@ import pytest
 
 import quantkit
 from quantkit.errors import QuantkitError
+from quantkit.execution import LITERT, MICRO, Program
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model, check
 from quantkit.passes import prune
 from quantkit.passes.list_writes import fuse_list_writes
-from quantkit.runtime import Isolated
 from quantkit.targets import TARGETS
-from tests.runtime.models import KEY, saved
+from tests.execution.models import KEY, saved
 
 
 def _list_write(skip: int = 1) -> Model:
@@ -35,15 +35,15 @@ def test_sizes_that_change_at_run_time_are_refused(target):
         TARGETS[target].check_model(_list_write())
 
 
-@pytest.mark.parametrize("runtime", ["litert", "micro"])
+@pytest.mark.parametrize("runtime", [LITERT, MICRO], ids=lambda runtime: runtime.name)
 def test_a_fused_write_has_fixed_sizes_and_the_same_result(runtime, tmp_path):
     model = _list_write()
     assert fuse_list_writes(model) and prune(model)
     check(model, "fuse_list_writes")
     TARGETS["micro"].check_model(model)
     items = np.arange(8, dtype=np.float32).reshape(4, 2)
-    with Isolated(runtime) as session:
-        session.load(saved(model, tmp_path))
+    with Program(runtime) as session:
+        session.load_file(saved(model, tmp_path))
         for i in range(4):
             y = session.run(KEY, {"items": items, "item": -np.ones((1, 2)), "i": np.int32(i)})["y"]
             np.testing.assert_array_equal(y, np.where(np.arange(4)[:, None] == i, -1, items))

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from quantkit.errors import QuantkitError
+from quantkit.execution import Program
 from quantkit.ir import GraphBuilder, Model, Signature
 from quantkit.ops import OPS
 from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, FP16, INT8, INT16X8, W4A8
-from quantkit.runtime import Isolated
-from quantkit.runtime.vela import CpuOp, VelaResult
 from quantkit.targets import TARGETS
 from quantkit.targets.ethos_u import check_fallbacks
-from tests.runtime.models import KEY, X, accumulator, dense, quantized, saved
+from quantkit.targets.vela import CpuOp, VelaResult
+from tests.execution.models import KEY, X, accumulator, dense, quantized, saved
 from tests.targets.cases import CASES
 
 CPU, MICRO, ETHOS_U = TARGETS["cpu"], TARGETS["micro"], TARGETS["ethos-u"]
@@ -89,7 +89,7 @@ def test_each_conversion_that_the_rewriter_writes_runs(target, tmp_path):
     encodings = {"int8": (0.01, -3), "uint8": (0.012, 120), "int16": (1e-4, 0)}
     signed = set(product(("float32", "int8", "int16"), repeat=2)) - {("float32", "float32")}
     unsigned = {("uint8", "float32"), ("uint8", "int8"), ("int8", "uint8")}
-    with Isolated(target.runtime) as session:
+    with Program(target.runtime) as session:
         for source, result in sorted(signed | unsigned):
             builder = GraphBuilder()
             x = builder.input("x", (1, 8), source)
@@ -98,7 +98,7 @@ def test_each_conversion_that_the_rewriter_writes_runs(target, tmp_path):
             for tensor, gain in (x, 1), (y, 1.3):
                 if tensor.dtype in encodings:
                     quantized(tensor, encodings[tensor.dtype][0] * gain, encodings[tensor.dtype][1])
-            session.load(saved(Model.of(builder.finish(y)), tmp_path))
+            session.load_file(saved(Model.of(builder.finish(y)), tmp_path))
             np.testing.assert_allclose(session.run(KEY, {"x": X})["y"], X, atol=0.015)
 
 

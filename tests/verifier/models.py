@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from quantkit import numerics
-from quantkit.calibrator import Probe
 from quantkit.data import Dataset, open_dataset
+from quantkit.execution.stepping import Probe
 from quantkit.exporter import export
 from quantkit.ir import Array, GraphBuilder, Model, Names, Node, Quantization, Tensor
 

@@ -5,13 +5,13 @@ import pytest
 
 from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
+from quantkit.execution import MICRO
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
+from quantkit.fidelity import LIMIT_DB, Grade
 from quantkit.ir import GraphBuilder, Model, Names, Signature
 from quantkit.ir.running import run_with
-from quantkit.runtime.litert import Session
-from quantkit.verifier import Grade, verify
-from quantkit.verifier.fidelity import LIMIT_DB
-from quantkit.verifier.sampling import Selection
+from quantkit.verifier import verify
 from tests.verifier import models
 from tests.verifier.models import chain, dense, edited, min_max, normal, samples, save
 
@@ -31,7 +31,7 @@ def test_a_known_error_is_measured(tmp_path):
     assert result.latency_ms > 0 and result.float_latency_ms > 0 and result.peak_memory > 1e6
     feed, outputs = result.test_vector
     np.testing.assert_array_equal(feed["x"], next(iter(data)).feed["x"])
-    np.testing.assert_allclose(outputs["y"], Session(path).run("serving_default", feed)["y"])
+    np.testing.assert_allclose(outputs["y"], LiteRTSession(path).run("serving_default", feed)["y"])
 
 
 def test_lost_scores_show_beside_good_boxes(tmp_path):
@@ -118,20 +118,6 @@ def test_separate_constants_count_toward_the_size(tmp_path):
 def test_micro_reports_the_arena(tmp_path):
     model = chain()
     data = samples(model)
-    result = verify(model, save(min_max(model, data), tmp_path), data, runtime="micro")
+    result = verify(model, save(min_max(model, data), tmp_path), data, runtime=MICRO)
     assert 25 < result.worst.sqnr_db < 60
     assert 0 < result.arena_bytes < 20_000
-
-
-@pytest.mark.parametrize(("stateful", "indices"), [(False, [0, 6, 12, 18]), (True, [0, 1, 2, 3])])
-def test_samples_are_spread_unless_they_are_a_stream(stateful, indices):
-    selection = Selection(samples(chain()), stateful, 4, 1000, [])
-    assert [sample.index for sample in selection.first_pass()] == indices
-    assert [sample.index for sample in selection] == indices
-
-
-def test_samples_end_when_their_outputs_fill_the_bound():
-    selection = Selection(samples(chain()), False, 100, 1000, [])
-    for _ in selection.first_pass():
-        selection.spend(400)
-    assert len(selection) == len(list(selection)) == 3

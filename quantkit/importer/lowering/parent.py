@@ -10,6 +10,8 @@ from pathlib import Path
 
 from quantkit import limits, progress
 from quantkit.errors import QuantkitError
+from quantkit.execution import RuntimeFailure
+from quantkit.execution.worker import child_environment, describe_exit
 from quantkit.exporter import export
 from quantkit.importer.lowering import cache
 from quantkit.importer.lowering.job import (
@@ -23,8 +25,6 @@ from quantkit.importer.lowering.job import (
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Graph, Model, Signature, Tensor
 from quantkit.passes import propagate_shapes
-from quantkit.runtime import RuntimeFailure
-from quantkit.runtime.isolated import child_environment, describe_exit
 
 _NOTES = "quantkit_import_notes"
 _CHILD_SETTINGS = {

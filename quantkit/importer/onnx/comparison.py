@@ -1,21 +1,18 @@
 """Check a converted model against ONNX Runtime, and find the first node that differs."""
 
 import math
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
 from quantkit.errors import QuantkitError
-from quantkit.exporter import export
+from quantkit.execution import Program, RuntimeFailure
 from quantkit.importer.onnx.conversion import Conversion
 from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.reference import NoReference, Reference, reference_run
 from quantkit.importer.onnx.values import Layout, laid_out
 from quantkit.importer.onnx.walker import node_name
 from quantkit.ir import Array, Graph, Model, Signature
-from quantkit.runtime import Isolated, RuntimeFailure
 
 _LEAST_DB = 60.0
 # ONNX Runtime rounds a 16-bit model's values after each op, and we do not.
@@ -25,7 +22,7 @@ _LEAST_DB_16_BIT = 30.0
 def check_against_onnx_runtime(source: OnnxModel, conversion: Conversion) -> None:
     """Raise if a node differs. If there is no way to tell, say so in the model's notes."""
     notes = conversion.model.notes
-    with Isolated() as runtime:
+    with Program() as runtime:
         try:
             feed, expected = reference_run(source, conversion)
         except NoReference as error:
@@ -67,7 +64,7 @@ def _set_default_shapes(conversion: Conversion, feed: Mapping[str, Array]) -> No
 
 class _Comparison:
     def __init__(
-        self, source: OnnxModel, conversion: Conversion, runtime: Isolated, feed: dict[str, Array]
+        self, source: OnnxModel, conversion: Conversion, runtime: Program, feed: dict[str, Array]
     ) -> None:
         self._source, self._conversion, self._runtime = source, conversion, runtime
         self._feed = feed
@@ -118,17 +115,14 @@ class _Comparison:
     def run(self, model: Model) -> dict[str, Array]:
         inputs = self._conversion.inputs
         feed = {n: _in_layout(self._feed[n], x.layout).astype(x.dtype) for n, x in inputs.items()}
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "converted.tflite")
-            export(model).write(path)
-            try:
-                self._runtime.load(path)
-                return self._runtime.run(model.signatures[0].key, feed)
-            except RuntimeFailure as error:
-                raise QuantkitError(
-                    f"{self._source.name} runs on ONNX Runtime, but its conversion does not. "
-                    f"{error} If it has unknown sizes, try --input-shape."
-                ) from error
+        try:
+            self._runtime.load(model, "converted.tflite")
+            return self._runtime.run(model.signatures[0].key, feed)
+        except RuntimeFailure as error:
+            raise QuantkitError(
+                f"{self._source.name} runs on ONNX Runtime, but its conversion does not. "
+                f"{error} If it has unknown sizes, try --input-shape."
+            ) from error
 
 
 def _from_layout(array: Array, layout: Layout, rank: int) -> Array:

@@ -1,12 +1,11 @@
 """Measure a candidate against the budget, on the real runtime."""
 
 import math
-import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 
 from quantkit.errors import QuantkitError
+from quantkit.execution import scratch_file
 from quantkit.exporter import export
 from quantkit.plan import Plan
 from quantkit.planner.build import Builder
@@ -28,36 +27,30 @@ class Judge:
     """The search sees the tuning samples. Confirming uses those that nothing was fitted to."""
 
     def __init__(self, builder: Builder, budget: Budget, resources: ExitStack) -> None:
-        model, request, samples = builder.model, builder.request, builder.samples
+        model, runtime, samples = builder.model, builder.request.target.runtime, builder.samples
         self.budget = budget
-        folder = resources.enter_context(tempfile.TemporaryDirectory(prefix="quantkit-"))
-        self._path = Path(folder) / "candidate.tflite"
-        parts = {"search": samples and samples.tuning, "confirm": request.held_out}
+        parts = {"search": samples and samples.tune, "confirm": samples and samples.hold}
         self.trials = {
-            part: resources.enter_context(open_trial(model, request, data, as_delivered=True))
+            part: resources.enter_context(open_trial(model, runtime, data, as_delivered=True))
             for part, data in parts.items()
             if data
         }
         self._float_scores: dict[str, float] = {}
         if budget.metric:
-            export(model).write(self._path)
-            self._float_scores = {part: budget.metric(self._path, part) for part in parts}
+            with scratch_file(export(model), "float.tflite") as path:
+                self._float_scores = {part: budget.metric(path, part) for part in parts}
 
     def measure(self, plan: Plan, confirm: bool = False) -> Measured:
         """When confirming, each figure is the worse of the two parts'."""
         parts = ("search", "confirm") if confirm else ("search",)
         exported, budget = export(rewrite(plan)), self.budget
-        self._path.unlink(missing_ok=True)
-        exported.write(self._path)
         drop = None
-        if metric := budget.metric:
-            drop = max(self._float_scores[part] - metric(self._path, part) for part in parts)
-        return Measured(
-            exported.size,
-            min((self.trials[p].score(plan) for p in parts if p in self.trials), default=None),
-            drop,
-            budget.arena(self._path) if budget.arena and budget.max_arena else None,
-        )
+        with scratch_file(exported, "candidate.tflite") as path:
+            if metric := budget.metric:
+                drop = max(self._float_scores[part] - metric(path, part) for part in parts)
+            arena = budget.arena(path) if budget.arena and budget.max_arena else None
+        scores = (self.trials[part].score(plan) for part in parts if part in self.trials)
+        return Measured(exported.size, min(scores, default=None), drop, arena)
 
     def is_accurate(self, measured: Measured) -> bool:
         least, most = self.budget.min_sqnr, self.budget.max_drop

@@ -1,0 +1,180 @@
+"""A model loaded on a runtime, in a worker process: an illegal graph may abort the runtime."""
+
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from quantkit.errors import QuantkitError
+from quantkit.execution.failure import HostFailure, RuntimeFailure, one_line
+from quantkit.execution.runtimes import LITERT, Runtime
+from quantkit.execution.stream import run_stream
+from quantkit.execution.worker import Worker
+from quantkit.exporter import Exported, export
+from quantkit.ir import Array, Model
+
+if TYPE_CHECKING:
+    # Workers import this package, and start sooner without the readers of data.
+    from quantkit.data import Sample
+
+_ARENA_ALIGNMENT = 16
+# Reference int16 kernels can take some hundred times as long as XNNPACK's float ones.
+_MOST_SLOWDOWN, _LEAST_PATIENCE_S = 2000, 5.0
+
+
+class Program:
+    """One worker serves one model after another. After a `RuntimeFailure`, load one again."""
+
+    def __init__(self, runtime: Runtime = LITERT, threads: int = 1, timeout_s: float = 600) -> None:
+        if runtime.extra:
+            runtime.extra.require()
+        self.runtime, self._threads = runtime, threads
+        self._timeout_s = self._loop_timeout_s = timeout_s
+        self.slowest_run_s = 0.0
+        self._worker: Worker | None = None
+        self._files = ExitStack()
+        self._path: Path | None = None
+        self._like: Model | None = None
+        self._has_state = self._has_loop = True
+
+    def __enter__(self) -> Self:
+        # Started now, it imports its modules while the caller prepares a model.
+        self._worker = self._worker or Worker()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stop()
+        self._files.close()
+
+    def load(self, model: Model, name: str = "model.tflite") -> None:
+        """`name` is what errors call it."""
+        # The worker has the last file mapped until it has loaded this one.
+        with self._files.pop_all():
+            self.load_file(self._files.enter_context(scratch_file(export(model), name)), model)
+
+    def load_file(self, path: Path, like: Model | None = None, arena: int | None = None) -> None:
+        """The file runs `like` that model, with its state pairs and custom op libraries."""
+        self._worker = self._worker or Worker()
+        self._path, self._like = Path(path).absolute(), like
+        self._has_state = like is None or like.has_state()
+        self._has_loop = like is None or any(node.op == "WHILE" for node in like.nodes())
+        libraries = like.custom_op_libraries if like else ()
+        self._call("load", self.runtime.name, self._path, self._threads, libraries, arena)
+
+    def run(self, signature: str, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """Real values in and out, whatever the file's input and output types."""
+        started = time.monotonic()
+        outputs = self._call("run", signature, dict(feed))
+        self.slowest_run_s = max(self.slowest_run_s, time.monotonic() - started)
+        return dict(outputs)
+
+    def stream(self, samples: Iterable["Sample"]) -> Iterator[tuple["Sample", dict[str, Array]]]:
+        """Each sample with its outputs, run in order as an app would."""
+        return run_stream(self, samples, self._like.state_pairs if self._like else {})
+
+    def limit_loops(self, float_run_s: float) -> None:
+        """Give up early on a loop that takes out of all proportion to the float model's run."""
+        patience = max(_LEAST_PATIENCE_S, _MOST_SLOWDOWN * self.runtime.slowdown * float_run_s)
+        self._loop_timeout_s = min(self._timeout_s, patience)
+
+    def zeros(self, signature: str) -> dict[str, Array]:
+        """A feed of zeros, with unknown sizes at their defaults."""
+        return dict(self._call("zeros", signature))
+
+    def reset(self) -> None:
+        if self._has_state:
+            self._call("reset")
+
+    def latency_ms(self, signature: str, feed: Mapping[str, Array]) -> float:
+        """The best of several calls. They advance a model's state, as any call does."""
+        return float(self._call("latency_ms", signature, dict(feed)))
+
+    def peak_memory(self) -> int:
+        """The most bytes that the worker has had resident since the file was loaded."""
+        return int(self._call("peak_memory"))
+
+    def arena_bytes(self) -> int | None:
+        """The smallest arena in which the file loads, if the runtime has one. Resets state."""
+        if not self.runtime.has_arena:
+            return None
+        in_use, path = self._call("arena_in_use"), self._path
+        assert path is not None
+        # Planning takes scratch space that the allocator's own total leaves out, so try sizes.
+        fails, step = -(-in_use // _ARENA_ALIGNMENT) - 1, 1
+        while not self._loads_in(path, fails + step):
+            fails, step = fails + step, step * 4
+        fits = fails + step
+        while fits - fails > 1:
+            middle = (fits + fails) // 2
+            fails, fits = (fails, middle) if self._loads_in(path, middle) else (middle, fits)
+        self.load_file(path, self._like)
+        return int(fits * _ARENA_ALIGNMENT)
+
+    def _loads_in(self, path: Path, blocks: int) -> bool:
+        try:
+            self.load_file(path, self._like, blocks * _ARENA_ALIGNMENT)
+        except RuntimeFailure:
+            return False
+        return True
+
+    def _stop(self) -> None:
+        if self._worker:
+            self._worker.stop()
+        self._worker = self._path = None
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        worker, path, product = self._worker, self._path, self.runtime.product
+        if worker is None or path is None:
+            raise RuntimeFailure(f"No file is loaded on {product}. Load one first.")
+        may_circle = method == "run" and self._has_loop
+        try:
+            timeout_s = self._loop_timeout_s if may_circle else self._timeout_s
+            outcome, value = worker.call(method, arguments, timeout_s)
+        except BaseException:
+            # Ctrl-C, say. The reply is still to come, so the worker is of no more use.
+            self._stop()
+            raise
+        if outcome == "result":
+            return value
+        log = worker.last_words()
+        # A runtime that failed halfway may have damaged its memory.
+        self._stop()
+        if outcome == "explained":
+            raise RuntimeFailure(value)
+        doing = "loading" if method == "load" else "running"
+        cause = one_line(value if log in value else f"{value} {log}")
+        ended = "stopped" if outcome == "killed" else outcome
+        message = f"{product} {ended} while {doing} {path.name}: {cause}"
+        if outcome == "hung" and may_circle:
+            message += (
+                " Rounding can keep a loop from meeting its condition: keep that loop's layers in "
+                "float with a recipe rule, or use --recipe weights-int8."
+            )
+        elif outcome in ("hung", "killed"):
+            raise HostFailure(f"{message} Try again when the machine has more to spare.")
+        if "unresolved custom op" in cause:
+            message += " Give a library that provides it with --custom-op-library."
+        raise RuntimeFailure(message)
+
+
+@contextmanager
+def scratch_file(exported: Exported, name: str) -> Iterator[Path]:
+    """Runtimes map a file, where bytes would be one more copy of the model in memory."""
+    with tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as folder:
+        try:
+            exported.write(Path(folder, name))
+        except OSError as error:
+            raise no_room(error) from error
+        yield Path(folder, name)
+
+
+def no_room(error: OSError) -> QuantkitError:
+    return QuantkitError(
+        f"Cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}. "
+        "Set TMPDIR to a folder with more room."
+    )

@@ -1,0 +1,29 @@
+"""The runtimes. Each has a module here, which only a worker that uses it imports."""
+
+from dataclasses import dataclass
+
+from quantkit.extras import Extra
+
+
+@dataclass(frozen=True)
+class Runtime:
+    # Its module, and what the JSON report calls it.
+    name: str
+    product: str
+    extra: Extra | None = None
+    # It runs in one block of memory, whose size the app must choose.
+    has_arena: bool = False
+    several_signatures: bool = True
+    # About how many times as long as LiteRT it takes on the host.
+    slowdown: float = 1.0
+
+
+LITERT = Runtime("litert", "LiteRT")
+MICRO = Runtime(
+    "micro",
+    "TFLite Micro",
+    Extra("micro", "tflite_micro", "TFLite Micro", only_on=("Linux", "x86_64")),
+    has_arena=True,
+    several_signatures=False,
+    slowdown=200.0,
+)

@@ -1,0 +1,57 @@
+"""What sessions on every runtime have in common."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+
+from quantkit.execution.header import read_header
+from quantkit.ir import Array
+
+_TIMING_SECONDS = 0.25
+_TIMING_RUNS = range(2, 200)
+
+
+class Session(ABC):
+    """A loaded file. Quantized inputs and outputs are converted, so callers see real values."""
+
+    def __init__(self, source: Path | bytes) -> None:
+        self.source = source
+        self.header = read_header(source)
+        self._used = False
+        self._load()
+
+    @abstractmethod
+    def _load(self) -> None: ...
+
+    @abstractmethod
+    def _invoke(self, signature: str, feed: dict[str, Array]) -> dict[str, Array]: ...
+
+    def reset(self) -> None:
+        """Return to the state of a freshly loaded model."""
+        # Loading again is the only reset that reaches resource variables and custom ops.
+        if self._used:
+            self._load()
+            self._used = False
+
+    def run(self, signature: str, feed: Mapping[str, Array]) -> dict[str, Array]:
+        ports = self.header.ports(signature)
+        self._used = True
+        return ports.decode(self._invoke(signature, ports.encode(feed)))
+
+    def zeros(self, signature: str) -> dict[str, Array]:
+        """A feed of zeros, with unknown sizes at their defaults."""
+        return {name: port.zeros() for name, port in self.header.ports(signature).inputs.items()}
+
+    def latency_ms(self, signature: str, feed: Mapping[str, Array]) -> float:
+        """The best of several calls. They advance a model's state, as any call does."""
+        encoded = self.header.ports(signature).encode(feed)
+        self._used = True
+        seconds: list[float] = []
+        while len(seconds) < _TIMING_RUNS.start or (
+            len(seconds) < _TIMING_RUNS.stop and sum(seconds[1:]) < _TIMING_SECONDS
+        ):
+            start = time.perf_counter()
+            self._invoke(signature, encoded)
+            seconds.append(time.perf_counter() - start)
+        return min(seconds) * 1000

@@ -1,0 +1,87 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from scipy.special import rel_entr, softmax
+
+from quantkit.fidelity import LIMIT_DB, Fidelity, Grade
+from quantkit.fidelity.classes import kl_divergence
+from quantkit.fidelity.parts import Part
+from quantkit.fidelity.tally import PartTally
+from tests.verifier.models import normal
+
+
+def measure(kind, *pairs):
+    tally = PartTally("", Part("y", "y", kind), kl_divergence)
+    for expected, actual in pairs:
+        tally.add(np.asarray(expected), np.asarray(actual))
+    return tally.fidelity()
+
+
+@pytest.mark.parametrize("kind", ["logits", "probabilities"])
+def test_figures_equal_their_definitions_across_samples_and_chunks(kind):
+    a = normal(2, 40, 9000)
+    b = a + 0.3 * normal(2, 40, 9000, seed=1)
+    p, q = softmax(a.astype(float), -1), softmax(b.astype(float), -1)
+    if kind == "probabilities":
+        a, b = p, q
+    found = measure(kind, *zip(a, b, strict=True))
+    assert found.sqnr_db == pytest.approx(10 * np.log10(np.sum(a**2) / np.sum((a - b) ** 2)), 1e-4)
+    assert found.agreement == np.mean(a.argmax(-1) == b.argmax(-1))
+    assert found.kl == pytest.approx(rel_entr(p, q).sum(-1).mean(), 1e-3)
+
+
+def test_large_logits_take_less_memory_than_one_copy():
+    a = normal(1, 128, 50257)
+    tracemalloc.start()
+    found = measure("logits", (a, a))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (found.sqnr_db, found.agreement, found.kl) == (LIMIT_DB, 1, 0)
+    assert peak < a.nbytes / 2
+
+
+def test_probabilities_that_round_to_zero_are_no_large_divergence():
+    p = softmax(3 * normal(20, 1000), -1)
+    assert measure("probabilities", (p, np.rint(p * 256) / 256)).kl < 0.05
+    assert measure("probabilities", (p, np.rint(p[::-1] * 256) / 256)).kl > 1
+
+
+def test_classes_ruled_out_by_infinity_are_left_out():
+    found = measure("logits", ([[3.0, 4, -np.inf]], [[3.5, 4, -np.inf]]))
+    assert (found.sqnr_db, found.agreement) == (pytest.approx(20), 1)
+    assert 0 < found.kl < 0.1
+
+
+def test_indices_are_right_or_wrong():
+    found = measure("indices", ([1000, 2000, 3000, 7], [1001, 2000, 3000, 7]))
+    assert (found.sqnr_db, found.agreement, found.grade) == (None, 0.75, Grade.POOR)
+
+
+def test_an_output_of_another_size_counts_as_lost():
+    assert measure("values", ([1.0, 2], [1.0, 2, 3])).sqnr_db == 0
+
+
+def test_an_all_zero_reference_measures_nothing():
+    assert not measure("logits", ([[0.0, 0]], [[0.0, 1]])).measured
+
+
+@pytest.mark.parametrize(
+    ("figures", "grade"),
+    [
+        ((9.9,), Grade.RUINED),
+        ((12,), Grade.POOR),
+        ((18,), Grade.FAIR),
+        ((20,), Grade.GOOD),
+        # Logits that read well, with the wrong classes on top.
+        ((10.9, 0.08, 7.0), Grade.RUINED),
+        ((25, 0.3, 2.0), Grade.RUINED),
+        # Noisy logits, with the right classes on top.
+        ((8, 0.9, 0.2), Grade.POOR),
+        ((18.4, 0.94, 0.03), Grade.FAIR),
+        # Near-ties that flip.
+        ((35, 0.5, 1e-4), Grade.GOOD),
+    ],
+)
+def test_grades(figures, grade):
+    assert Fidelity("", "y", "logits", *figures).grade == grade
