@@ -1,20 +1,25 @@
 """Drop work that no output depends on."""
 
-from quantkit.ir import Graph, Model
+from collections.abc import Container
+
+from quantkit.ir import Graph, Model, Node
 
 
 def prune(model: Model) -> bool:
     """Drop the nodes that reach no output. Nodes with effects always stay."""
-    changed = [_prune_graph(graph) for graph in model.graphs]
-    return any(changed)
+    changed = False
+    for graph in model.graphs:
+        kept = live_nodes(graph)
+        changed |= len(kept) < len(graph.nodes)
+        graph.nodes = kept
+    return changed
 
 
-def _prune_graph(graph: Graph) -> bool:
+def live_nodes(graph: Graph, keep: Container[Node] = ()) -> list[Node]:
+    """In order, the nodes that an output, an effect or one of `keep` needs."""
     needed, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs) or node.has_effects():
+        if not needed.isdisjoint(node.outputs) or node in keep or node.has_effects():
             kept.append(node)
             needed.update(node.operands)
-    changed = len(kept) < len(graph.nodes)
-    graph.nodes = kept[::-1]
-    return changed
+    return kept[::-1]

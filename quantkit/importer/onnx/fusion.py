@@ -1,139 +1,92 @@
-"""Merge ops, so that the graph is as lean as one that TensorFlow lowered."""
+"""The fusions that are part of ONNX import.
 
-from dataclasses import dataclass
+Stored statistics and plans are tied to a fingerprint of the graph and the names that they give.
+So the list below, and what each pass does to a translated graph, are frozen. A new fusion, or a
+wider match, belongs in `FUSIONS`, which runs after import.
+"""
+
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from quantkit.importer.onnx import respelling
-from quantkit.importer.onnx.curves import fuse_curves
-from quantkit.importer.onnx.editor import Editor, Rule
-from quantkit.importer.onnx.kernels import KERNELS
-from quantkit.ir import Array, Model, Names, Node, check_wiring
-from quantkit.ops import OPS, weight_tensor
+from quantkit.importer.onnx.kernels import COMPARISONS
+from quantkit.importer.onnx.naming import name_after_sources, onnx_nodes
+from quantkit.ir import Array, Model, Names, Node, Tensor, check_wiring
 from quantkit.passes import prune
+from quantkit.passes.fusion import fold, merge, norms, recognise
+from quantkit.passes.fusion.editor import Editor
 
-_ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
-_WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
-_TAKES_ACTIVATION = (*_WEIGHTED, "ADD", "SUB", "MUL", "AVERAGE_POOL_2D", "MAX_POOL_2D")
+
+def _compare_integers(editor: Editor) -> None:
+    """tf2onnx compares loop counters as floats, which would be quantized."""
+    for node in editor.nodes(*COMPARISONS):
+        makers = {t: editor.producer(t, "CAST", alone=False) for t in node.operands if t.is_float}
+        casts = {t: cast.input(0) for t, cast in makers.items() if cast}
+        whole = {t: t.data for t in makers if t.data is not None and _is_whole(t.data)}
+        types = {source.dtype for source in casts.values()}
+        if types in ({"int32"}, {"int64"}) and {*casts, *whole} == {*node.operands}:
+            (dtype,) = types
+            operands = [
+                casts.get(t) or editor.constant(node, whole[t], dtype) for t in node.operands
+            ]
+            editor.rewrite(node, node.op, operands)
+
+
+def _is_whole(data: Array) -> bool:
+    return bool((np.abs(data) < 2**24).all() and (data % 1 == 0).all())
+
+
+_FROZEN_PASSES = (
+    recognise.curves,
+    merge.reshapes,
+    norms.mean_from_sum,
+    norms.centre_variance,
+    norms.square_difference,
+    norms.multiply_by_rsqrt,
+    norms.centre_first,
+    norms.gamma_last,
+    recognise.softmax,
+    recognise.needless_nan_guards,
+    _compare_integers,
+    merge.flattened_reductions,
+    fold.transposes,
+    fold.scales_and_offsets,
+    merge.constants,
+    fold.activations,
+)
 
 
 def fuse(model: Model, names: Names) -> None:
     prune(model)
-    for graph in model.graphs:
-        fuse_curves(graph)
-    for rule in _RULES:
-        prune(model)
-        for graph in model.graphs:
-            Editor(graph, names).apply(rule)
-    prune(model)
+    for node in model.nodes():
+        node.sources = onnx_nodes(node.outputs[0])
+    _FrozenEditor(model, names).run(_FROZEN_PASSES)
+    for node in model.nodes():
+        name_after_sources(node)
     check_wiring(model, "fusing ops")
 
 
-@dataclass(frozen=True)
-class _Affine:
-    scale: Array
-    offset: Array
+class _FrozenEditor(Editor):
+    """Where fusing on import differs from fusing after it."""
 
+    def constant_operand(self, node: Node) -> tuple[Tensor, Tensor] | None:
+        return super().constant_operand(node) if node.input(1).data is not None else None
 
-def _per_channel(node: Node) -> _Affine | None:
-    """What an ADD, SUB or MUL by a constant does to each index of the last axis."""
-    if node.op not in ("ADD", "SUB", "MUL") or not node.outputs[0].is_float:
-        return None
-    data = node.input(1).data
-    if data is None or data.size != (data.shape or (1,))[-1] or not np.isfinite(data).all():
-        return None
-    if node.input(0).shape != node.outputs[0].shape:
-        return None
-    vector = data.reshape(-1)
-    if node.op == "MUL":
-        return _Affine(vector, np.zeros(1, np.float32))
-    return _Affine(np.ones(1, np.float32), vector if node.op == "ADD" else -vector)
+    def new_weights(
+        self, layer: Node, change_of: Callable[[Node], Hashable], compute: Callable[[], Array]
+    ) -> Array:
+        return compute()
 
+    def absorb(self, node: Node, earlier: Node) -> None:
+        flattens = node.op == "RESHAPE"
+        super().absorb(node, earlier)
+        if flattens:
+            # Global pooling is not named for the flattening after it.
+            node.sources, node.outputs[0].name = list(earlier.sources), earlier.name
 
-def _fold_into_weights(editor: Editor, node: Node) -> None:
-    """Biases and batch norms."""
-    affine = _per_channel(node)
-    layer = affine and editor.producer(node.input(0), *_WEIGHTED)
-    weights = layer and weight_tensor(layer)
-    if not affine or not layer or not weights or weights.data is None:
-        return
-    spec = OPS[layer.op].weights
-    assert spec is not None and spec.bias is not None
-    bias = layer.optional_input(spec.bias)
-    old_bias = np.zeros(weights.data.shape[spec.axis]) if bias is None else bias.data
-    if old_bias is None:
-        return
-    scales = node.op == "MUL"
-    editor.absorb(node, layer)
-    if scales:
-        shape = [-1 if axis == spec.axis else 1 for axis in range(weights.data.ndim)]
-        node.set_input(spec.input, editor.constant(weights.data * affine.scale.reshape(shape)))
-    node.set_input(spec.bias, editor.constant(old_bias * affine.scale + affine.offset))
+    def _may_bypass(self, result: Tensor) -> bool:
+        """Every rank is known, and outputs get their names and tensors later."""
+        return True
 
-
-def _merge_constants(editor: Editor, node: Node) -> None:
-    """Two ADDs or two MULs by constants."""
-    if _per_channel(node) and node.op != "SUB":
-        earlier = editor.producer(node.input(0), node.op)
-        if earlier and _per_channel(earlier):
-            merged = KERNELS[node.op].compute(earlier.input(1).data, node.input(1).data)
-            editor.absorb(node, earlier)
-            node.set_input(1, editor.constant(merged))
-
-
-def _fold_activation(editor: Editor, node: Node) -> None:
-    if node.op in _ACTIVATIONS and (earlier := editor.producer(node.input(0), *_TAKES_ACTIVATION)):
-        activation = node.op
-        editor.absorb(node, earlier)
-        node.options["fused_activation_function"] = activation
-
-
-def _merge_reshapes(editor: Editor, node: Node) -> None:
-    if node.op != "RESHAPE":
-        return
-    if earlier := editor.producer(node.input(0), "RESHAPE", alone=False):
-        node.set_input(0, earlier.input(0))
-    shape = node.outputs[0].shape or ()
-    if node.input(0).shape == shape and shape.count(-1) < 2:
-        editor.bypass(node)
-
-
-def _drop_reduced_axes(editor: Editor, node: Node) -> None:
-    """Global pooling and the flattening after it are one MEAN."""
-    reducers = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
-    if node.op != "RESHAPE" or not (reducer := editor.producer(node.input(0), *reducers)):
-        return
-    axes = np.asarray(reducer.input(1).data)
-    kept = tuple(size for axis, size in enumerate(node.input(0).shape or ()) if axis not in axes)
-    if reducer.options["keep_dims"] and kept == node.outputs[0].shape and kept.count(-1) < 2:
-        editor.absorb(node, reducer)
-        node.options["keep_dims"] = False
-        node.outputs[0].name = reducer.name
-
-
-def _reorder_weights(editor: Editor, node: Node) -> None:
-    """A dense layer on a flattened image can read it channels-last, with its columns reordered."""
-    if node.op != "FULLY_CONNECTED" or (weights := node.input(1).data) is None:
-        return
-    flatten = editor.producer(node.input(0), "RESHAPE")
-    move = flatten and editor.producer(flatten.input(0), "TRANSPOSE")
-    if not flatten or not move:
-        return
-    order, sizes = np.asarray(move.input(1).data), (move.outputs[0].shape or ())[1:]
-    if order[0] != 0 or -1 in sizes or np.prod(sizes) != weights.shape[1]:
-        return
-    reordered = weights.reshape(-1, *sizes).transpose(np.argsort(order))
-    flat = editor.insert(node, "RESHAPE", [move.input(0), flatten.input(1)], like=node.input(0))
-    node.set_input(0, flat)
-    node.set_input(1, editor.constant(reordered.reshape(weights.shape)))
-
-
-_RULES: tuple[Rule, ...] = (
-    _merge_reshapes,
-    *respelling.RULES,
-    _drop_reduced_axes,
-    _reorder_weights,
-    _fold_into_weights,
-    _merge_constants,
-    _fold_activation,
-)
+    def _inherit_names(self, node: Node, dropped: set[Node]) -> None:
+        """A layer is named only for the nodes that it absorbed."""

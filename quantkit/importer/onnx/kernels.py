@@ -10,6 +10,7 @@ from quantkit.importer.onnx import sizes
 from quantkit.importer.onnx.scope import current
 from quantkit.importer.onnx.sizes import Size, Symbolic
 from quantkit.importer.onnx.values import Unsupported
+from quantkit.passes.elementwise import CONTINUOUS
 
 NUMBERS = ("float32", "int32", "int64")
 _FLOAT, _BOOL, _NARROW = ("float32",), ("bool",), ("float32", "int32")
@@ -46,7 +47,17 @@ def _divide(a: Any, b: Any) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+COMPARISONS = {
+    "EQUAL": _comparison(np.equal, NUMBERS + _BOOL),
+    "NOT_EQUAL": _comparison(np.not_equal, NUMBERS + _BOOL),
+    "LESS": _comparison(np.less),
+    "LESS_EQUAL": _comparison(np.less_equal),
+    "GREATER": _comparison(np.greater),
+    "GREATER_EQUAL": _comparison(np.greater_equal),
+}
 KERNELS = {
+    **{op: Kernel(compute) for op, compute in CONTINUOUS.items()},
+    **COMPARISONS,
     "ADD": Kernel(np.add, NUMBERS, lambda a, b: a + b),
     "SUB": Kernel(np.subtract, NUMBERS, lambda a, b: a - b),
     "MUL": Kernel(np.multiply, NUMBERS, lambda a, b: a * b),
@@ -57,28 +68,9 @@ KERNELS = {
     "NEG": Kernel(np.negative, NUMBERS, lambda a: -a),
     "ABS": Kernel(np.abs, _NARROW, lambda a: a if sizes.at_least(a, 0) else None),
     "SIGN": Kernel(np.sign, _NARROW),
-    "POW": Kernel(np.power),
-    "ATAN2": Kernel(np.arctan2),
-    "EXP": Kernel(np.exp),
-    "LOG": Kernel(np.log),
-    "SQRT": Kernel(np.sqrt),
-    "RSQRT": Kernel(lambda x: 1 / np.sqrt(x)),
-    "SIN": Kernel(np.sin),
-    "COS": Kernel(np.cos),
-    "TANH": Kernel(np.tanh),
-    "LOGISTIC": Kernel(lambda x: 1 / (1 + np.exp(-x))),
     "FLOOR": Kernel(np.floor, on_sizes=lambda a: a),
     "CEIL": Kernel(np.ceil, on_sizes=lambda a: a),
     "ROUND": Kernel(np.rint),
-    "RELU": Kernel(lambda x: np.maximum(x, 0)),
-    "RELU6": Kernel(lambda x: np.clip(x, 0, 6)),
-    "RELU_N1_TO_1": Kernel(lambda x: np.clip(x, -1, 1)),
-    "EQUAL": _comparison(np.equal, NUMBERS + _BOOL),
-    "NOT_EQUAL": _comparison(np.not_equal, NUMBERS + _BOOL),
-    "LESS": _comparison(np.less),
-    "LESS_EQUAL": _comparison(np.less_equal),
-    "GREATER": _comparison(np.greater),
-    "GREATER_EQUAL": _comparison(np.greater_equal),
     "LOGICAL_AND": Kernel(np.logical_and, _BOOL),
     "LOGICAL_OR": Kernel(np.logical_or, _BOOL),
     "LOGICAL_NOT": Kernel(np.logical_not, _BOOL),

@@ -3,12 +3,12 @@
 During translation a tensor is `NODE;OP`, and fusion puts the names of absorbed nodes in front.
 """
 
-from quantkit.ir import Model, Names, Tensor
+from quantkit.ir import Model, Names, Node, Tensor
 
 
-def joined(first: Tensor, second: Tensor) -> str:
-    """The name of the result of an op that does the work of two."""
-    return ";".join([*_nodes(first), second.name])
+def name_after_sources(node: Node) -> None:
+    result = node.outputs[0]
+    result.name = ";".join([*node.sources, result.name.rpartition(";")[2]])
 
 
 def name_tensors(model: Model) -> None:
@@ -19,7 +19,7 @@ def name_tensors(model: Model) -> None:
     taken = set(chosen.values())
     for node in reversed(list(model.nodes())):
         # Weights are named for the op that reads them, so a rule can still find a last layer.
-        label = ";".join(_nodes(node.outputs[0]))
+        label = ";".join(onnx_nodes(node.outputs[0]))
         for tensor in (*node.outputs, *(t for t in node.operands if t.data is not None)):
             if tensor not in chosen:
                 role = node.op if tensor.data is None else "constant"
@@ -30,6 +30,6 @@ def name_tensors(model: Model) -> None:
         tensor.name = chosen.get(tensor) or names.fresh(tensor.name)
 
 
-def _nodes(tensor: Tensor) -> list[str]:
+def onnx_nodes(tensor: Tensor) -> list[str]:
     parts = tensor.name.split(";")
     return list(dict.fromkeys(parts[:-1] or parts))
