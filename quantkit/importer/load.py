@@ -6,11 +6,11 @@ from pathlib import Path
 from quantkit.errors import QuantkitError
 from quantkit.execution import RuntimeFailure
 from quantkit.importer import admission
+from quantkit.importer.formats import identify
 from quantkit.importer.input_shapes import choose_signatures, resolve
 from quantkit.importer.layer_names import name_sources
 from quantkit.importer.lowering.job import Job
 from quantkit.importer.lowering.parent import lower
-from quantkit.importer.source import identify
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Model, check, check_wiring, make_names_unique
 from quantkit.passes import (

@@ -25,10 +25,19 @@ def test_the_folder_follows_the_environment(tmp_path, monkeypatch, variable, exp
 
 
 @pytest.mark.parametrize(
-    "folder", ["importer", "importer/lowering", "ir", "passes", "passes/fusion", "exporter/c"]
+    "folder",
+    [
+        "importer",
+        "importer/lowering/keras",
+        "importer/tflite",
+        "ir",
+        "passes",
+        "passes/fusion",
+        "exporter",
+    ],
 )
 def test_a_change_to_the_code_changes_the_key(tmp_path, monkeypatch, folder):
-    assert (cache._PACKAGE / folder.split("/")[0]).is_dir()
+    assert (cache._PACKAGE / folder).is_dir()
     monkeypatch.setattr(cache, "_PACKAGE", tmp_path)
     (tmp_path / folder).mkdir(parents=True)
     job = Job("model.h5", "h5", signatures=[], input_shapes={}, static=False)

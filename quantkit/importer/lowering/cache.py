@@ -18,12 +18,19 @@ from quantkit.errors import QuantkitError
 from quantkit.exporter import Exported
 from quantkit.files import atomic_output
 from quantkit.importer.lowering.job import Job
-from quantkit.importer.tflite_storage import map_file
+from quantkit.importer.tflite.storage import map_file
 
 MAX_CACHE_BYTES = 8 << 30
 _ABANDONED_AFTER_S = 24 * 3600
 _PACKAGE = Path(__file__).parents[2]
-_LOWERING_CODE = ("importer", "importer/lowering/**", "ir/**", "passes/**", "exporter/**")
+_LOWERING_CODE = (
+    "importer",
+    "importer/lowering/**",
+    "importer/tflite",
+    "ir/**",
+    "passes/**",
+    "exporter/**",
+)
 
 
 def cache_folder() -> Path | None:

@@ -52,12 +52,12 @@ def _lower_saved_model(job: Job, folder: Path) -> Answer:
 
 
 def _lower_keras(job: Job, folder: Path) -> Answer:
-    from quantkit.importer.lowering.keras_file import read_keras_file
+    from quantkit.importer.lowering.keras.file import read_keras_file
 
     (key,) = input_shapes.choose_signatures(["serving_default"], job.signatures, job.path)
     file = read_keras_file(Path(job.path), job.kind)
     # Only now is the file known to be worth the seconds that these imports take.
-    from quantkit.importer.lowering.keras_export import load_network, save_network
+    from quantkit.importer.lowering.keras.network import load_network, save_network
     from quantkit.importer.lowering.saved_model import SavedModel
 
     network = load_network(file, folder)

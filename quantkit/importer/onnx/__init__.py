@@ -1,11 +1,11 @@
-"""Import an ONNX model, without TensorFlow."""
+"""Import an ONNX model, without TensorFlow: load, translate, fuse, name, check."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from quantkit import progress
 from quantkit.errors import QuantkitError
-from quantkit.importer.onnx.comparison import check_against_onnx_runtime
+from quantkit.importer.onnx.check.comparison import check_against_onnx_runtime
 from quantkit.importer.onnx.conversion import convert
 from quantkit.importer.onnx.loading import read_onnx
 from quantkit.ir import Model

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from quantkit.importer.onnx import edges
 from quantkit.importer.onnx.fusion import fuse
 from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.naming import name_tensors
-from quantkit.importer.onnx.scope import Scope
-from quantkit.importer.onnx.sizes import Size
-from quantkit.importer.onnx.values import Layout, Value, plain
-from quantkit.importer.onnx.walker import Walker
+from quantkit.importer.onnx.translation import edges
+from quantkit.importer.onnx.translation.walker import Walker
+from quantkit.importer.onnx.values.scope import Scope
+from quantkit.importer.onnx.values.sizes import Size
+from quantkit.importer.onnx.values.value import Layout, Value, plain
 from quantkit.ir import Model, Signature, check_wiring
 
 

@@ -1,6 +1,5 @@
 """One small function per ONNX op. Importing a module of them adds its ops to the table."""
 
-from quantkit.importer.onnx.call import LIMITS, TRANSLATORS
 from quantkit.importer.onnx.ops import (  # noqa: F401
     activations,
     control_flow,
@@ -19,6 +18,7 @@ from quantkit.importer.onnx.ops import (  # noqa: F401
     signal,
     slicing,
 )
+from quantkit.importer.onnx.ops.table import LIMITS, TRANSLATORS
 
 # Ops that the standard defines in terms of others. They are translated through that definition.
 EXPANDED = frozenset(

@@ -3,15 +3,24 @@
 from collections.abc import Callable
 from functools import partial
 
-from quantkit.importer.onnx.arithmetic import add, cast, clip, div, elementwise, mul, sub, where
-from quantkit.importer.onnx.broadcasting import broadcasting
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import along, arange
-from quantkit.importer.onnx.layout import arrange, flatten, layout_ending_in, reshape
 from quantkit.importer.onnx.ops.elementwise import log1p
 from quantkit.importer.onnx.ops.reductions import arg_extreme
-from quantkit.importer.onnx.scope import emit
-from quantkit.importer.onnx.values import Value
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
+from quantkit.importer.onnx.values.arithmetic import (
+    add,
+    cast,
+    clip,
+    div,
+    elementwise,
+    mul,
+    sub,
+    where,
+)
+from quantkit.importer.onnx.values.broadcasting import broadcasting
+from quantkit.importer.onnx.values.indexing import along, arange
+from quantkit.importer.onnx.values.layout import arrange, flatten, layout_ending_in, reshape
+from quantkit.importer.onnx.values.scope import emit
+from quantkit.importer.onnx.values.value import Value
 
 
 def _kernel(op: str, x: Value, **options: object) -> Value:
@@ -19,17 +28,17 @@ def _kernel(op: str, x: Value, **options: object) -> Value:
 
 
 @translates("Relu")
-def _relu(call: Call) -> Value:
+def _relu(call: OnnxCall) -> Value:
     return clip(call[0], 0, None)
 
 
 @translates("LeakyRelu")
-def _leaky_relu(call: Call) -> Value:
+def _leaky_relu(call: OnnxCall) -> Value:
     return _kernel("LEAKY_RELU", call[0], alpha=call.attribute("alpha"))
 
 
 @translates("PRelu")
-def _prelu(call: Call) -> Value:
+def _prelu(call: OnnxCall) -> Value:
     x, slope = call[0], call[1]
     if x.dtype == "float32" and slope.scalar is not None:
         return _kernel("LEAKY_RELU", x, alpha=slope.scalar)
@@ -39,7 +48,7 @@ def _prelu(call: Call) -> Value:
 
 
 @translates("ThresholdedRelu")
-def _thresholded_relu(call: Call) -> Value:
+def _thresholded_relu(call: OnnxCall) -> Value:
     return where(elementwise("GREATER", call[0], call.attribute("alpha")), call[0], 0)
 
 
@@ -50,17 +59,17 @@ def _scaled_elu(x: Value, alpha: float) -> Value:
 
 
 @translates("Elu")
-def _elu(call: Call) -> Value:
+def _elu(call: OnnxCall) -> Value:
     return _scaled_elu(call[0], call.attribute("alpha"))
 
 
 @translates("Selu")
-def _selu(call: Call) -> Value:
+def _selu(call: OnnxCall) -> Value:
     return mul(_scaled_elu(call[0], call.attribute("alpha")), call.attribute("gamma"))
 
 
 @translates("Celu")
-def _celu(call: Call) -> Value:
+def _celu(call: OnnxCall) -> Value:
     x, alpha = call[0], call.attribute("alpha")
     if alpha > 0:
         return mul(_kernel("ELU", div(x, alpha)), alpha)
@@ -69,7 +78,7 @@ def _celu(call: Call) -> Value:
 
 
 @translates("Gelu")
-def _gelu(call: Call) -> Value:
+def _gelu(call: OnnxCall) -> Value:
     return _kernel(
         "GELU", call[0], approximate=call.choice("approximate", "none", "tanh") == "tanh"
     )
@@ -82,29 +91,29 @@ def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
 
 
 @translates("HardSigmoid")
-def _hard_sigmoid(call: Call) -> Value:
+def _hard_sigmoid(call: OnnxCall) -> Value:
     return hard_sigmoid(call[0], call.attribute("alpha"), call.attribute("beta"))
 
 
 @translates("HardSwish")
-def _hard_swish(call: Call) -> Value:
+def _hard_swish(call: OnnxCall) -> Value:
     return _kernel("HARD_SWISH", call[0])
 
 
 @translates("Swish")
-def _swish(call: Call) -> Value:
+def _swish(call: OnnxCall) -> Value:
     return mul(call[0], elementwise("LOGISTIC", mul(call[0], call.attribute("alpha"))))
 
 
 @translates("Softplus")
-def _softplus(call: Call) -> Value:
+def _softplus(call: OnnxCall) -> Value:
     # In a form that cannot overflow.
     tail = elementwise("EXP", mul(elementwise("ABS", call[0]), -1))
     return add(clip(call[0], 0, None), log1p(tail))
 
 
 @translates("Mish")
-def _mish(call: Call) -> Value:
+def _mish(call: OnnxCall) -> Value:
     # tanh(softplus(x)) in terms of the sigmoid, so that every step stays between 0 and 2.
     sigmoid = elementwise("LOGISTIC", call[0])
     rise = mul(sigmoid, sub(2, sigmoid))
@@ -112,7 +121,7 @@ def _mish(call: Call) -> Value:
 
 
 @translates("Softsign")
-def _softsign(call: Call) -> Value:
+def _softsign(call: OnnxCall) -> Value:
     return div(call[0], add(elementwise("ABS", call[0]), 1))
 
 
@@ -134,7 +143,7 @@ _ALONG_AN_AXIS: dict[str, Callable[[Value, int], Value]] = {
 
 
 @translates(*_ALONG_AN_AXIS)
-def _softmax(call: Call) -> Value:
+def _softmax(call: OnnxCall) -> Value:
     x, apply = call[0], _ALONG_AN_AXIS[call.op]
     axis = x.axis(call.attribute("axis"))
     if call.opset >= 13 or set(x.shape[axis + 1 :]) <= {1}:

@@ -5,18 +5,18 @@ from functools import partial
 
 import onnx
 
-from quantkit.importer.onnx.arithmetic import cast
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.control import Step, branch, loop
-from quantkit.importer.onnx.indexing import END, gather, reverse, sizes_in
-from quantkit.importer.onnx.layout import move_axis, reshape
-from quantkit.importer.onnx.scope import current
-from quantkit.importer.onnx.sizes import at_least, maximum
-from quantkit.importer.onnx.values import Value, known
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
+from quantkit.importer.onnx.values.arithmetic import cast
+from quantkit.importer.onnx.values.control import Step, branch, loop
+from quantkit.importer.onnx.values.indexing import END, gather, reverse, sizes_in
+from quantkit.importer.onnx.values.layout import move_axis, reshape
+from quantkit.importer.onnx.values.scope import current
+from quantkit.importer.onnx.values.sizes import at_least, maximum
+from quantkit.importer.onnx.values.value import Value, known
 
 
 @translates("If", limits="both branches give the same ranks")
-def _if(call: Call) -> list[Value]:
+def _if(call: OnnxCall) -> list[Value]:
     names = ("then_branch", "else_branch")
     arms = [partial(call.run_graph, call.attribute(name), []) for name in names]
     if call[0].scalar is not None:
@@ -25,7 +25,7 @@ def _if(call: Call) -> list[Value]:
 
 
 @translates("Loop", limits="carries tensors, not sequences")
-def _loop(call: Call) -> list[Value]:
+def _loop(call: OnnxCall) -> list[Value]:
     body = call.attribute("body")
     initial = [call[index] for index in range(2, len(call.inputs))]
     # tf2onnx carries the weights through the loop. Read directly, they stay constants.
@@ -54,7 +54,7 @@ def _origin(graph: onnx.GraphProto, output: int) -> str:
     return str(name)
 
 
-def _run_loop(call: Call, step: Step, initial: list[Value]) -> tuple[list[Value], list[Value]]:
+def _run_loop(call: OnnxCall, step: Step, initial: list[Value]) -> tuple[list[Value], list[Value]]:
     """`step` carries the loop's condition in front of the other values."""
     limit, condition = call.optional(0), call.optional(1)
     count = maximum(sizes_in(limit)[0], 0) if limit else None
@@ -81,7 +81,7 @@ def _run_loop(call: Call, step: Step, initial: list[Value]) -> tuple[list[Value]
 
 
 @translates("Scan")
-def _scan(call: Call) -> list[Value]:
+def _scan(call: OnnxCall) -> list[Value]:
     body, states = call.attribute("body"), len(call.inputs) - call.attribute("num_scan_inputs")
 
     def settings(name: str, count: int) -> list[tuple[int, int]]:

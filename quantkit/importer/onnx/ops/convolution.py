@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.importer.onnx.arithmetic import add
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import along, concatenate, narrow, pad, split
-from quantkit.importer.onnx.layout import arrange, channels_last, in_layout
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
 from quantkit.importer.onnx.ops.windows import (
-    Window,
+    AxisWindow,
     counts,
     padding_mode,
     per_axis,
     widths,
     windows,
 )
-from quantkit.importer.onnx.scope import emit, vector
-from quantkit.importer.onnx.sizes import Size, at_least, maximum
-from quantkit.importer.onnx.values import (
+from quantkit.importer.onnx.values.arithmetic import add
+from quantkit.importer.onnx.values.indexing import along, concatenate, narrow, pad, split
+from quantkit.importer.onnx.values.layout import arrange, channels_last, in_layout
+from quantkit.importer.onnx.values.scope import emit, vector
+from quantkit.importer.onnx.values.sizes import Size, at_least, maximum
+from quantkit.importer.onnx.values.value import (
     Layout,
     Unsupported,
     Value,
@@ -32,7 +32,7 @@ from quantkit.ir import Array
 
 
 @translates("Conv", limits="1-D to 3-D; 3-D without groups")
-def _conv(call: Call) -> Value:
+def _conv(call: OnnxCall) -> Value:
     call.ignore("kernel_shape")
     kernel = static(call[1].shape, "the shape of the weights")[2:]
     geometry = windows(call, kernel)
@@ -40,7 +40,7 @@ def _conv(call: Call) -> Value:
 
 
 def convolve(
-    x: Value, weights: Value, bias: Value | None, geometry: Sequence[Window], groups: int = 1
+    x: Value, weights: Value, bias: Value | None, geometry: Sequence[AxisWindow], groups: int = 1
 ) -> Value:
     if not 3 <= x.rank <= 5 or (x.rank == 5 and groups > 1):
         raise Unsupported("only 1-D and 2-D convolutions, and 3-D ones without groups, exist")
@@ -68,7 +68,7 @@ def _first_and_last_swapped(layout: Layout) -> Layout:
     return (layout[-1], *layout[1:-1], layout[0])
 
 
-def _padded(x: Value, geometry: Sequence[Window]) -> tuple[Value, str]:
+def _padded(x: Value, geometry: Sequence[AxisWindow]) -> tuple[Value, str]:
     """The input and TFLite's padding mode. A Pad node before the convolution is taken in."""
     if x.zero_padded_from and set(x.zero_padded_from[1][:2]) == {(0, 0)}:
         x, earlier = x.zero_padded_from
@@ -84,7 +84,7 @@ def _padded(x: Value, geometry: Sequence[Window]) -> tuple[Value, str]:
 
 
 @translates("ConvTranspose", limits="1-D and 2-D; dilation needs constant weights")
-def _conv_transpose(call: Call) -> Value:
+def _conv_transpose(call: OnnxCall) -> Value:
     call.ignore("kernel_shape")
     x, weights, groups = call[0], call[1], call.attribute("group")
     if x.rank not in (3, 4):
@@ -101,7 +101,7 @@ def _conv_transpose(call: Call) -> Value:
     return result if bias is None else add(result, along(bias, 1, x.rank))
 
 
-def _transposed_windows(call: Call, kernel: Sequence[int]) -> list[Window]:
+def _transposed_windows(call: OnnxCall, kernel: Sequence[int]) -> list[AxisWindow]:
     """The windows of the convolution that this is the transpose of: `size` is the output's."""
     extras = call.attribute("output_padding", [0] * len(kernel))
     wanted, mode = call.attribute("output_shape"), call.attribute("auto_pad")
@@ -118,7 +118,7 @@ def _transposed_windows(call: Call, kernel: Sequence[int]) -> list[Window]:
     return result
 
 
-def _dilated(weights: Array, geometry: Sequence[Window]) -> Array:
+def _dilated(weights: Array, geometry: Sequence[AxisWindow]) -> Array:
     result = np.zeros((*weights.shape[:2], *(window.reach for window in geometry)), weights.dtype)
     result[:, :, *(slice(None, None, window.dilation) for window in geometry)] = weights
     return result
@@ -136,7 +136,7 @@ def _block_diagonal(weights: Array, groups: int) -> Array:
     return result
 
 
-def _scatter_kernel(x: Value, weights: Value, geometry: Sequence[Window]) -> Value:
+def _scatter_kernel(x: Value, weights: Value, geometry: Sequence[AxisWindow]) -> Value:
     same = all(window.is_same for window in geometry)
     # Otherwise compute it all, and crop. The kernel adds up to a stride of zeros by itself.
     computed: list[Size] = [

@@ -5,9 +5,18 @@ from functools import partial, reduce
 
 import numpy as np
 
-from quantkit.importer.onnx.arithmetic import add, cast, clip, div, elementwise, mul, sub, where
-from quantkit.importer.onnx.call import Call, tensor_type, translates
-from quantkit.importer.onnx.values import Unsupported, Value
+from quantkit.importer.onnx.ops.table import OnnxCall, tensor_type, translates
+from quantkit.importer.onnx.values.arithmetic import (
+    add,
+    cast,
+    clip,
+    div,
+    elementwise,
+    mul,
+    sub,
+    where,
+)
+from quantkit.importer.onnx.values.value import Unsupported, Value
 
 _SAME_MEANING = {
     "Abs": "ABS",
@@ -52,12 +61,12 @@ exp, log, sqrt = (partial(elementwise, op) for op in ("EXP", "LOG", "SQRT"))
 
 
 @translates(*_SAME_MEANING)
-def _direct(call: Call) -> Value:
+def _direct(call: OnnxCall) -> Value:
     return elementwise(_SAME_MEANING[call.op], *call.operands)
 
 
 @translates(*_FOLDS)
-def _fold(call: Call) -> Value:
+def _fold(call: OnnxCall) -> Value:
     x, *rest = sorted(call.operands, key=lambda value: value.is_constant)
     if (
         call.op == "Max"
@@ -70,22 +79,22 @@ def _fold(call: Call) -> Value:
 
 
 @translates("Mean")
-def _mean(call: Call) -> Value:
+def _mean(call: OnnxCall) -> Value:
     return div(reduce(add, call.operands), len(call.operands))
 
 
 @translates("Div")
-def _div(call: Call) -> Value:
+def _div(call: OnnxCall) -> Value:
     return div(call[0], call[1])
 
 
 @translates("Reciprocal")
-def _reciprocal(call: Call) -> Value:
+def _reciprocal(call: OnnxCall) -> Value:
     return div(1, call[0])
 
 
 @translates("Mod")
-def _mod(call: Call) -> Value:
+def _mod(call: OnnxCall) -> Value:
     a, b = call[0], call[1]
     if not call.attribute("fmod"):
         return elementwise("FLOOR_MOD", a, b)
@@ -94,7 +103,7 @@ def _mod(call: Call) -> Value:
 
 
 @translates("Pow", limits="an integer base needs a small constant exponent")
-def _pow(call: Call) -> Value:
+def _pow(call: OnnxCall) -> Value:
     x, exponent = call[0], call[1].scalar
     if exponent in (1, 2, 3, 4) and call[1].rank <= x.rank:
         return reduce(mul, [x] * int(exponent))
@@ -106,7 +115,7 @@ def _pow(call: Call) -> Value:
 
 
 @translates("Erf", limits="outside a GELU, a polynomial that is exact to float32 precision")
-def _erf(call: Call) -> Value:
+def _erf(call: OnnxCall) -> Value:
     x = clip(call[0], -4.5, 4.5)
     square = mul(x, x)
     series = add(mul(square, _ERF[0]), _ERF[1])
@@ -116,32 +125,32 @@ def _erf(call: Call) -> Value:
 
 
 @translates("Tan")
-def _tan(call: Call) -> Value:
+def _tan(call: OnnxCall) -> Value:
     return div(elementwise("SIN", call[0]), elementwise("COS", call[0]))
 
 
 @translates("Atan")
-def _atan(call: Call) -> Value:
+def _atan(call: OnnxCall) -> Value:
     # ATAN2 does not broadcast, so the ones are made in the shape and layout of the input.
     return elementwise("ATAN2", call[0], clip(call[0], 1, 1))
 
 
 @translates("Asin", "Acos")
-def _arcsine(call: Call) -> Value:
+def _arcsine(call: OnnxCall) -> Value:
     x = call[0]
     other = sqrt(mul(sub(1, x), add(1, x)))
     return elementwise("ATAN2", *((x, other) if call.op == "Asin" else (other, x)))
 
 
 @translates("Cosh", "Sinh")
-def _hyperbolic(call: Call) -> Value:
+def _hyperbolic(call: OnnxCall) -> Value:
     cosh = add(exp(sub(call[0], math.log(2))), exp(sub(-math.log(2), call[0])))
     # The difference of two exponentials would lose all precision near zero.
     return cosh if call.op == "Cosh" else mul(elementwise("TANH", call[0]), cosh)
 
 
 @translates("Expm1")
-def _expm1(call: Call) -> Value:
+def _expm1(call: OnnxCall) -> Value:
     return mul(elementwise("TANH", mul(call[0], 0.5)), add(exp(call[0]), 1))
 
 
@@ -152,29 +161,29 @@ def log1p(x: Value) -> Value:
 
 
 @translates("Atanh")
-def _atanh(call: Call) -> Value:
+def _atanh(call: OnnxCall) -> Value:
     return mul(sub(log1p(call[0]), log1p(mul(call[0], -1))), 0.5)
 
 
 @translates("Acosh")
-def _acosh(call: Call) -> Value:
+def _acosh(call: OnnxCall) -> Value:
     return log(add(call[0], mul(sqrt(sub(call[0], 1)), sqrt(add(call[0], 1)))))
 
 
 @translates("Asinh")
-def _asinh(call: Call) -> Value:
+def _asinh(call: OnnxCall) -> Value:
     size, square = elementwise("ABS", call[0]), mul(call[0], call[0])
     excess = div(square, add(sqrt(add(square, 1)), 1))
     return mul(log1p(add(size, excess)), elementwise("SIGN", call[0]))
 
 
 @translates("IsNaN")
-def _is_nan(call: Call) -> Value:
+def _is_nan(call: OnnxCall) -> Value:
     return elementwise("NOT_EQUAL", call[0], call[0])
 
 
 @translates("IsInf")
-def _is_inf(call: Call) -> Value:
+def _is_inf(call: OnnxCall) -> Value:
     # Nothing equals NaN.
     high = np.inf if call.attribute("detect_positive") else np.nan
     low = -np.inf if call.attribute("detect_negative") else np.nan
@@ -182,16 +191,16 @@ def _is_inf(call: Call) -> Value:
 
 
 @translates("Where")
-def _where(call: Call) -> Value:
+def _where(call: OnnxCall) -> Value:
     return where(call[0], call[1], call[2])
 
 
 @translates("Clip")
-def _clip(call: Call) -> Value:
+def _clip(call: OnnxCall) -> Value:
     return clip(call[0], call.optional(1), call.optional(2))
 
 
 @translates("Cast", "CastLike")
-def _cast(call: Call) -> Value:
+def _cast(call: OnnxCall) -> Value:
     call.ignore("saturate", "round_mode")  # They apply to float8, which is refused as a type.
     return cast(call[0], tensor_type(call.attribute("to")) if call.op == "Cast" else call[1].dtype)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from quantkit.importer.onnx import sizes
-from quantkit.importer.onnx.arithmetic import add, cast, elementwise, where
-from quantkit.importer.onnx.broadcasting import expand
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import (
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
+from quantkit.importer.onnx.values import sizes
+from quantkit.importer.onnx.values.arithmetic import add, cast, elementwise, where
+from quantkit.importer.onnx.values.broadcasting import expand
+from quantkit.importer.onnx.values.indexing import (
     along,
     arange,
     concatenate,
@@ -18,14 +18,14 @@ from quantkit.importer.onnx.indexing import (
     sizes_in,
     stack,
 )
-from quantkit.importer.onnx.layout import arrange, move_axis, reshape, unsqueeze
-from quantkit.importer.onnx.scope import emit, vector
-from quantkit.importer.onnx.sizes import Size
-from quantkit.importer.onnx.values import Unsupported, Value, static
+from quantkit.importer.onnx.values.layout import arrange, move_axis, reshape, unsqueeze
+from quantkit.importer.onnx.values.scope import emit, vector
+from quantkit.importer.onnx.values.sizes import Size
+from quantkit.importer.onnx.values.value import Unsupported, Value, static
 
 
 @translates("Gather", limits="a negative index into an embedding table is an error at run time")
-def _gather(call: Call) -> Value:
+def _gather(call: OnnxCall) -> Value:
     x, indices = call[0], call[1]
     axis = x.axis(call.attribute("axis"))
     is_embedding = x.is_constant and x.dtype == "float32" and (x.rank, axis) == (2, 0)
@@ -35,7 +35,7 @@ def _gather(call: Call) -> Value:
 
 
 @translates("GatherElements")
-def _gather_elements(call: Call) -> Value:
+def _gather_elements(call: OnnxCall) -> Value:
     x, indices = (move_axis(value, call.attribute("axis"), -1) for value in call.operands)
     last = x.rank - 1
     for axis in range(last):
@@ -65,12 +65,12 @@ def gather_nd(x: Value, points: Value, batch: int = 0) -> Value:
 
 
 @translates("GatherND")
-def _gather_nd(call: Call) -> Value:
+def _gather_nd(call: OnnxCall) -> Value:
     batch = call.attribute("batch_dims", 0)
     return gather_nd(call[0], _points(call[1], call[0].shape[batch:]), batch)
 
 
-def _scatter(call: Call, points: Value) -> Value:
+def _scatter(call: OnnxCall, points: Value) -> Value:
     """SCATTER_ND adds updates to zeros, so a second one marks the places that were written."""
     x, updates = call[0], call[2]
 
@@ -94,12 +94,12 @@ _SCATTER_LIMITS = "reduction `none` or `add`; with `none`, repeated indices must
 
 
 @translates("ScatterND", limits=_SCATTER_LIMITS)
-def _scatter_nd(call: Call) -> Value:
+def _scatter_nd(call: OnnxCall) -> Value:
     return _scatter(call, _points(call[1], call[0].shape))
 
 
 @translates("ScatterElements", limits=_SCATTER_LIMITS)
-def _scatter_elements(call: Call) -> Value:
+def _scatter_elements(call: OnnxCall) -> Value:
     x, indices = call[0], call[1]
     columns = [_grid(indices.shape, axis) for axis in range(x.rank)]
     axis = x.axis(call.attribute("axis"))
@@ -108,7 +108,7 @@ def _scatter_elements(call: Call) -> Value:
 
 
 @translates("OneHot")
-def _one_hot(call: Call) -> Value:
+def _one_hot(call: OnnxCall) -> Value:
     (depth,), axis = sizes_in(cast(call[1], "int64")), call.attribute("axis")
     indices = unsqueeze(cast(call[0], "int32"), [axis])
     indices = where(
@@ -126,12 +126,12 @@ def _nonzero(x: Value) -> Value:
 
 
 @translates("NonZero")
-def _non_zero(call: Call) -> Value:
+def _non_zero(call: OnnxCall) -> Value:
     return move_axis(_nonzero(call[0]), 0, 1)
 
 
 @translates("Compress")
-def _compress(call: Call) -> Value:
+def _compress(call: OnnxCall) -> Value:
     x, axis, chosen = call[0], call.attribute("axis"), _nonzero(call[1])
     if axis is None:
         x, axis = reshape(x, [sizes.product(x.shape)]), 0
@@ -146,6 +146,6 @@ def reverse_sequences(x: Value, lengths: Value, time_axis: int, batch_axis: int)
 
 
 @translates("ReverseSequence")
-def _reverse_sequence(call: Call) -> Value:
+def _reverse_sequence(call: OnnxCall) -> Value:
     axes = call.attribute("time_axis"), call.attribute("batch_axis")
     return reverse_sequences(call[0], call[1], *axes)

@@ -2,25 +2,25 @@
 
 from collections.abc import Sequence
 
-from quantkit.importer.onnx.arithmetic import add, mul, reduction
-from quantkit.importer.onnx.broadcasting import broadcast_shape, expand
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.layout import move_axis, reshape, transpose, unsqueeze
-from quantkit.importer.onnx.products import matmul
-from quantkit.importer.onnx.sizes import product
-from quantkit.importer.onnx.values import Unsupported, Value
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
+from quantkit.importer.onnx.values.arithmetic import add, mul, reduction
+from quantkit.importer.onnx.values.broadcasting import broadcast_shape, expand
+from quantkit.importer.onnx.values.layout import move_axis, reshape, transpose, unsqueeze
+from quantkit.importer.onnx.values.products import matmul
+from quantkit.importer.onnx.values.sizes import product
+from quantkit.importer.onnx.values.value import Unsupported, Value
 
 # A value and the label of each of its axes.
 _Term = tuple[Value, list[str]]
 
 
 @translates("MatMul", limits="float, up to 5 dimensions")
-def _matmul(call: Call) -> Value:
+def _matmul(call: OnnxCall) -> Value:
     return matmul(call[0], call[1])
 
 
 @translates("Gemm", limits="float")
-def _gemm(call: Call) -> Value:
+def _gemm(call: OnnxCall) -> Value:
     a, b = (
         move_axis(x, -1, -2) if call.attribute(flag) and x.rank > 1 else x
         for x, flag in ((call[0], "transA"), (call[1], "transB"))
@@ -31,7 +31,7 @@ def _gemm(call: Call) -> Value:
 
 
 @translates("Einsum", limits="no label twice in one operand")
-def _einsum(call: Call) -> Value:
+def _einsum(call: OnnxCall) -> Value:
     left, arrow, right = call.attribute("equation").replace(" ", "").partition("->")
     terms = [
         (x, _labels(text, x.rank)) for x, text in zip(call.operands, left.split(","), strict=True)

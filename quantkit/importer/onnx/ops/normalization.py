@@ -4,13 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantkit.importer.onnx.arithmetic import add, div, elementwise, mul, reduction, sub, where
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import along, gather, narrow, pad
-from quantkit.importer.onnx.layout import arrange, channels_last, reshape
 from quantkit.importer.onnx.ops.reductions import norm
-from quantkit.importer.onnx.scope import emit
-from quantkit.importer.onnx.values import Value, known, static
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
+from quantkit.importer.onnx.values.arithmetic import (
+    add,
+    div,
+    elementwise,
+    mul,
+    reduction,
+    sub,
+    where,
+)
+from quantkit.importer.onnx.values.indexing import along, gather, narrow, pad
+from quantkit.importer.onnx.values.layout import arrange, channels_last, reshape
+from quantkit.importer.onnx.values.scope import emit
+from quantkit.importer.onnx.values.value import Value, known, static
 
 
 def _standardize(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
@@ -29,25 +37,25 @@ def _per_channel(x: Value, scale: Value, bias: Value) -> Value:
     return add(mul(x, along(scale, 1, x.rank)), along(bias, 1, x.rank))
 
 
-def _trailing_axes(call: Call) -> range:
+def _trailing_axes(call: OnnxCall) -> range:
     call.ignore("stash_type")
     return range(call[0].axis(call.attribute("axis")), call[0].rank)
 
 
 @translates("LayerNormalization")
-def _layer_norm(call: Call) -> list[Value]:
+def _layer_norm(call: OnnxCall) -> list[Value]:
     y, mean, inverse = _standardize(call[0], _trailing_axes(call), call.attribute("epsilon"))
     return [add(mul(y, call[1]), call.optional(2) or 0), mean, inverse]
 
 
 @translates("RMSNormalization")
-def _rms_norm(call: Call) -> Value:
+def _rms_norm(call: OnnxCall) -> Value:
     inverse = _inverse_rms(call[0], _trailing_axes(call), call.attribute("epsilon"))
     return mul(mul(call[0], inverse), call[1])
 
 
 @translates("BatchNormalization", limits="not in training mode")
-def _batch_norm(call: Call) -> Value:
+def _batch_norm(call: OnnxCall) -> Value:
     call.choice("training_mode", 0)
     call.ignore("momentum")
     x, scale, bias, mean, variance = call.operands
@@ -67,7 +75,7 @@ def _each_repeated(vector: Value, channels: int) -> Value:
 
 
 @translates("GroupNormalization")
-def _group_norm(call: Call) -> Value:
+def _group_norm(call: OnnxCall) -> Value:
     call.ignore("stash_type")
     (channels,) = static(call[0].shape[1:2], "the number of channels")
     y = _by_groups(call[0], call.attribute("num_groups"), call.attribute("epsilon"))
@@ -75,7 +83,7 @@ def _group_norm(call: Call) -> Value:
 
 
 @translates("InstanceNormalization")
-def _instance_norm(call: Call) -> Value:
+def _instance_norm(call: OnnxCall) -> Value:
     x, epsilon, image = call[0], call.attribute("epsilon"), call[0].reshaped_from
     if image and image.rank > 2 and image.shape[0] == x.shape[0]:
         groups, channels = x.shape[1], image.shape[1]
@@ -87,14 +95,14 @@ def _instance_norm(call: Call) -> Value:
 
 
 @translates("LpNormalization")
-def _lp_norm(call: Call) -> Value:
+def _lp_norm(call: OnnxCall) -> Value:
     x = call[0]
     length = norm(x, [call.attribute("axis")], call.choice("p", 2, 1))
     return div(x, where(elementwise("EQUAL", length, 0), 1, length))
 
 
 @translates("LRN")
-def _local_response_norm(call: Call) -> Value:
+def _local_response_norm(call: OnnxCall) -> Value:
     x, size = call[0], call.attribute("size")
     alpha, beta, bias = (call.attribute(name) for name in ("alpha", "beta", "bias"))
     if size % 2 and x.rank == 4:

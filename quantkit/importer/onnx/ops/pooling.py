@@ -7,38 +7,38 @@ from functools import partial, reduce
 
 import numpy as np
 
-from quantkit.importer.onnx.arithmetic import cast, div, elementwise, mul, reduction
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import along, mirror_pad, pad, strided_slice
-from quantkit.importer.onnx.layout import arrange, channels_last, in_layout
 from quantkit.importer.onnx.ops.reductions import norm
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
 from quantkit.importer.onnx.ops.windows import (
-    Window,
+    AxisWindow,
     counts,
     padding_mode,
     per_axis,
     widths,
     windows,
 )
-from quantkit.importer.onnx.scope import emit
-from quantkit.importer.onnx.sizes import at_least, ceil_divide, maximum, minimum
-from quantkit.importer.onnx.values import Unsupported, Value, known, static
+from quantkit.importer.onnx.values.arithmetic import cast, div, elementwise, mul, reduction
+from quantkit.importer.onnx.values.indexing import along, mirror_pad, pad, strided_slice
+from quantkit.importer.onnx.values.layout import arrange, channels_last, in_layout
+from quantkit.importer.onnx.values.scope import emit
+from quantkit.importer.onnx.values.sizes import at_least, ceil_divide, maximum, minimum
+from quantkit.importer.onnx.values.value import Unsupported, Value, known, static
 from quantkit.ir import Array
 
 
 @translates("GlobalAveragePool", "GlobalMaxPool")
-def _global_pool(call: Call) -> Value:
+def _global_pool(call: OnnxCall) -> Value:
     op = "MEAN" if call.op == "GlobalAveragePool" else "REDUCE_MAX"
     return reduction(op, call[0], range(2, call[0].rank))
 
 
 @translates("GlobalLpPool")
-def _global_lp_pool(call: Call) -> Value:
+def _global_lp_pool(call: OnnxCall) -> Value:
     return norm(call[0], range(2, call[0].rank), call.attribute("p"))
 
 
 @translates("MaxPool", limits="without the indices output")
-def _max_pool(call: Call) -> Value:
+def _max_pool(call: OnnxCall) -> Value:
     call.ignore("storage_order")
     x, geometry = cast(call[0], "float32"), _rounded(call, _declared(call))
     mode = _native_padding(geometry)
@@ -48,7 +48,7 @@ def _max_pool(call: Call) -> Value:
     return replace(cast(result, call[0].dtype), nonnegative=call[0].nonnegative)
 
 
-def _pad_below_maximum(x: Value, geometry: Sequence[Window]) -> Value:
+def _pad_below_maximum(x: Value, geometry: Sequence[AxisWindow]) -> Value:
     """Pad with values that change no maximum, and if possible no quantization range."""
     if x.nonnegative:
         return pad(x, widths(geometry))
@@ -61,7 +61,7 @@ def _pad_below_maximum(x: Value, geometry: Sequence[Window]) -> Value:
 
 
 @translates("AveragePool", limits="unusual padding needs fixed sizes")
-def _average_pool(call: Call) -> Value:
+def _average_pool(call: OnnxCall) -> Value:
     x, declared = call[0], _declared(call)
     geometry, with_padding = _rounded(call, declared), call.attribute("count_include_pad")
     if with_padding and geometry != declared and any(w.dilation > 1 for w in geometry):
@@ -80,7 +80,7 @@ def _average_pool(call: Call) -> Value:
     return div(result, reduce(mul, shares)) if shares else result
 
 
-def _counted_share(window: Window, counted: Window) -> Array:
+def _counted_share(window: AxisWindow, counted: AxisWindow) -> Array:
     """For each position, the share of the kernel that lies on `counted` and its padding."""
     size, before, count, low, high = static(
         [window.size, window.before, window.count, counted.before, counted.after],
@@ -92,7 +92,7 @@ def _counted_share(window: Window, counted: Window) -> Array:
 
 
 @translates("LpPool")
-def _lp_pool(call: Call) -> Value:
+def _lp_pool(call: OnnxCall) -> Value:
     geometry, power = _rounded(call, _declared(call)), call.attribute("p")
     mean = _mean_with_zeros(elementwise("POW", elementwise("ABS", call[0]), power), geometry)
     return elementwise(
@@ -100,16 +100,16 @@ def _lp_pool(call: Call) -> Value:
     )
 
 
-def _mean_with_zeros(x: Value, geometry: Sequence[Window]) -> Value:
+def _mean_with_zeros(x: Value, geometry: Sequence[AxisWindow]) -> Value:
     padded = pad(in_layout(x, channels_last(x.rank)), widths(geometry))
     return _pool("AVERAGE_POOL_2D", padded, geometry, "VALID")
 
 
-def _declared(call: Call) -> list[Window]:
+def _declared(call: OnnxCall) -> list[AxisWindow]:
     return windows(call, call.attribute("kernel_shape"))
 
 
-def _rounded(call: Call, declared: list[Window]) -> list[Window]:
+def _rounded(call: OnnxCall, declared: list[AxisWindow]) -> list[AxisWindow]:
     """With `ceil_mode`, more padding: for a last window that must still start on the input."""
     if not call.attribute("ceil_mode") or call.attribute("auto_pad") not in ("NOTSET", ""):
         return declared
@@ -121,15 +121,15 @@ def _rounded(call: Call, declared: list[Window]) -> list[Window]:
     return result
 
 
-def _has_kernel(geometry: Sequence[Window]) -> bool:
+def _has_kernel(geometry: Sequence[AxisWindow]) -> bool:
     return len(geometry) <= 2 and all(window.dilation == 1 for window in geometry)
 
 
-def _native_padding(geometry: Sequence[Window]) -> str | None:
+def _native_padding(geometry: Sequence[AxisWindow]) -> str | None:
     return padding_mode(geometry) if _has_kernel(geometry) else None
 
 
-def _pool(op: str, x: Value, geometry: Sequence[Window], padding: str) -> Value:
+def _pool(op: str, x: Value, geometry: Sequence[AxisWindow], padding: str) -> Value:
     if not _has_kernel(geometry):
         return _pool_by_slices(op, x, geometry)
     height, width = [1, *(window.kernel for window in geometry)][-2:]
@@ -139,7 +139,7 @@ def _pool(op: str, x: Value, geometry: Sequence[Window], padding: str) -> Value:
     return emit(op, [arrange(x, layout)], x.dtype, shape, layout, **options)
 
 
-def _pool_by_slices(op: str, x: Value, geometry: Sequence[Window]) -> Value:
+def _pool_by_slices(op: str, x: Value, geometry: Sequence[AxisWindow]) -> Value:
     """3-D and dilated pools, one axis at a time, on an input that is already padded."""
     for axis, (window, count) in enumerate(zip(geometry, counts(geometry), strict=True), 2):
         span = (count - 1) * window.stride + 1

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from quantkit.importer.onnx.arithmetic import add, cast, clip, elementwise, mul, sub, where
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.control import loop
-from quantkit.importer.onnx.indexing import full, gather, narrow, reverse, split, stack
-from quantkit.importer.onnx.layout import move_axis, unsqueeze
 from quantkit.importer.onnx.ops.activations import hard_sigmoid
 from quantkit.importer.onnx.ops.gathering import reverse_sequences
-from quantkit.importer.onnx.products import dense
-from quantkit.importer.onnx.values import Unsupported, Value, known
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
+from quantkit.importer.onnx.values.arithmetic import add, cast, clip, elementwise, mul, sub, where
+from quantkit.importer.onnx.values.control import loop
+from quantkit.importer.onnx.values.indexing import full, gather, narrow, reverse, split, stack
+from quantkit.importer.onnx.values.layout import move_axis, unsqueeze
+from quantkit.importer.onnx.values.products import dense
+from quantkit.importer.onnx.values.value import Unsupported, Value, known
 
 _Activation = Callable[[Value], Value]
 _PLAIN_ACTIVATIONS = {"sigmoid": "LOGISTIC", "tanh": "TANH", "relu": "RELU"}
@@ -23,7 +23,7 @@ _LIMITS = "activations Sigmoid, Tanh, Relu and HardSigmoid"
 class _Cell:
     """One direction of a layer. A step takes the projected input and the states."""
 
-    call: Call
+    call: OnnxCall
     direction: int
     activations: Sequence[_Activation]
 
@@ -94,7 +94,7 @@ _KINDS = {
 
 
 @translates(*_KINDS, limits=_LIMITS)
-def _recurrent(call: Call) -> list[Value]:
+def _recurrent(call: OnnxCall) -> list[Value]:
     call.ignore("hidden_size")
     mode = call.choice("direction", "forward", "reverse", "bidirectional")
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[mode]
@@ -109,7 +109,7 @@ def _recurrent(call: Call) -> list[Value]:
     return [move_axis(y, -2, 0) for y in results] if call.attribute("layout") else results
 
 
-def _activations(call: Call, default: list[str]) -> list[_Activation]:
+def _activations(call: OnnxCall, default: list[str]) -> list[_Activation]:
     alphas, betas = (iter(call.attribute(f"activation_{name}", [])) for name in ("alpha", "beta"))
     result: list[_Activation] = []
     for name in call.attribute("activations", default):

@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from quantkit.importer.onnx.arithmetic import (
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
+from quantkit.importer.onnx.values.arithmetic import (
     add,
     cast,
     div,
@@ -15,13 +16,12 @@ from quantkit.importer.onnx.arithmetic import (
     sub,
     where,
 )
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import of_sizes, reverse, sizes_in
-from quantkit.importer.onnx.kernels import kernel_type
-from quantkit.importer.onnx.layout import arrange, layout_ending_in, layout_with, squeeze
-from quantkit.importer.onnx.scope import current, emit, int32
-from quantkit.importer.onnx.sizes import product
-from quantkit.importer.onnx.values import Unsupported, Value, laid_out
+from quantkit.importer.onnx.values.indexing import of_sizes, reverse, sizes_in
+from quantkit.importer.onnx.values.kernels import kernel_type
+from quantkit.importer.onnx.values.layout import arrange, layout_ending_in, layout_with, squeeze
+from quantkit.importer.onnx.values.scope import current, emit, int32
+from quantkit.importer.onnx.values.sizes import product
+from quantkit.importer.onnx.values.value import Unsupported, Value, laid_out
 from quantkit.ir.schema import TYPE_CODES
 
 
@@ -65,7 +65,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
 
 
 @translates(*_REDUCTIONS, limits="constant axes")
-def _reduce(call: Call) -> Value:
+def _reduce(call: OnnxCall) -> Value:
     x, axes = call[0], call.integers("axes", 1) or []
     if not (call.attribute("noop_with_empty_axes") or axes):
         axes = list(range(x.rank))
@@ -85,7 +85,7 @@ def arg_extreme(op: str, x: Value, axis: int, dtype: str) -> Value:
 
 
 @translates("ArgMax", "ArgMin")
-def _arg_max(call: Call) -> Value:
+def _arg_max(call: OnnxCall) -> Value:
     x, op = call[0], "ARG_MAX" if call.op == "ArgMax" else "ARG_MIN"
     axis = x.axis(call.attribute("axis"))
     if call.attribute("select_last_index"):
@@ -97,7 +97,7 @@ def _arg_max(call: Call) -> Value:
 
 
 @translates("CumSum", limits="constant axis")
-def _cumulative_sum(call: Call) -> Value:
+def _cumulative_sum(call: OnnxCall) -> Value:
     x = call[0]
     axis = x.axis(call.constant(1).item())
     layout = layout_with(x, [axis])
@@ -107,7 +107,7 @@ def _cumulative_sum(call: Call) -> Value:
 
 
 @translates("TopK")
-def _top_k(call: Call) -> list[Value]:
+def _top_k(call: OnnxCall) -> list[Value]:
     call.ignore("sorted")  # Sorted results are right either way.
     x, (count,) = call[0], sizes_in(call[1])
     axis, largest = x.axis(call.attribute("axis")), call.attribute("largest")

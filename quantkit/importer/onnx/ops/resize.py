@@ -6,13 +6,20 @@ from functools import reduce
 
 import numpy as np
 
-from quantkit.importer.onnx.arithmetic import add, mul
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import along, gather, sizes_in
-from quantkit.importer.onnx.layout import arrange, layout_with
-from quantkit.importer.onnx.scope import emit, vector
-from quantkit.importer.onnx.sizes import Size
-from quantkit.importer.onnx.values import Layout, Unsupported, Value, check_foldable, known, static
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
+from quantkit.importer.onnx.values.arithmetic import add, mul
+from quantkit.importer.onnx.values.indexing import along, gather, sizes_in
+from quantkit.importer.onnx.values.layout import arrange, layout_with
+from quantkit.importer.onnx.values.scope import emit, vector
+from quantkit.importer.onnx.values.sizes import Size
+from quantkit.importer.onnx.values.value import (
+    Layout,
+    Unsupported,
+    Value,
+    check_foldable,
+    known,
+    static,
+)
 from quantkit.ir import Array
 
 _COORDINATES = (
@@ -123,7 +130,7 @@ _NATIVE = [
 @translates(
     "Resize", limits="constant scales; not `tf_crop_and_resize`; unusual modes need fixed sizes"
 )
-def _resize(call: Call) -> Value:
+def _resize(call: OnnxCall) -> Value:
     call.ignore("extrapolation_value")
     method = _Method(
         call.choice("mode", "nearest", "linear", "cubic"),
@@ -149,7 +156,7 @@ def _resize(call: Call) -> Value:
     return x
 
 
-def _axes(call: Call) -> dict[int, _Axis]:
+def _axes(call: OnnxCall) -> dict[int, _Axis]:
     x, wanted = call[0], call.optional(3)
     axes = [x.axis(axis) for axis in call.attribute("axes", range(x.rank))]
     policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")

@@ -5,21 +5,28 @@ from itertools import product
 
 import numpy as np
 
-from quantkit.importer.onnx import sizes
-from quantkit.importer.onnx.arithmetic import add, cast, clip, elementwise, mul, sub
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import concatenate, gather, narrow, of_sizes, sizes_in, split
-from quantkit.importer.onnx.layout import arrange, in_layout, move_axis, reshape, unsqueeze
 from quantkit.importer.onnx.ops.gathering import gather_nd
-from quantkit.importer.onnx.scope import current
-from quantkit.importer.onnx.sizes import Size
-from quantkit.importer.onnx.values import Unsupported, Value, known, plain, static
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
+from quantkit.importer.onnx.values import sizes
+from quantkit.importer.onnx.values.arithmetic import add, cast, clip, elementwise, mul, sub
+from quantkit.importer.onnx.values.indexing import (
+    concatenate,
+    gather,
+    narrow,
+    of_sizes,
+    sizes_in,
+    split,
+)
+from quantkit.importer.onnx.values.layout import arrange, in_layout, move_axis, reshape, unsqueeze
+from quantkit.importer.onnx.values.scope import current
+from quantkit.importer.onnx.values.sizes import Size
+from quantkit.importer.onnx.values.value import Unsupported, Value, known, plain, static
 
 _MOST_SUPPRESSIONS = 256
 
 
 @translates("GridSample", limits="`linear` and `nearest`; padding `zeros` and `border`")
-def _grid_sample(call: Call) -> Value:
+def _grid_sample(call: OnnxCall) -> Value:
     x, grid = move_axis(call[0], 1, -1), in_layout(call[1], plain(call[1].rank))
     columns = split(grid, -1, [1] * (x.rank - 2))[::-1]
     axes = [_taps(call, *pair) for pair in zip(columns, x.shape[1:-1], strict=True)]
@@ -30,7 +37,7 @@ def _grid_sample(call: Call) -> Value:
     return move_axis(reduce(add, terms), -1, 1)
 
 
-def _taps(call: Call, coordinate: Value, size: Size) -> list[tuple[Value, Value]]:
+def _taps(call: OnnxCall, coordinate: Value, size: Size) -> list[tuple[Value, Value]]:
     """The indices that a coordinate in [-1, 1] reads along one axis, with their weights."""
     last = of_sizes(size - 1, "float32")
     span = last if call.attribute("align_corners") else of_sizes(size, "float32")
@@ -55,7 +62,7 @@ def _taps(call: Call, coordinate: Value, size: Size) -> list[tuple[Value, Value]
 
 
 @translates("NonMaxSuppression", limits=f"at most {_MOST_SUPPRESSIONS} images times classes, fixed")
-def _non_max_suppression(call: Call) -> Value:
+def _non_max_suppression(call: OnnxCall) -> Value:
     boxes, scores = call[0], call[1]
     images, classes = static(scores.shape[:2], "the batch size and number of classes")
     if images * classes > _MOST_SUPPRESSIONS:
@@ -76,7 +83,7 @@ def _non_max_suppression(call: Call) -> Value:
     return cast(concatenate(rows, 0), "int64")
 
 
-def _suppress(call: Call, boxes: Value, scores: Value) -> Value:
+def _suppress(call: OnnxCall, boxes: Value, scores: Value) -> Value:
     most = sizes.minimum(sizes_in(call.optional(2) or known(0))[0], scores.shape[0])
     overlap = reshape(call.optional(3) or known(0, "float32"), ())
     # TFLite suppresses at the threshold, and ONNX only above it.

@@ -3,12 +3,12 @@
 import numpy as np
 from onnx import numpy_helper
 
-from quantkit.importer.onnx import sizes
-from quantkit.importer.onnx.arithmetic import add, cast, elementwise, mul, sub, where
-from quantkit.importer.onnx.broadcasting import expand
-from quantkit.importer.onnx.call import Call, tensor_type, translates
-from quantkit.importer.onnx.indexing import along, arange, full, gather, of_sizes, sizes_in
-from quantkit.importer.onnx.layout import (
+from quantkit.importer.onnx.ops.table import OnnxCall, tensor_type, translates
+from quantkit.importer.onnx.values import sizes
+from quantkit.importer.onnx.values.arithmetic import add, cast, elementwise, mul, sub, where
+from quantkit.importer.onnx.values.broadcasting import expand
+from quantkit.importer.onnx.values.indexing import along, arange, full, gather, of_sizes, sizes_in
+from quantkit.importer.onnx.values.layout import (
     arrange,
     channels_last,
     flatten,
@@ -20,9 +20,9 @@ from quantkit.importer.onnx.layout import (
     transpose,
     unsqueeze,
 )
-from quantkit.importer.onnx.scope import emit, vector
-from quantkit.importer.onnx.sizes import Size, Symbolic, is_static, product
-from quantkit.importer.onnx.values import (
+from quantkit.importer.onnx.values.scope import emit, vector
+from quantkit.importer.onnx.values.sizes import Size, Symbolic, is_static, product
+from quantkit.importer.onnx.values.value import (
     Unsupported,
     Value,
     check_foldable,
@@ -32,13 +32,13 @@ from quantkit.importer.onnx.values import (
 )
 
 
-def _tensor_attribute(call: Call, name: str) -> Value | None:
+def _tensor_attribute(call: OnnxCall, name: str) -> Value | None:
     tensor = call.attribute(name)
     return tensor and known(numpy_helper.to_array(tensor), tensor_type(tensor.data_type))
 
 
 @translates("Constant", limits="not sparse")
-def _constant(call: Call) -> Value:
+def _constant(call: OnnxCall) -> Value:
     for name, dtype in (("float", "float32"), ("int", "int64")):
         for attribute in (f"value_{name}", f"value_{name}s"):
             if (numbers := call.attribute(attribute)) is not None:
@@ -49,18 +49,18 @@ def _constant(call: Call) -> Value:
 
 
 @translates("ConstantOfShape")
-def _constant_of_shape(call: Call) -> Value:
+def _constant_of_shape(call: OnnxCall) -> Value:
     value = _tensor_attribute(call, "value") or known(0, "float32")
     return expand(reshape(value, ()), sizes_in(call[0]))
 
 
 @translates("Identity")
-def _identity(call: Call) -> Value:
+def _identity(call: OnnxCall) -> Value:
     return call[0]
 
 
 @translates("Dropout", limits="not in training mode")
-def _dropout(call: Call) -> list[Value]:
+def _dropout(call: OnnxCall) -> list[Value]:
     call.ignore("ratio", "seed")
     if call.optional(2) is not None and call.constant(2).any():
         raise Unsupported("training mode is not supported; export the model in evaluation mode")
@@ -68,17 +68,17 @@ def _dropout(call: Call) -> list[Value]:
 
 
 @translates("Shape")
-def _shape(call: Call) -> Value:
+def _shape(call: OnnxCall) -> Value:
     return of_sizes(call[0].shape[call.attribute("start") : call.attribute("end")])
 
 
 @translates("Size")
-def _size(call: Call) -> Value:
+def _size(call: OnnxCall) -> Value:
     return of_sizes(product(call[0].shape))
 
 
 @translates("Reshape")
-def _reshape(call: Call) -> Value:
+def _reshape(call: OnnxCall) -> Value:
     x, target, copies = call[0], sizes_in(call[1]), not call.attribute("allowzero")
     target = [x.shape[axis] if copies and n == 0 else n for axis, n in enumerate(target)]
     if any(sizes.depends_on_data(n) and n not in x.shape for n in target):
@@ -102,12 +102,12 @@ def _reshape_at_run_time(x: Value, target: list[Size], copies: bool) -> Value:
 
 
 @translates("Flatten")
-def _flatten(call: Call) -> Value:
+def _flatten(call: OnnxCall) -> Value:
     return flatten(call[0], call.attribute("axis"))
 
 
 @translates("Squeeze", limits="constant axes")
-def _squeeze(call: Call) -> Value:
+def _squeeze(call: OnnxCall) -> Value:
     x, axes = call[0], call.integers("axes", 1)
     if axes is None:
         shape = static(x.shape, "without axes, the input's shape")
@@ -116,23 +116,23 @@ def _squeeze(call: Call) -> Value:
 
 
 @translates("Unsqueeze", limits="constant axes")
-def _unsqueeze(call: Call) -> Value:
+def _unsqueeze(call: OnnxCall) -> Value:
     return unsqueeze(call[0], call.integers("axes", 1) or [])
 
 
 @translates("Transpose")
-def _transpose(call: Call) -> Value:
+def _transpose(call: OnnxCall) -> Value:
     x = call[0]
     return transpose(x, [x.axis(axis) for axis in call.attribute("perm", range(x.rank)[::-1])])
 
 
 @translates("Expand")
-def _expand(call: Call) -> Value:
+def _expand(call: OnnxCall) -> Value:
     return expand(call[0], sizes_in(call[1]))
 
 
 @translates("Tile")
-def _tile(call: Call) -> Value:
+def _tile(call: OnnxCall) -> Value:
     x, repeats = call[0], sizes_in(call[1])
     shape = [size * count for size, count in zip(x.shape, repeats, strict=True)]
     if all(1 in pair for pair in zip(x.shape, repeats, strict=True)):
@@ -146,7 +146,7 @@ def _tile(call: Call) -> Value:
 
 
 @translates("Range")
-def _range(call: Call) -> Value:
+def _range(call: OnnxCall) -> Value:
     call.ignore("stash_type")
     start, limit, step = (reshape(x, ()) for x in call.operands)
     if start.dtype != "float32" and isinstance(step.scalar, int):
@@ -164,14 +164,14 @@ def _diagonal_offsets(x: Value) -> Value:
 
 
 @translates("EyeLike")
-def _eye_like(call: Call) -> Value:
+def _eye_like(call: OnnxCall) -> Value:
     code = call.attribute("dtype")
     ones = elementwise("EQUAL", _diagonal_offsets(call[0]), call.attribute("k"))
     return cast(ones, tensor_type(code) if code else call[0].dtype)
 
 
 @translates("Trilu")
-def _trilu(call: Call) -> Value:
+def _trilu(call: OnnxCall) -> Value:
     x, op = call[0], "GREATER_EQUAL" if call.attribute("upper") else "LESS_EQUAL"
     if 0 in x.shape:
         return x
@@ -180,7 +180,7 @@ def _trilu(call: Call) -> Value:
 
 
 @translates("DepthToSpace")
-def _depth_to_space(call: Call) -> Value:
+def _depth_to_space(call: OnnxCall) -> Value:
     x, block = call[0], call.attribute("blocksize")
     batch, channels, height, width = x.shape
     shape = [batch, channels // block**2, height * block, width * block]
@@ -190,7 +190,7 @@ def _depth_to_space(call: Call) -> Value:
 
 
 @translates("SpaceToDepth")
-def _space_to_depth(call: Call) -> Value:
+def _space_to_depth(call: OnnxCall) -> Value:
     x, block = call[0], call.attribute("blocksize")
     batch, channels, height, width = x.shape
     shape = [batch, channels * block**2, height // block, width // block]

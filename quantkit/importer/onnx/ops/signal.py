@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from quantkit.importer.onnx.arithmetic import mul
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import along
-from quantkit.importer.onnx.layout import move_axis, reshape, unsqueeze
 from quantkit.importer.onnx.ops.convolution import convolve
-from quantkit.importer.onnx.ops.windows import Window
-from quantkit.importer.onnx.products import dense
-from quantkit.importer.onnx.values import Value, check_foldable, known, static
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
+from quantkit.importer.onnx.ops.windows import AxisWindow
+from quantkit.importer.onnx.values.arithmetic import mul
+from quantkit.importer.onnx.values.indexing import along
+from quantkit.importer.onnx.values.layout import move_axis, reshape, unsqueeze
+from quantkit.importer.onnx.values.products import dense
+from quantkit.importer.onnx.values.value import Value, check_foldable, known, static
 
 
 def _basis(length: int, samples: int, parts: int, onesided: bool) -> Value:
@@ -23,7 +23,7 @@ def _basis(length: int, samples: int, parts: int, onesided: bool) -> Value:
 
 
 @translates("DFT", limits="forward, with constant length and axis")
-def _dft(call: Call) -> Value:
+def _dft(call: OnnxCall) -> Value:
     x = call[0]
     axis = x.axis(call.constant(2).item() if call.optional(2) else call.attribute("axis", -2))
     x = move_axis(x, axis, -2)
@@ -36,13 +36,13 @@ def _dft(call: Call) -> Value:
 
 
 @translates("STFT", limits="constant frame step and length")
-def _stft(call: Call) -> Value:
+def _stft(call: OnnxCall) -> Value:
     x, window = call[0], call.optional(2)
     x = unsqueeze(x, [2]) if x.rank == 2 else x
     length = window.shape[0] if window else call.constant(3).item()
     length, parts = static([length, x.shape[2]], "the frame's length")
     basis = _basis(length, length, parts, call.attribute("onesided"))
     weights = move_axis(mul(basis, along(window, 1, 3)) if window else basis, 2, 1)
-    frames = Window(x.shape[1], length, call.constant(1).item(), dilation=1)
+    frames = AxisWindow(x.shape[1], length, call.constant(1).item(), dilation=1)
     spectra = move_axis(convolve(move_axis(x, 2, 1), weights, None, [frames]), 1, 2)
     return reshape(spectra, [*spectra.shape[:2], spectra.shape[2] // 2, 2])

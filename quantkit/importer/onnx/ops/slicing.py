@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from quantkit.importer.onnx import sizes
-from quantkit.importer.onnx.arithmetic import clip, elementwise, sub
-from quantkit.importer.onnx.call import Call, translates
-from quantkit.importer.onnx.indexing import (
+from quantkit.importer.onnx.ops.table import OnnxCall, translates
+from quantkit.importer.onnx.values import sizes
+from quantkit.importer.onnx.values.arithmetic import clip, elementwise, sub
+from quantkit.importer.onnx.values.indexing import (
     END,
     arange,
     concatenate,
@@ -18,12 +18,12 @@ from quantkit.importer.onnx.indexing import (
     split,
     strided_slice,
 )
-from quantkit.importer.onnx.sizes import Size, at_least
-from quantkit.importer.onnx.values import Value
+from quantkit.importer.onnx.values.sizes import Size, at_least
+from quantkit.importer.onnx.values.value import Value
 
 
 @translates("Slice", limits="constant axes and steps")
-def _slice(call: Call) -> Value:
+def _slice(call: OnnxCall) -> Value:
     x, starts, stops = call[0], sizes_in(call[1]), sizes_in(call[2])
     axes = call.integers("axes", 3) or range(len(starts))
     steps = call.integers("steps", 4) or [1] * len(starts)
@@ -39,12 +39,12 @@ def _bound(size: Size) -> Size:
 
 
 @translates("Concat")
-def _concat(call: Call) -> Value:
+def _concat(call: OnnxCall) -> Value:
     return concatenate(call.operands, call.attribute("axis"))
 
 
 @translates("Split")
-def _split(call: Call) -> list[Value]:
+def _split(call: OnnxCall) -> list[Value]:
     call.ignore("num_outputs")
     x, axis, count = call[0], call.attribute("axis"), len(call.node.output)
     lengths = sizes_in(call[1]) if call.optional(1) else call.attribute("split")
@@ -55,7 +55,7 @@ def _split(call: Call) -> list[Value]:
 
 
 @translates("Pad", limits="constant axes")
-def _pad(call: Call) -> Value:
+def _pad(call: OnnxCall) -> Value:
     x, pads = call[0], sizes_in(call[1])
     mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
     axes = call.integers("axes", 3) or range(x.rank)

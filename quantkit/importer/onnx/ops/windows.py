@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantkit.importer.onnx import sizes
-from quantkit.importer.onnx.call import Call
-from quantkit.importer.onnx.scope import current
-from quantkit.importer.onnx.sizes import Size
-from quantkit.importer.onnx.values import Unsupported
+from quantkit.importer.onnx.ops.table import OnnxCall
+from quantkit.importer.onnx.values import sizes
+from quantkit.importer.onnx.values.scope import current
+from quantkit.importer.onnx.values.sizes import Size
+from quantkit.importer.onnx.values.value import Unsupported
 
 
 @dataclass(frozen=True)
-class Window:
+class AxisWindow:
     """A kernel sliding along one axis of `size`, with padding before and after it."""
 
     size: Size
@@ -45,7 +45,7 @@ class Window:
         return self.before == 0 and self.count == (self.size - self.reach) // self.stride + 1
 
 
-def windows(call: Call, kernel: Sequence[int]) -> list[Window]:
+def windows(call: OnnxCall, kernel: Sequence[int]) -> list[AxisWindow]:
     """The node's windows, with `auto_pad` worked out."""
     rank, spatial = len(kernel), call[0].shape[2:]
     strides, dilations = (call.attribute(name, [1] * rank) for name in ("strides", "dilations"))
@@ -57,25 +57,25 @@ def windows(call: Call, kernel: Sequence[int]) -> list[Window]:
     for axis, fields in enumerate(zip(spatial, kernel, strides, dilations, strict=True)):
         before, after = (0, 0) if mode == "VALID" else (pads[axis], pads[axis + rank])
         if mode.startswith("SAME"):
-            total = Window(*fields).same_padding
+            total = AxisWindow(*fields).same_padding
             before = total // 2 if mode == "SAME_UPPER" else total - total // 2
             after = total - before
-        result.append(Window(*fields, before, after))
+        result.append(AxisWindow(*fields, before, after))
     return result
 
 
-def padding_mode(windows: Sequence[Window]) -> str | None:
+def padding_mode(windows: Sequence[AxisWindow]) -> str | None:
     """The TFLite padding that gives these windows, if one does."""
     if all(window.is_valid for window in windows):
         return "VALID"
     return "SAME" if all(window.is_same for window in windows) else None
 
 
-def widths(windows: Sequence[Window]) -> list[tuple[Size, Size]]:
+def widths(windows: Sequence[AxisWindow]) -> list[tuple[Size, Size]]:
     return [(0, 0), (0, 0), *((window.before, window.after) for window in windows)]
 
 
-def counts(windows: Sequence[Window]) -> list[Size]:
+def counts(windows: Sequence[AxisWindow]) -> list[Size]:
     """The output's spatial sizes."""
     result = [window.count for window in windows]
     if any(sizes.at_least(0, count) for count in result):

@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantkit.importer.onnx import sizes
-from quantkit.importer.onnx.arithmetic import cast, elementwise
-from quantkit.importer.onnx.broadcasting import expand
-from quantkit.importer.onnx.layout import (
+from quantkit.importer.onnx.values import sizes
+from quantkit.importer.onnx.values.arithmetic import cast, elementwise
+from quantkit.importer.onnx.values.broadcasting import expand
+from quantkit.importer.onnx.values.layout import (
     arrange,
     at_run_time,
     layout_with,
@@ -19,9 +19,9 @@ from quantkit.importer.onnx.layout import (
     squeeze,
     unsqueeze,
 )
-from quantkit.importer.onnx.scope import Source, current, emit, int32, vector
-from quantkit.importer.onnx.sizes import Size, Symbolic, at_least, is_static
-from quantkit.importer.onnx.values import (
+from quantkit.importer.onnx.values.scope import SizeOrigin, current, emit, int32, vector
+from quantkit.importer.onnx.values.sizes import Size, Symbolic, at_least, is_static
+from quantkit.importer.onnx.values.value import (
     Unsupported,
     Value,
     check_foldable,
@@ -48,7 +48,7 @@ def sizes_in(x: Value) -> list[Size]:
     assert isinstance(tensor, Tensor)
     elements = [sizes.unknown(least=None) for _ in range(count)]
     for index, element in enumerate(elements):
-        sizes.unknowns(element)[0].source = Source(current(), tensor, index, is_element=True)
+        sizes.unknowns(element)[0].source = SizeOrigin(current(), tensor, index, is_element=True)
     return list(elements)
 
 

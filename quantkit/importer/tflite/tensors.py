@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as fb
 
-from quantkit.importer.tflite_storage import CorruptFileError
+from quantkit.importer.tflite.storage import CorruptFileError
 from quantkit.ir import Array, Quantization, Tensor
 
 # Types that numpy lacks, by their width in bits.

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quantkit.importer.onnx.sizes import (
+from quantkit.importer.onnx.values.sizes import (
     Shape,
     Size,
     Symbolic,
@@ -19,7 +19,14 @@ from quantkit.importer.onnx.sizes import (
     is_static,
     unknowns,
 )
-from quantkit.importer.onnx.values import Layout, Value, check_op_count, known, laid_out, plain
+from quantkit.importer.onnx.values.value import (
+    Layout,
+    Value,
+    check_op_count,
+    known,
+    laid_out,
+    plain,
+)
 from quantkit.ir import Array, Graph, Names, Node, Tensor
 from quantkit.ir.schema import TYPE_CODES
 
@@ -54,7 +61,7 @@ class Translation:
 
 
 @dataclass(frozen=True)
-class Source:
+class SizeOrigin:
     """Where an unknown is read at run time: an axis of a tensor, or an element of a vector."""
 
     scope: "Scope"
@@ -94,7 +101,7 @@ class Scope:
         layout = plain(len(shape)) if layout is None else layout
         for index, size in enumerate(laid_out(shape, layout)):
             if (new := as_unknown(size)) and not new.op and not new.source:
-                new.source = Source(self, tensor, index)
+                new.source = SizeOrigin(self, tensor, index)
         return Value(tensor.dtype, tuple(shape), tensor=tensor, layout=layout)
 
     def input(self, name: str, dtype: str, shape: Shape, layout: Layout | None = None) -> Value:
@@ -149,7 +156,7 @@ class Scope:
             for part in unknowns(size)
         )
 
-    def _within(self, source: Source | None) -> bool:
+    def _within(self, source: SizeOrigin | None) -> bool:
         return source is not None and (
             source.scope is self or (self.parent is not None and self.parent._within(source))
         )
@@ -188,7 +195,7 @@ class Scope:
             )
         return self._unknowns[part]
 
-    def _read(self, source: Source) -> Tensor:
+    def _read(self, source: SizeOrigin) -> Tensor:
         vector = source.tensor
         if not source.is_element:
             rank = len(vector.shape or ())

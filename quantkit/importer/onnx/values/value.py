@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quantkit.importer.onnx.sizes import Shape, Size, Symbolic, is_static
+from quantkit.importer.onnx.values.sizes import Shape, Size, Symbolic, is_static
 from quantkit.ir import Array, Tensor
 from quantkit.limits import MAX_OPS
 

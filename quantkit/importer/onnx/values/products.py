@@ -1,7 +1,7 @@
 """Matrix products on values. A product with a constant is a FULLY_CONNECTED."""
 
-from quantkit.importer.onnx.broadcasting import broadcast_shape
-from quantkit.importer.onnx.layout import (
+from quantkit.importer.onnx.values.broadcasting import broadcast_shape
+from quantkit.importer.onnx.values.layout import (
     arrange,
     layout_ending_in,
     move_axis,
@@ -9,8 +9,8 @@ from quantkit.importer.onnx.layout import (
     unsqueeze,
     with_rank,
 )
-from quantkit.importer.onnx.scope import Operand, emit
-from quantkit.importer.onnx.values import Unsupported, Value, plain
+from quantkit.importer.onnx.values.scope import Operand, emit
+from quantkit.importer.onnx.values.value import Unsupported, Value, plain
 
 
 def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:

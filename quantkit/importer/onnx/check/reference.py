@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from quantkit.importer.onnx import sizes
 from quantkit.importer.onnx.conversion import Conversion
 from quantkit.importer.onnx.loading import OnnxModel
+from quantkit.importer.onnx.values import sizes
 from quantkit.ir import Array
 
 # What unknown sizes are tried as, until the model accepts them: the batch size, and the others.

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from quantkit.errors import QuantkitError
-from quantkit.importer.lowering.keras_file import EXPORT_ADVICE
+from quantkit.importer.lowering.keras.file import EXPORT_ADVICE
 
 OP_LAYERS = ("TFOpLambda", "SlicingOpLambda")
 # A file names the function that it wants called, so only pure tensor functions are allowed.

@@ -7,11 +7,11 @@ import numpy as np
 
 from quantkit.errors import QuantkitError
 from quantkit.execution import Program, RuntimeFailure
+from quantkit.importer.onnx.check.reference import NoReference, Reference, reference_run
 from quantkit.importer.onnx.conversion import Conversion
 from quantkit.importer.onnx.loading import OnnxModel
-from quantkit.importer.onnx.reference import NoReference, Reference, reference_run
-from quantkit.importer.onnx.values import Layout, laid_out
-from quantkit.importer.onnx.walker import node_name
+from quantkit.importer.onnx.translation.walker import node_name
+from quantkit.importer.onnx.values.value import Layout, laid_out
 from quantkit.ir import Array, Graph, Model, Signature
 
 _LEAST_DB = 60.0

@@ -7,15 +7,15 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from quantkit.importer.onnx.call import Call
 from quantkit.importer.onnx.loading import all_nodes, subgraphs
-from quantkit.importer.onnx.sizes import Symbolic
-from quantkit.importer.onnx.values import Unsupported, Value, check_foldable, known
+from quantkit.importer.onnx.ops.table import OnnxCall
+from quantkit.importer.onnx.values.sizes import Symbolic
+from quantkit.importer.onnx.values.value import Unsupported, Value, check_foldable, known
 
 _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "ImageDecoder")
 
 
-def definition(call: Call) -> onnx.FunctionProto:
+def definition(call: OnnxCall) -> onnx.FunctionProto:
     """The op's function body, with this node's attributes and missing inputs filled in."""
     schema: Any = call.schema  # Its stubs leave out the functions.
     body = onnx.FunctionProto()
@@ -62,7 +62,7 @@ def _type_of(x: Value | None) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), shape)
 
 
-def evaluate(call: Call) -> list[Value] | None:
+def evaluate(call: OnnxCall) -> list[Value] | None:
     """Fold a node whose inputs are all constants, if onnx's reference implementation can."""
     node = call.node
     feed = {name: x.data for name, x in zip(node.input, call.inputs, strict=True) if x is not None}
@@ -86,7 +86,7 @@ def evaluate(call: Call) -> list[Value] | None:
     return [known(array) for array in arrays] if len(arrays) == len(names) else None
 
 
-def _check_output_sizes(call: Call) -> None:
+def _check_output_sizes(call: OnnxCall) -> None:
     given = {name: x for name, x in zip(call.node.input, call.inputs, strict=True) if x is not None}
     types = {name: _type_of(x) for name, x in given.items()}
     small = {

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from quantkit.importer.onnx.indexing import sizes_in
-from quantkit.importer.onnx.scope import current
-from quantkit.importer.onnx.values import WIDENED_TYPES, Unsupported, Value, held_as, static
+from quantkit.importer.onnx.values.indexing import sizes_in
+from quantkit.importer.onnx.values.scope import current
+from quantkit.importer.onnx.values.value import WIDENED_TYPES, Unsupported, Value, held_as, static
 from quantkit.ir import Array
 
-Translator: TypeAlias = Callable[["Call"], Value | Sequence[Value]]
+Translator: TypeAlias = Callable[["OnnxCall"], Value | Sequence[Value]]
 TRANSLATORS: dict[str, Translator] = {}
 # What each translator refuses, in words, for the documentation.
 LIMITS: dict[str, str] = {}
@@ -37,7 +37,7 @@ def tensor_type(code: int) -> str:
 
 
 @dataclass
-class Call:
+class OnnxCall:
     """`call[i]` is an input. An attribute that no translator reads makes the node unsupported."""
 
     node: onnx.NodeProto

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.importer.onnx import sizes
-from quantkit.importer.onnx.scope import current
-from quantkit.importer.onnx.sizes import Size, Symbolic
-from quantkit.importer.onnx.values import Unsupported
+from quantkit.importer.onnx.values import sizes
+from quantkit.importer.onnx.values.scope import current
+from quantkit.importer.onnx.values.sizes import Size, Symbolic
+from quantkit.importer.onnx.values.value import Unsupported
 from quantkit.passes.elementwise import CONTINUOUS
 
 NUMBERS = ("float32", "int32", "int64")
@@ -17,7 +17,7 @@ _FLOAT, _BOOL, _NARROW = ("float32",), ("bool",), ("float32", "int32")
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Elementwise:
     """`on_sizes` computes it for symbolic sizes, and gives None where it cannot."""
 
     compute: Callable[..., Any]
@@ -26,7 +26,7 @@ class Kernel:
     result: str | None = None
 
 
-def _comparison(compute: Callable[..., Any], types: tuple[str, ...] = NUMBERS) -> Kernel:
+def _comparison(compute: Callable[..., Any], types: tuple[str, ...] = NUMBERS) -> Elementwise:
     def on_sizes(a: Size, b: Size) -> Any:
         if not isinstance(a - b, Symbolic):
             return compute(a - b, 0)
@@ -35,7 +35,7 @@ def _comparison(compute: Callable[..., Any], types: tuple[str, ...] = NUMBERS) -
             return compute(0, b)
         return None
 
-    return Kernel(compute, types, on_sizes, "bool")
+    return Elementwise(compute, types, on_sizes, "bool")
 
 
 def _divide_sizes(a: Size, b: Size) -> Size | None:
@@ -56,24 +56,24 @@ COMPARISONS = {
     "GREATER_EQUAL": _comparison(np.greater_equal),
 }
 KERNELS = {
-    **{op: Kernel(compute) for op, compute in CONTINUOUS.items()},
+    **{op: Elementwise(compute) for op, compute in CONTINUOUS.items()},
     **COMPARISONS,
-    "ADD": Kernel(np.add, NUMBERS, lambda a, b: a + b),
-    "SUB": Kernel(np.subtract, NUMBERS, lambda a, b: a - b),
-    "MUL": Kernel(np.multiply, NUMBERS, lambda a, b: a * b),
-    "DIV": Kernel(_divide, _NARROW, _divide_sizes),
-    "FLOOR_MOD": Kernel(np.mod, NUMBERS, lambda a, b: a % b if b != 0 else None),
-    "MAXIMUM": Kernel(np.maximum, NUMBERS, sizes.maximum),
-    "MINIMUM": Kernel(np.minimum, NUMBERS, sizes.minimum),
-    "NEG": Kernel(np.negative, NUMBERS, lambda a: -a),
-    "ABS": Kernel(np.abs, _NARROW, lambda a: a if sizes.at_least(a, 0) else None),
-    "SIGN": Kernel(np.sign, _NARROW),
-    "FLOOR": Kernel(np.floor, on_sizes=lambda a: a),
-    "CEIL": Kernel(np.ceil, on_sizes=lambda a: a),
-    "ROUND": Kernel(np.rint),
-    "LOGICAL_AND": Kernel(np.logical_and, _BOOL),
-    "LOGICAL_OR": Kernel(np.logical_or, _BOOL),
-    "LOGICAL_NOT": Kernel(np.logical_not, _BOOL),
+    "ADD": Elementwise(np.add, NUMBERS, lambda a, b: a + b),
+    "SUB": Elementwise(np.subtract, NUMBERS, lambda a, b: a - b),
+    "MUL": Elementwise(np.multiply, NUMBERS, lambda a, b: a * b),
+    "DIV": Elementwise(_divide, _NARROW, _divide_sizes),
+    "FLOOR_MOD": Elementwise(np.mod, NUMBERS, lambda a, b: a % b if b != 0 else None),
+    "MAXIMUM": Elementwise(np.maximum, NUMBERS, sizes.maximum),
+    "MINIMUM": Elementwise(np.minimum, NUMBERS, sizes.minimum),
+    "NEG": Elementwise(np.negative, NUMBERS, lambda a: -a),
+    "ABS": Elementwise(np.abs, _NARROW, lambda a: a if sizes.at_least(a, 0) else None),
+    "SIGN": Elementwise(np.sign, _NARROW),
+    "FLOOR": Elementwise(np.floor, on_sizes=lambda a: a),
+    "CEIL": Elementwise(np.ceil, on_sizes=lambda a: a),
+    "ROUND": Elementwise(np.rint),
+    "LOGICAL_AND": Elementwise(np.logical_and, _BOOL),
+    "LOGICAL_OR": Elementwise(np.logical_or, _BOOL),
+    "LOGICAL_NOT": Elementwise(np.logical_not, _BOOL),
 }
 
 

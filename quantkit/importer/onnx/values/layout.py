@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.importer.onnx.scope import current, emit, int32, vector
-from quantkit.importer.onnx.sizes import Shape, Size, Symbolic, is_static, product
-from quantkit.importer.onnx.values import Layout, Unsupported, Value, known, laid_out, plain
+from quantkit.importer.onnx.values.scope import current, emit, int32, vector
+from quantkit.importer.onnx.values.sizes import Shape, Size, Symbolic, is_static, product
+from quantkit.importer.onnx.values.value import Layout, Unsupported, Value, known, laid_out, plain
 from quantkit.ir import Array, Tensor
 
 

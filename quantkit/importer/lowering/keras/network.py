@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from quantkit.errors import QuantkitError
 from quantkit.importer.input_shapes import Shape
-from quantkit.importer.lowering.keras2 import Keras2Model
-from quantkit.importer.lowering.keras2_weights import load_weights
-from quantkit.importer.lowering.keras_file import EXPORT_ADVICE, KerasFile
+from quantkit.importer.lowering.keras.file import EXPORT_ADVICE, KerasFile
+from quantkit.importer.lowering.keras2.model import Keras2Model
+from quantkit.importer.lowering.keras2.weights import load_weights
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 import h5py
 
 from quantkit.errors import QuantkitError
-from quantkit.importer.lowering.keras2 import Keras2Model
-from quantkit.importer.lowering.keras_file import KerasFile
+from quantkit.importer.lowering.keras.file import KerasFile
+from quantkit.importer.lowering.keras2.model import Keras2Model
 
 # The parts of a layer, in the order in which it creates their variables.
 _PART_ORDER = ("vars", "forward", "backward", "query", "key", "value", "output")

@@ -11,11 +11,15 @@ from ai_edge_litert import schema_py_generated as fb
 
 from quantkit import limits
 from quantkit.errors import QuantkitError
-from quantkit.importer import tflite_tensors
-from quantkit.importer.nesting import check_nesting
-from quantkit.importer.tflite_options import read_options
-from quantkit.importer.tflite_storage import CorruptFileError, Storage, attachments, map_file, span
-from quantkit.importer.tflite_tensors import OPAQUE_TYPES, UnsupportedFeatureError
+from quantkit.importer.tflite.nesting import check_nesting
+from quantkit.importer.tflite.options import read_options
+from quantkit.importer.tflite.storage import CorruptFileError, Storage, attachments, map_file, span
+from quantkit.importer.tflite.tensors import (
+    OPAQUE_TYPES,
+    UnsupportedFeatureError,
+    decode,
+    quantization,
+)
 from quantkit.ir import Array, Graph, Model, Names, Node, Signature, Tensor, schema
 
 T = TypeVar("T")
@@ -118,7 +122,7 @@ class _Reader:
         entries = self.tables(source, "Tensors", limits.MAX_TENSORS)
         tensors = [self.tensor(entry) for entry in entries]
         for tensor, entry in zip(tensors, entries, strict=True):
-            tensor.quantization = tflite_tensors.quantization(entry.Quantization(), tensor, tensors)
+            tensor.quantization = quantization(entry.Quantization(), tensor, tensors)
         graph.inputs = self.tensor_list(source, "Inputs", tensors)
         graph.outputs = self.tensor_list(source, "Outputs", tensors)
         operators = self.tables(source, "Operators", limits.MAX_OPS)
@@ -128,7 +132,7 @@ class _Reader:
         for tensor in tensors:
             is_empty = 0 in (tensor.shape or ()) and tensor.dtype != "string"
             if is_empty and tensor.data is None and tensor not in written:
-                tensor.data = tflite_tensors.decode(np.zeros(0, np.uint8), tensor)
+                tensor.data = decode(np.zeros(0, np.uint8), tensor)
         return tensors
 
     def tensor(self, source: Any) -> Tensor:
@@ -148,7 +152,7 @@ class _Reader:
         if subtypes := self.tables(source, "VariantTensors", limits.MAX_TENSORS):
             tensor.carried["variant_tensors"] = list(map(fb.VariantSubTypeT.InitFromObj, subtypes))
         if raw.size:
-            tensor.data = tflite_tensors.decode(raw, tensor)
+            tensor.data = decode(raw, tensor)
         if source.HasRank():
             self.records_rank = True
         elif not tensor.shape and not raw.size and dtype not in OPAQUE_TYPES:

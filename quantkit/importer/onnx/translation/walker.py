@@ -11,12 +11,13 @@ from onnx import helper, numpy_helper
 
 from quantkit.errors import QuantkitError
 from quantkit.escaping import printable
-from quantkit.importer.onnx import functions, ops
-from quantkit.importer.onnx.call import Call, tensor_type
+from quantkit.importer.onnx import ops
 from quantkit.importer.onnx.loading import DEFAULT_DOMAINS, OnnxModel, opset_of, subgraphs
-from quantkit.importer.onnx.scope import current
-from quantkit.importer.onnx.sizes import unknown
-from quantkit.importer.onnx.values import Unsupported, Value, known
+from quantkit.importer.onnx.ops.table import OnnxCall, tensor_type
+from quantkit.importer.onnx.translation import functions
+from quantkit.importer.onnx.values.scope import current
+from quantkit.importer.onnx.values.sizes import unknown
+from quantkit.importer.onnx.values.value import Unsupported, Value, known
 from quantkit.ir import Array
 
 # None stands for the output of a refused node, when not even its shape is known.
@@ -92,7 +93,7 @@ class Walker:
         if not translated and any(environment.get(name, 0) is None for name in node.input):
             raise Unsupported("there is no translation for this op")
         inputs = [_look_up(environment, name) if name else None for name in node.input]
-        call = Call(node, schema, opset, inputs, partial(self._subgraph, environment))
+        call = OnnxCall(node, schema, opset, inputs, partial(self._subgraph, environment))
         results = self._results(call)
         for index, name in enumerate(node.output):
             if name and index >= len(results):
@@ -100,7 +101,7 @@ class Walker:
             if name:
                 environment[name] = results[index]
 
-    def _results(self, call: Call) -> Sequence[Value]:
+    def _results(self, call: OnnxCall) -> Sequence[Value]:
         try:
             results = self._translated(call)
         except Unsupported:
@@ -111,7 +112,7 @@ class Walker:
             return results
         return functions.evaluate(call) or results
 
-    def _translated(self, call: Call) -> Sequence[Value]:
+    def _translated(self, call: OnnxCall) -> Sequence[Value]:
         if call.op in ops.TRANSLATORS:
             results = ops.TRANSLATORS[call.op](call)
             call.check_attributes_read()

@@ -13,8 +13,8 @@ from typing import Any
 import tensorflow as tf
 
 from quantkit.errors import QuantkitError
-from quantkit.importer.lowering.keras2_layers import OP_LAYERS, make_layer
-from quantkit.importer.lowering.keras_file import EXPORT_ADVICE
+from quantkit.importer.lowering.keras.file import EXPORT_ADVICE
+from quantkit.importer.lowering.keras2.layers import OP_LAYERS, make_layer
 
 _MODELS = ("Functional", "Model", "Sequential")
 _CONSTANT = "_CONSTANT_VALUE"

@@ -7,12 +7,12 @@ import onnx
 
 from quantkit.errors import QuantkitError
 from quantkit.escaping import printable
-from quantkit.importer.onnx.call import tensor_type
-from quantkit.importer.onnx.layout import arrange, channels_last
 from quantkit.importer.onnx.loading import OnnxModel
-from quantkit.importer.onnx.scope import current
-from quantkit.importer.onnx.sizes import Size, Symbolic, is_static, unknown
-from quantkit.importer.onnx.values import Layout, Unsupported, Value, laid_out, plain
+from quantkit.importer.onnx.ops.table import tensor_type
+from quantkit.importer.onnx.values.layout import arrange, channels_last
+from quantkit.importer.onnx.values.scope import current
+from quantkit.importer.onnx.values.sizes import Size, Symbolic, is_static, unknown
+from quantkit.importer.onnx.values.value import Layout, Unsupported, Value, laid_out, plain
 from quantkit.ir import Graph, Names, Node, Tensor
 from quantkit.ir.schema import TYPE_CODES
 

@@ -7,23 +7,23 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantkit.importer.onnx.broadcasting import broadcast_shape, broadcasting, expand, unexpanded
-from quantkit.importer.onnx.kernels import KERNELS, NUMBERS, Kernel, kernel_type
-from quantkit.importer.onnx.layout import (
+from quantkit.importer.onnx.values.broadcasting import (
+    broadcast_shape,
+    broadcasting,
+    expand,
+    unexpanded,
+)
+from quantkit.importer.onnx.values.kernels import KERNELS, NUMBERS, Elementwise, kernel_type
+from quantkit.importer.onnx.values.layout import (
     arrange,
     at_run_time,
     layout_with,
     squeeze,
     with_rank,
 )
-from quantkit.importer.onnx.scope import emit, int32
-from quantkit.importer.onnx.sizes import Shape, Symbolic
-from quantkit.importer.onnx.values import (
-    Unsupported,
-    Value,
-    check_foldable,
-    known,
-)
+from quantkit.importer.onnx.values.scope import emit, int32
+from quantkit.importer.onnx.values.sizes import Shape, Symbolic
+from quantkit.importer.onnx.values.value import Unsupported, Value, check_foldable, known
 
 Number: TypeAlias = Value | float
 _WHOLE = np.frompyfunc(lambda x: x if isinstance(x, Symbolic) else int(x), 1, 1)
@@ -69,7 +69,7 @@ def _alike(operands: Sequence[Number]) -> list[Value]:
     return [x if isinstance(x, Value) else known(x, dtype) for x in operands]
 
 
-def _fold(kernel: Kernel, values: list[Value], shape: Shape) -> Value | None:
+def _fold(kernel: Elementwise, values: list[Value], shape: Shape) -> Value | None:
     arrays = [x.data for x in values if x.data is not None]
     dtype = kernel.result or values[0].dtype
     if len(arrays) < len(values):

@@ -1,0 +1,1 @@
+"""From a Keras file to a SavedModel: `file` vets it, and `network` traces it."""

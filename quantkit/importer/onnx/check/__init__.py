@@ -1,0 +1,1 @@
+"""Hold a conversion to what ONNX Runtime computes."""

@@ -1,0 +1,1 @@
+"""Walk an ONNX graph from its inputs to its outputs, and hand each node to its translator."""
