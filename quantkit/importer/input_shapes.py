@@ -10,6 +10,7 @@ from quantkit.escaping import printable
 Shape = tuple[int, ...] | None
 # By signature key, then by input name.
 Shapes = dict[str, dict[str, Shape]]
+_STATIC_TARGET = "the target needs fixed shapes"
 
 
 def choose_signatures(available: Sequence[str], wanted: Sequence[str], source: object) -> list[str]:
@@ -51,15 +52,14 @@ def with_batch_of_one(shapes: Shapes, because: str) -> tuple[Shapes, list[str]]:
     return fixed, [note] if changed else []
 
 
-def require_static(shapes: Shapes, because: str) -> None:
-    for inputs in shapes.values():
-        for name, shape in inputs.items():
-            if shape is None or -1 in shape:
-                example = ",".join("N" if size < 0 else str(size) for size in shape or (1, -1))
-                raise QuantkitError(
-                    f"Input {name!r} has shape {_written(shape)}, but {because}. "
-                    f"Give the unknown sizes, as in --input-shape {printable(name)}={example}."
-                )
+def require_static(inputs: Mapping[str, Shape]) -> None:
+    for name, shape in inputs.items():
+        if shape is None or -1 in shape:
+            example = ",".join("N" if size < 0 else str(size) for size in shape or (1, -1))
+            raise QuantkitError(
+                f"Input {name!r} has shape {_written(shape)}, but {_STATIC_TARGET}. "
+                f"Give the unknown sizes, as in --input-shape {printable(name)}={example}."
+            )
 
 
 def resolve(
@@ -69,9 +69,9 @@ def resolve(
     shapes = apply_given(declared, given, source)
     if not static:
         return shapes, []
-    because = "the target needs fixed shapes"
-    shapes, notes = with_batch_of_one(shapes, because)
-    require_static(shapes, because)
+    shapes, notes = with_batch_of_one(shapes, _STATIC_TARGET)
+    for inputs in shapes.values():
+        require_static(inputs)
     return shapes, notes
 
 

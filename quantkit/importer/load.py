@@ -42,7 +42,6 @@ def load_model(
 
         model = import_onnx(path, input_shapes, layout, static)
         _keep_signatures(model, signatures, path)
-        prune(model)
     else:
         if kind == "tflite":
             model = _load_tflite(path, signatures, given, static)

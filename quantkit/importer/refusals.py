@@ -5,6 +5,10 @@ from collections.abc import Mapping
 from quantkit.errors import QuantkitError
 
 
+def corrupt_error(source: object, cause: str) -> QuantkitError:
+    return QuantkitError(f"{source} is truncated or corrupt: {cause}. Export or copy it again.")
+
+
 def fake_quant_error(source: object) -> QuantkitError:
     return QuantkitError(
         f"{source} was trained with FakeQuant ops (quantization-aware training), which quantkit "

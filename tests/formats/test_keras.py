@@ -70,6 +70,17 @@ def test_lstm_and_gru_from_an_export(keras, tmp_path):
     check_recurrent(load_model(tmp_path, input_shapes={"x": [3, 5, 3]}), source, 3)
 
 
+def test_lowering_needs_no_symbolic_links(keras, tmp_path, in_process, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("A required privilege is not held by the client")
+
+    source = keras.Sequential([keras.Input((3,), name="x"), keras.layers.Dense(2)])
+    source.save(tmp_path / "model.keras")
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    (y,) = run(load_model(tmp_path / "model.keras"), x=normal(1, 3)).values()
+    np.testing.assert_allclose(y, source(normal(1, 3)), atol=1e-5)
+
+
 @pytest.mark.parametrize("suffix", [".keras", ".h5"])
 def test_names_and_order_are_the_models_own(keras, tmp_path, in_process, suffix):
     z, a = keras.Input((3,), name="Z-in"), keras.Input((2,), name="a")

@@ -82,7 +82,6 @@ def _claiming_more():
     ("content", "message"),
     [
         (b"", "holds no ONNX graph"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (network().SerializeToString()[:3000], "cut short"),
         (_claiming_more(), "not a valid ONNX model"),
         (build("(float[1] x) => (float[1] y) { y = Relu(z) }").SerializeToString(), "not a valid"),
@@ -91,7 +90,7 @@ def _claiming_more():
             "opset 999",
         ),
     ],
-    ids=["empty", "pointer", "truncated", "claims more", "dangling", "future"],
+    ids=["empty", "truncated", "claims more", "dangling", "future"],
 )
 def test_a_bad_file_gets_one_error_that_names_it(tmp_path, content, message):
     (tmp_path / "bad.onnx").write_bytes(content)

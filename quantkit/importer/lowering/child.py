@@ -127,7 +127,7 @@ def _convert_once(
 def _explain(job: Job, error: Exception, folder: Path) -> str:
     """One line from a message that may run to pages of stack traces and MLIR."""
     text = re.sub(r"\x1b\[\d*m", "", str(error))
-    text = re.sub(rf"{re.escape(str(folder))}/\w+/model", lambda _: job.path, text)
+    text = re.sub(rf"{re.escape(str(folder))}[/\\]\w+[/\\]model", lambda _: job.path, text)
     if unknown := re.search(r"Op type not registered '(\w+)'", text):
         return (
             f"{job.path} needs the op {unknown[1]!r}, which neither TensorFlow nor TFLite has. "

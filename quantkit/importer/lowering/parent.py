@@ -27,6 +27,8 @@ from quantkit.ir import Graph, Model, Signature, Tensor
 from quantkit.passes import propagate_shapes
 
 _NOTES = "quantkit_import_notes"
+# The variables that name the temporary folder, on any system.
+_TEMPORARY = ("TMPDIR", "TEMP", "TMP")
 _CHILD_SETTINGS = {
     # With a GPU in sight, Keras would trace cuDNN's recurrent ops, which TFLite lacks.
     "CUDA_VISIBLE_DEVICES": "-1",
@@ -79,8 +81,9 @@ def _lower_in_child(job: Job) -> Model:
             return _lower_in_child(replace(job, public_api=True))
         if answer.error:
             raise QuantkitError(answer.error)
-        # The mapping outlives the file.
-        model = read_tflite(folder / FLATBUFFER_FILE, job.path)
+        # A mapping outlives its file, but Windows will not delete a file that is mapped.
+        lowered = folder / FLATBUFFER_FILE
+        model = read_tflite(lowered.read_bytes() if sys.platform == "win32" else lowered, job.path)
     for graph in model.graphs:
         _remove_markers(graph)
     model.signatures = [
@@ -104,7 +107,7 @@ def _ask(job: Job, folder: Path) -> Answer:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=child_environment() | _CHILD_SETTINGS | {"TMPDIR": str(folder)},
+            env=child_environment() | _CHILD_SETTINGS | dict.fromkeys(_TEMPORARY, str(folder)),
             check=False,
         ).returncode
         log.seek(max(0, log.seek(0, 2) - 4000))

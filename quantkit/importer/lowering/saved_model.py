@@ -15,8 +15,9 @@ from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.importer.input_shapes import Shape, Shapes
 from quantkit.importer.lowering.job import MARKER
+from quantkit.importer.lowering.links import link_or_copy
 from quantkit.importer.lowering.lost_activations import keep_apart
-from quantkit.importer.refusals import fake_quant_error, tensorflow_ops_error
+from quantkit.importer.refusals import corrupt_error, fake_quant_error, tensorflow_ops_error
 
 # Restoring variables runs part of the graph, so these are refused before anything runs.
 _HOST_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless", "ReadFile", "WriteFile"})
@@ -29,7 +30,7 @@ class SavedModel:
         self.folder, self.label = folder, label
         graphs = self._parse().meta_graphs
         if not graphs:
-            raise self._corrupt("it holds no graph")
+            raise corrupt_error(self.label, "it holds no graph")
         self.graph = min(graphs, key=lambda graph: list(graph.meta_info_def.tags) != ["serve"])
         self.tags = list(self.graph.meta_info_def.tags)
 
@@ -77,7 +78,7 @@ class SavedModel:
             raise tensorflow_ops_error(self.label, dict.fromkeys(sorted(ops & _HOST_OPS), ""))
         has_variables = bool(ops & {"VarHandleOp", "VariableV2"})
         if has_variables and not (self.folder / "variables" / "variables.index").is_file():
-            raise self._corrupt("variables/variables.index is missing")
+            raise corrupt_error(self.label, "variables/variables.index is missing")
 
     def has_tensor_lists(self, keys: Sequence[str]) -> bool:
         return any(node.op.startswith("TensorList") for node in self._nodes(keys))
@@ -112,7 +113,7 @@ class SavedModel:
         (folder / "saved_model.pb").write_bytes(copy.SerializeToString(deterministic=True))
         for part in ("variables", "assets"):
             if (self.folder / part).exists():
-                (folder / part).symlink_to((self.folder / part).resolve())
+                link_or_copy(self.folder / part, folder / part)
 
     def _nodes(self, keys: Sequence[str]) -> Iterator[Any]:
         """Every node that may run, in functions too: all but those of the other signatures."""
@@ -144,15 +145,10 @@ class SavedModel:
             if binary.exists():
                 model.ParseFromString(binary.read_bytes())
             else:
-                text_format.Parse(binary.with_suffix(".pbtxt").read_text(), model)
+                text_format.Parse(binary.with_suffix(".pbtxt").read_text("utf-8"), model)
         except (DecodeError, text_format.ParseError, UnicodeError) as error:
-            raise self._corrupt("saved_model.pb cannot be parsed") from error
+            raise corrupt_error(self.label, "saved_model.pb cannot be parsed") from error
         return model
-
-    def _corrupt(self, cause: str) -> QuantkitError:
-        return QuantkitError(
-            f"{self.label} is truncated or corrupt: {cause}. Export or copy it again."
-        )
 
 
 def _node_name(tensor_name: str) -> str:

@@ -40,12 +40,7 @@ class OnnxModel:
 
 def read_onnx(path: Path) -> OnnxModel:
     try:
-        content = path.read_bytes()
-        if content.startswith(b"version https://git-lfs"):
-            raise QuantkitError(
-                f"{path} is a Git LFS pointer. Fetch the model with `git lfs pull`."
-            )
-        proto = onnx.load_model_from_string(content)
+        proto = onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise QuantkitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except DecodeError as error:

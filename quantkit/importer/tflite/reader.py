@@ -11,6 +11,7 @@ from ai_edge_litert import schema_py_generated as fb
 
 from quantkit import limits
 from quantkit.errors import QuantkitError
+from quantkit.importer.refusals import corrupt_error
 from quantkit.importer.tflite.nesting import check_nesting
 from quantkit.importer.tflite.options import read_options
 from quantkit.importer.tflite.storage import CorruptFileError, Storage, attachments, map_file, span
@@ -48,9 +49,7 @@ def read_tflite(source: Path | bytes, label: object = None) -> Model:
         ) from error
     except _WILD_OFFSET as error:
         cause = str(error) if isinstance(error, CorruptFileError) else "it points past its own end"
-        raise QuantkitError(
-            f"{label} is truncated or corrupt: {cause}. Export or copy it again."
-        ) from error
+        raise corrupt_error(label, cause) from error
     check_nesting(model, label)
     return model
 

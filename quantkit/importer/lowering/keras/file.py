@@ -14,7 +14,7 @@ import h5py
 
 from quantkit import limits
 from quantkit.errors import QuantkitError
-from quantkit.importer.refusals import already_quantized_error, fake_quant_error
+from quantkit.importer.refusals import already_quantized_error, corrupt_error, fake_quant_error
 
 EXPORT_ADVICE = (
     "In an environment that can load it, export it as a SavedModel (model.export) and give that."
@@ -77,7 +77,7 @@ class KerasFile:
                     seen.add(item.id)
                     pending += item.values()
             if reaches_out:
-                raise _corrupt(self.path, "its weights link to data elsewhere")
+                raise corrupt_error(self.path, "its weights link to data elsewhere")
         _check_size(self.path, claimed, file_size)
 
 
@@ -86,9 +86,9 @@ def read_keras_file(path: Path, kind: str) -> KerasFile:
         config, version = _read_zip(path) if kind == "keras" else _read_h5(path)
         file = KerasFile(path, kind, dict(json.loads(config)), not version.startswith("3"))
     except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise _corrupt(path, "it cannot be opened as a Keras model") from error
+        raise corrupt_error(path, "it cannot be opened as a Keras model") from error
     except RecursionError as error:
-        raise _corrupt(path, "its layers nest too deeply") from error
+        raise corrupt_error(path, "its layers nest too deeply") from error
     for item in file.objects():
         _vet(path, item)
     return file
@@ -135,8 +135,4 @@ def _vet(path: Path, item: dict[str, Any]) -> None:
 def _check_size(path: Path, claimed: int, file_size: int) -> None:
     limits.enforce(path, "bytes of weights", claimed, limits.MAX_MODEL_BYTES)
     if claimed > max(file_size * _MAX_EXPANSION, 1 << 24):
-        raise _corrupt(path, f"it claims {claimed:,} bytes of weights in {file_size:,}")
-
-
-def _corrupt(path: Path, cause: str) -> QuantkitError:
-    return QuantkitError(f"{path} is truncated or corrupt: {cause}. Save or copy it again.")
+        raise corrupt_error(path, f"it claims {claimed:,} bytes of weights in {file_size:,}")

@@ -14,6 +14,7 @@ from quantkit.importer.input_shapes import Shape
 from quantkit.importer.lowering.keras.file import EXPORT_ADVICE, KerasFile
 from quantkit.importer.lowering.keras2.model import Keras2Model
 from quantkit.importer.lowering.keras2.weights import load_weights
+from quantkit.importer.lowering.links import link_or_copy
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def _load_keras_3(file: KerasFile, folder: Path) -> Any:
     with file.weights(folder):
         # Keras goes by the extension, in lower case. Opening the weights has vetted them.
         link = folder / f"model.{file.kind}"
-    link.symlink_to(file.path.resolve())
+    link_or_copy(file.path, link)
     try:
         model = keras.saving.load_model(link, compile=False, safe_mode=True)
     except (TypeError, ValueError) as error:

@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 
 from quantkit.errors import QuantkitError
-from quantkit.escaping import printable
+from quantkit.importer.input_shapes import require_static
 from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.ops.table import tensor_type
 from quantkit.importer.onnx.values.layout import arrange, channels_last
 from quantkit.importer.onnx.values.scope import current
-from quantkit.importer.onnx.values.sizes import Size, Symbolic, is_static, unknown
-from quantkit.importer.onnx.values.value import Layout, Unsupported, Value, laid_out, plain
+from quantkit.importer.onnx.values.sizes import Size, unknown
+from quantkit.importer.onnx.values.value import Layout, Unsupported, Value, plain
 from quantkit.ir import Graph, Names, Node, Tensor
 from quantkit.ir.schema import TYPE_CODES
 
@@ -42,19 +42,10 @@ def declare_inputs(
             size if size >= 0 else named.setdefault(str(label), unknown(least=1))
             for label, size in zip(declared[name], numbers, strict=True)
         )
-        if static:
-            _require_fixed(name, laid_out(shape, layouts[name]))
         inputs[name] = current().input(name, _input_type(info), shape, layouts[name])
+    if static:
+        require_static({name: x.tensor.shape for name, x in inputs.items() if x.tensor})
     return inputs
-
-
-def _require_fixed(name: str, shape: Sequence[Size]) -> None:
-    if not is_static(shape):
-        example = ",".join("N" if isinstance(size, Symbolic) else str(size) for size in shape)
-        raise QuantkitError(
-            f"This target needs fixed shapes, and input {name!r} has unknown sizes. "
-            f"Pass --input-shape {printable(name)}={example} with a number for each N."
-        )
 
 
 def _declared_shape(info: onnx.ValueInfoProto, given: Sequence[int] | None) -> list[int | str]:
