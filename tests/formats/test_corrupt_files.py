@@ -11,12 +11,11 @@ from ai_edge_litert import schema_py_generated as fb
 
 from quantkit import limits
 from quantkit.errors import QuantkitError
-from quantkit.execution import RuntimeFailure
+from quantkit.execution import Program, RuntimeFailure
 from quantkit.exporter import export
 from quantkit.importer import load_model
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Graph, Model, Node, Quantization
-from quantkit.passes.evaluate import Evaluator
 from tests.formats.graphs import dense_model, loop_model, pack, sparse_model, unpack
 
 
@@ -55,7 +54,7 @@ def test_a_corrupted_file_is_refused_or_can_be_written_again(seed, tmp_path, mon
     def fail(*_):
         raise RuntimeFailure("A child process for each case would be too slow.")
 
-    monkeypatch.setattr(Evaluator, "run", fail)
+    monkeypatch.setattr(Program, "load", fail)
     content, rng, accepted = SEEDS[seed](), np.random.default_rng(0), 0
     for index in range(300):
         path = tmp_path / f"{index}.tflite"
