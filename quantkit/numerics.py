@@ -23,9 +23,10 @@ LIMITS = {
 }
 
 
-def weight_limits(dtype: str) -> tuple[int, int]:
+def weight_limits(bits: int) -> tuple[int, int]:
     """int8 kernels may assume that no weight is -128."""
-    return (-127, 127) if dtype == "int8" else LIMITS[dtype]
+    largest = 2 ** (bits - 1) - 1
+    return -largest - (bits < 8), largest
 
 
 def activation_parameters(

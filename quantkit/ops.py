@@ -1,7 +1,9 @@
 """How each op is quantized: one row per op. Which runtime has which kernel is a target's matter."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from quantkit.ir import Node, Tensor
 
@@ -10,12 +12,19 @@ from quantkit.ir import Node, Tensor
 class Weights:
     """The operands of an op that multiplies by, or looks up in, a constant."""
 
+    kind: Literal["dense", "convolution", "transposed", "lookup"]
+    # A letter for each axis: O and I for output and input channels, and D, H and W for a window.
+    # With no I, each output channel reads one input channel.
+    layout: str
     input: int = 1
-    # The axis of output channels, which get a scale each.
-    axis: int = 0
     bias: int | None = None
     # The activation that the weights multiply; None for a lookup.
     source: int | None = 0
+
+    @property
+    def axis(self) -> int:
+        """That of the output channels, which get a scale each."""
+        return self.layout.index("O")
 
 
 @dataclass(frozen=True)
@@ -51,11 +60,11 @@ _COMPARES = OpSpec(input_scales=(2.0**-9, 1.0))
 _Q15 = (2.0**-15, 0)
 
 OPS: dict[str, OpSpec] = {
-    "CONV_2D": OpSpec(Weights(bias=2)),
-    "DEPTHWISE_CONV_2D": OpSpec(Weights(axis=3, bias=2)),
-    "FULLY_CONNECTED": OpSpec(Weights(bias=2)),
-    "TRANSPOSE_CONV": OpSpec(Weights(bias=3, source=2)),
-    "EMBEDDING_LOOKUP": OpSpec(Weights(source=None)),
+    "CONV_2D": OpSpec(Weights("convolution", "OHWI", bias=2)),
+    "DEPTHWISE_CONV_2D": OpSpec(Weights("convolution", "1HWO", bias=2)),
+    "FULLY_CONNECTED": OpSpec(Weights("dense", "OI", bias=2)),
+    "TRANSPOSE_CONV": OpSpec(Weights("transposed", "OHWI", bias=3, source=2)),
+    "EMBEDDING_LOOKUP": OpSpec(Weights("lookup", "OI", source=None)),
     "LOGISTIC": OpSpec(int8_output=(1 / 256, -128), int16_output=_Q15, flat_outside=(-8, 8)),
     "TANH": OpSpec(int8_output=(1 / 128, 0), int16_output=_Q15, flat_outside=(-4, 4)),
     "SOFTMAX": OpSpec(int8_output=(1 / 256, -128), int16_output=_Q15),
@@ -94,24 +103,40 @@ OPS: dict[str, OpSpec] = {
 }
 
 
+WEIGHTS = {op: spec.weights for op, spec in OPS.items() if spec.weights}
+MULTIPLYING = [op for op, weights in WEIGHTS.items() if weights.source is not None]
+# These read only a tensor's shape, whatever its type.
+SHAPE_READERS = frozenset({"SHAPE", "RANK"})
+# The inputs that hold weights in other ops. They can be stored small, with one scale.
+OTHER_WEIGHTS = {
+    "BATCH_MATMUL": (0, 1),
+    **dict.fromkeys(("CONV_3D", "CONV_3D_TRANSPOSE"), (1,)),
+    **dict.fromkeys(("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"), (*range(1, 9), 16)),
+    **dict.fromkeys(("RNN", "SVDF", "UNIDIRECTIONAL_SEQUENCE_RNN"), (1, 2)),
+}
+
+
 def weight_tensor(node: Node) -> Tensor | None:
     """The float constant that a node multiplies by or looks up in, if it has one."""
-    spec = OPS.get(node.op)
-    if spec is None or spec.weights is None:
-        return None
-    tensor = node.input(spec.weights.input)
-    return tensor if tensor.data is not None and tensor.is_float else None
+    tensor = node.input(WEIGHTS[node.op].input) if node.op in WEIGHTS else None
+    return tensor if tensor and tensor.data is not None and tensor.is_float else None
+
+
+def real_activations(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.is_float and tensor.data is None]
 
 
 def multiply_accumulates(node: Node) -> int:
     """How many one call of the op does, with typical values for unknown sizes."""
+    if (spec := WEIGHTS.get(node.op)) and spec.source is not None:
+        # Each value on one side meets the weights of its own channel.
+        side = node.input(spec.source) if spec.kind == "transposed" else node.outputs[0]
+        channel = "I" if spec.kind == "transposed" else "O"
+        sizes = zip(spec.layout, node.input(spec.input).typical_shape, strict=False)
+        return _size(side) * math.prod(size for axis, size in sizes if axis != channel)
     match node.op:
-        case "CONV_2D" | "FULLY_CONNECTED":
-            return _size(node.outputs[0]) * math.prod(node.input(1).typical_shape[1:])
-        case "DEPTHWISE_CONV_2D" | "CONV_3D":
+        case "CONV_3D":
             return _size(node.outputs[0]) * math.prod(node.input(1).typical_shape[:-1])
-        case "TRANSPOSE_CONV":
-            return _size(node.input(2)) * math.prod(node.input(1).typical_shape[:-1])
         case "BATCH_MATMUL":
             shape = (1, 1, *node.input(0).typical_shape)
             return _size(node.outputs[0]) * shape[-2 if node.options.get("adj_x") else -1]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantkit.ir import Array, Graph, Model, Node, Quantization, Tensor
+from quantkit.ir import Array, Model, Node, Quantization, Tensor, Use
 from quantkit.precision import Precision
 
 
@@ -15,8 +15,6 @@ class Encoding:
     dtype: str
     quantization: Quantization | None = None
     values: Array | None = field(default=None, repr=False)
-    # The op reads the constant as float, through a DEQUANTIZE.
-    dequantized: bool = False
 
     @property
     def scale(self) -> float:
@@ -34,6 +32,7 @@ class Encoding:
 class Layer:
     """The account of one op that computes on real numbers."""
 
+    # Its node's name when it got a precision. An op added after it may since have taken that name.
     name: str
     op: str
     precision: Precision
@@ -63,7 +62,9 @@ class Plan:
     # How a tensor is written: by its op, or by the caller for a graph's input.
     written: dict[Tensor, Encoding] = field(default_factory=dict)
     # How a node reads each input, and how a graph returns each output.
-    read: dict[tuple[Node | Graph, int], Encoding] = field(default_factory=dict)
+    read: dict[Use, Encoding] = field(default_factory=dict)
+    # The reads of an encoded constant that go through a DEQUANTIZE.
+    dequantized: set[Use] = field(default_factory=set)
     # Sentences for the summary: the methods kept and skipped, and what deserves attention.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -8,16 +8,15 @@ from functools import partial
 from numbers import Real
 from pathlib import Path
 
-from quantkit.api.choices import GOALS, check_choice
 from quantkit.api.delivery import Delivery
 from quantkit.api.feeding import Feeding
 from quantkit.api.metrics import Evaluation, Metric, Top1, as_score, halves_of
-from quantkit.errors import QuantkitError
+from quantkit.api.option_values import GOALS
+from quantkit.errors import QuantkitError, check_choice
 from quantkit.execution import Program
 from quantkit.ir import Model
-from quantkit.planner.request import Budget
-from quantkit.targets import Target
-from quantkit.targets.vela import compile_for_npu
+from quantkit.targets.target import Target
+from quantkit.working.request import Budget
 
 _SAME_DATA = (
     "The drop was searched and confirmed with one `evaluate` function, so on the same data. "
@@ -72,7 +71,7 @@ class Limits:
                 (drop or self.min_sqnr is not None) and not has_data
             ),
             "--max-arena is TFLite Micro's memory. Add --target micro or ethos-u.": (
-                self.max_arena is not None and not target.static_shapes
+                self.max_arena is not None and not target.has_arena
             ),
         }
         for message, at_fault in faults.items():
@@ -93,7 +92,7 @@ class Limits:
                 metric=self._metric(model, feeding, program),
                 max_size=self.max_size and int(self.max_size),
                 max_arena=self.max_arena and int(self.max_arena),
-                arena=partial(_arena_bytes, program, delivery.accelerator),
+                arena=partial(_arena_bytes, program, delivery),
                 optimize=self.optimize or "latency",
             )
 
@@ -128,9 +127,9 @@ class Limits:
         return Evaluation(halves, program, model, metric)
 
 
-def _arena_bytes(program: Program, accelerator: str | None, path: Path) -> int:
-    if accelerator:
-        return compile_for_npu(path, accelerator).arena_bytes
+def _arena_bytes(program: Program, delivery: Delivery, path: Path) -> int:
+    if compiled := delivery.compile(path):
+        return compiled.arena_bytes
     program.load_file(path)
     size = program.arena_bytes()
     assert size is not None

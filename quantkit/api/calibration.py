@@ -12,7 +12,7 @@ from quantkit.calibrator.cluster import check_cluster
 from quantkit.data import DataOptions, data_warnings
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
-from quantkit.targets import Target
+from quantkit.targets.target import Target
 
 
 def calibrate_to_file(
@@ -62,7 +62,7 @@ def check_statistics(stats: Statistics | None, model: Model, target: Target) -> 
         if stats is not None:
             stats.check_matches(model)
     except QuantkitError as error:
-        if not target.static_shapes:
+        if not target.fixed_shapes:
             raise
         raise QuantkitError(
             f"{error} The {target.name} target fixes shapes, which can change the graph: give "

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
-from quantkit.api.choices import check_choice
 from quantkit.api.feeding import Feeding, data_for_advice
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
 from quantkit.data import DataOptions, data_warnings
 from quantkit.errors import QuantkitError
 from quantkit.importer.tflite import read_tflite
 from quantkit.report import Report, build_report
-from quantkit.targets import TARGETS
+from quantkit.targets import target_named
 from quantkit.verifier import verify
 
 
@@ -29,7 +28,7 @@ def compare(
     custom_op_libraries: Sequence[PathArgument] = (),
 ) -> Report:
     """Run both models on `data`, and find the layers that lose accuracy."""
-    check_choice("target", target, TARGETS)
+    destination = target_named(target)
     feeding = Feeding.of(data_options, state_pairs, custom_op_libraries)
     if not isinstance(quantized, str | PathLike):
         raise QuantkitError("The quantized model must be a path. Save it as a .tflite file first.")
@@ -37,12 +36,12 @@ def compare(
         raise QuantkitError("A comparison needs samples. Give some with --data.")
     # Lowering the float model is slow, so a bad second file is refused first.
     read_tflite(Path(quantized))
-    model = open_model(float_model, signatures, input_shapes, layout, TARGETS[target].static_shapes)
+    model = open_model(float_model, signatures, input_shapes, layout, destination.fixed_shapes)
     model = feeding.check(model)
     samples = feeding.open(data, model)
     warnings = data_warnings(samples, model)
     verification = verify(
-        model, Path(quantized), samples, runtime=TARGETS[target].runtime, held_out=None
+        model, Path(quantized), samples, runtime=destination.runtime, held_out=None
     )
     data_name, flags = data_for_advice(data)
     flags += [*model.source.flags(), *feeding.flags()]

@@ -85,7 +85,7 @@ def quantize(
     check_cluster(workers, scheduler)
     statistics = open_statistics(stats)
 
-    loaded = open_model(model, signatures, input_shapes, layout, delivery.target.static_shapes)
+    loaded = open_model(model, signatures, input_shapes, layout, delivery.target.fixed_shapes)
     delivery.check(loaded)
     loaded = feeding.check(loaded)
     check_statistics(statistics, loaded, delivery.target)
@@ -107,6 +107,8 @@ def quantize(
     limits.check_size(exported.size)
 
     with scratch_file(exported, "quantized.tflite") as path:
+        if delivery.accelerator:
+            progress.report("Compiling for the NPU")
         npu = delivery.compile(path)
         # Statistics from elsewhere may have seen the samples that we held out.
         unseen = bool(splits.hold if splits else samples)

@@ -5,17 +5,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantkit.api.delivery import Delivery, vela_path
+from quantkit.api.delivery import Delivery
 from quantkit.api.outputs import check_outputs
 from quantkit.api.source import PathArgument
 from quantkit.errors import QuantkitError
 from quantkit.exporter import Exported
 from quantkit.files import atomic_output
 from quantkit.plan import Plan
-from quantkit.planner.plan_file import save_plan
+from quantkit.planner.stored.plan_file import save_plan
 from quantkit.report import Report
-from quantkit.targets.c_source import c_sources
-from quantkit.targets.vela import VelaResult
+from quantkit.targets.compiler import Compiled
 from quantkit.verifier import Verification
 
 
@@ -27,7 +26,7 @@ class Result:
     _exported: Exported
     _plan: Plan
     _verification: Verification
-    _npu: VelaResult | None
+    _npu: Compiled | None
     _delivery: Delivery
     _inputs: Sequence[Path]
 
@@ -41,7 +40,7 @@ class Result:
     ) -> list[Path]:
         """Write the .tflite file and, if asked, the HTML report, C source and plan.
 
-        Returns every path written, with the weights file and Vela's file where there is one.
+        Returns every path written, with the weights file and the NPU's file where there is one.
         No file is replaced until all have been written in full.
         """
         path = Path(path)
@@ -54,8 +53,8 @@ class Result:
         with ExitStack() as outputs:
             for destination, text in texts.items():
                 outputs.enter_context(atomic_output(destination)).write_text(text, "utf-8")
-            if self._npu:
-                outputs.enter_context(atomic_output(vela_path(path))).write_bytes(self._npu.content)
+            if self._npu and (compiled := self._delivery.compiled_path(path)):
+                outputs.enter_context(atomic_output(compiled)).write_bytes(self._npu.content)
             if plan:
                 save_plan(self._plan, outputs.enter_context(atomic_output(plan)))
             self._exported.save(path)
@@ -73,4 +72,6 @@ class Result:
         arena = npu.arena_bytes if npu else self._verification.arena_bytes
         if vector is None or arena is None:
             raise QuantkitError("C source holds a test call, and none was run. Give --data.")
-        return c_sources(path, npu.content if npu else self.to_bytes(), arena, *vector)
+        writer = self._delivery.target.c_source
+        assert writer is not None
+        return writer.texts(path, npu.content if npu else self.to_bytes(), arena, *vector)

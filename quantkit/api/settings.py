@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from quantkit.api.choices import EFFORTS, IO_TYPES, check_choice
+from quantkit.api.option_values import EFFORTS, IO_TYPES
 from quantkit.api.source import PathArgument
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, check_choice
 from quantkit.ir import Model
-from quantkit.planner.choices import COMPENSATED_ROUNDING
-from quantkit.planner.plan_file import SavedPlan, load_plan
-from quantkit.planner.recipes import Recipe, load_recipe, resolve_rules
-from quantkit.planner.request import Request
+from quantkit.methods import methods_named
+from quantkit.planner.stored.plan_file import SavedPlan, load_plan
+from quantkit.planner.stored.recipes import Recipe, load_recipe, resolve_rules
 from quantkit.precision import DYNAMIC_INT8, INT8, Precision
-from quantkit.targets import Target
+from quantkit.targets.target import Target
+from quantkit.working.request import Request
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Settings:
     @property
     def rounds(self) -> bool:
         """Whether there are integers, whose rounding and ranges may be fitted to samples."""
-        return any(precision.weights.startswith("int") for precision in self.precisions)
+        return any(precision.weights.integer for precision in self.precisions)
 
     def request(self, model: Model) -> Request:
         float_io = self.target.default_io == "float32"
@@ -91,10 +91,11 @@ class Settings:
 
     def _check_needs(self) -> None:
         saved, static = self.saved, [each.name for each in self.precisions if each.static]
-        if saved and COMPENSATED_ROUNDING in saved.choices.methods and not self.has_data:
+        if saved and saved.choices.needs_samples and not self.has_data:
+            fitting = next(m.name for m in methods_named(saved.choices.methods) if m.fit_weights)
             raise QuantkitError(
                 f"The plan {saved.path} rounds weights with samples. Give the --data that it was "
-                f"made with, or take {COMPENSATED_ROUNDING!r} out of its methods."
+                f"made with, or take {fitting!r} out of its methods."
             )
         if static and not (self.has_data or self.has_stats):
             other = ", or use --recipe dynamic-int8" if self._may_be_dynamic and not saved else ""

@@ -6,11 +6,11 @@ from os import PathLike
 from pathlib import Path
 
 from quantkit import progress
-from quantkit.api.choices import LAYOUTS, check_choice
-from quantkit.errors import QuantkitError
+from quantkit.api.option_values import LAYOUTS
+from quantkit.errors import QuantkitError, check_choice
 from quantkit.importer import load_model
 from quantkit.ir import Model
-from quantkit.targets import TARGETS
+from quantkit.targets import target_named
 
 PathArgument = str | PathLike[str]
 InputShapes = Mapping[str, Sequence[int]]
@@ -63,8 +63,7 @@ def load(
     The result is a handle for `quantize`, `compare` and `Calibrator`. For a `target` that needs
     fixed shapes, an unknown batch size becomes 1.
     """
-    check_choice("target", target, TARGETS)
-    return open_model(path, signatures, input_shapes, layout, TARGETS[target].static_shapes)
+    return open_model(path, signatures, input_shapes, layout, target_named(target).fixed_shapes)
 
 
 def open_model(

@@ -6,13 +6,14 @@ from quantkit.execution.stepping.call import Arm
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ir.flow import Dependencies, state_links, variables
 from quantkit.ir.model import reached_graphs
+from quantkit.ops import MULTIPLYING
 
 # These give finite results from a masked input.
 _UNMASKING_OPS = frozenset(
     {"SOFTMAX", "EXP", "LOGISTIC", "LOG_SOFTMAX", "MAXIMUM", "MAX_POOL_2D", "REDUCE_MAX"}
 )
 # No mask gets past these.
-_MASK_ENDS = frozenset({"SOFTMAX", "EXP", "LOGISTIC", "FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D"})
+_MASK_ENDS = frozenset({"SOFTMAX", "EXP", "LOGISTIC", "BATCH_MATMUL", *MULTIPLYING})
 # The sum of two masks this large overflows.
 _MASK_SIZE = 1e38
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
-from quantkit.api import choices
+from quantkit.api import option_values
 from quantkit.cli import values
 from quantkit.precision import PRECISIONS
+from quantkit.targets import TARGET_NAMES
 
 # Existence is checked where a file is read, which knows what it should hold.
 PATH = click.Path(path_type=Path, readable=False)
@@ -70,7 +71,7 @@ def _data(required: bool) -> HeadedOption:
 
 
 JSON = _option("--json as_json", "Print the result as JSON.", is_flag=True)
-TARGET = _choice("--target", choices.TARGET_NAMES, "Where the model will run.", "cpu")
+TARGET = _choice("--target", TARGET_NAMES, "Where the model will run.", "cpu")
 REPORT = _option("--report", "Write a report, as one offline page.", "FILE.html", type=PATH)
 CHECKPOINT = _option(
     "--checkpoint",
@@ -84,23 +85,23 @@ RECIPE = (
         f"{', '.join(PRECISIONS)}, or a .toml file.  [default: int8 with data, else dynamic-int8]",
         "NAME_OR_FILE",
     ),
-    _choice("--effort", choices.EFFORTS, "How long to work on accuracy.", "standard"),
+    _choice("--effort", option_values.EFFORTS, "How long to work on accuracy.", "standard"),
     _option("--stats", "Statistics from `quantkit calibrate`.", "FILE", type=PATH),
 )
 FILE = _group(
     "The file",
     _choice(
         "--io",
-        choices.IO_TYPES,
+        option_values.IO_TYPES,
         "The type of inputs and outputs.  [default: float, or integer on an NPU]",
     ),
-    _choice("--input-type", choices.IO_TYPES, "As --io, for the inputs alone."),
-    _choice("--output-type", choices.IO_TYPES, "As --io, for the outputs alone."),
+    _choice("--input-type", option_values.IO_TYPES, "As --io, for the inputs alone."),
+    _choice("--output-type", option_values.IO_TYPES, "As --io, for the outputs alone."),
     _option("--integer-only", "Make any float op an error.", is_flag=True),
     _option("--reset-signature", "Add a signature that resets the variables.", is_flag=True),
     _choice(
         "--constants",
-        choices.CONSTANTS,
+        option_values.CONSTANTS,
         "Where the weights go.  [default: inline, appended past 2 GiB]",
     ),
     _option("--accelerator", "For ethos-u: u55, u65, u85, or with MACs, as u55-128.", "NPU"),
@@ -113,7 +114,9 @@ BUDGET = _group(
     _option("--eval-data", "Labelled samples for --max-drop.", "PATH", type=PATH, multiple=True),
     _option("--max-size", "The file's size, as 4000000 or 4MB.", "BYTES", callback=values.size),
     _option("--max-arena", "TFLite Micro's arena, as 64KiB.", "BYTES", callback=values.size),
-    _choice("--optimize", choices.GOALS, "What to minimize within the budget.  [default: latency]"),
+    _choice(
+        "--optimize", option_values.GOALS, "What to minimize within the budget.  [default: latency]"
+    ),
     _option("--save-plan", "Write each layer's precision, to edit.", "FILE", type=PATH),
     _option("--plan", "Apply a saved plan in place of a recipe.", "FILE", type=PATH),
 )
@@ -121,7 +124,7 @@ IMPORT = _group(
     "The model",
     _option("--signature signatures", "Keep this signature. Repeatable.", "KEY", multiple=True),
     _pairs("--input-shape input_shapes", "Fix unknown sizes.", "NAME=1,64", values.shapes),
-    _choice("--layout", choices.LAYOUTS, "Make an ONNX model's images channels-last."),
+    _choice("--layout", option_values.LAYOUTS, "Make an ONNX model's images channels-last."),
 )
 RUN = _group(
     "The model",

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from quantkit.ir import Array, Tensor
+from quantkit.ir.packing import PACKED_BITS, pack
 
 _SAMPLED_BYTES = 256
 
@@ -43,12 +44,8 @@ def raw_bytes(tensor: Tensor) -> Array:
     """A constant as the file holds it: a view of its data wherever that is possible."""
     data = tensor.data
     assert data is not None
-    is_packed_already = "sparsity" in tensor.carried
-    if data.dtype.name != tensor.dtype and data.dtype != np.uint8 and tensor.dtype != "int4":
+    if tensor.dtype in PACKED_BITS and "sparsity" not in tensor.carried:
+        return pack(data, PACKED_BITS[tensor.dtype])
+    if data.dtype.name != tensor.dtype and data.dtype != np.uint8:
         raise ValueError(f"{tensor.dtype} tensor {tensor.name!r} holds {data.dtype} data")
-    raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-    if tensor.dtype != "int4" or is_packed_already:
-        return raw
-    packed = raw[0::2] & 0x0F
-    packed[: raw.size // 2] |= raw[1::2] << 4
-    return packed
+    return np.ascontiguousarray(data).reshape(-1).view(np.uint8)

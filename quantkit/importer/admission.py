@@ -11,6 +11,7 @@ from quantkit.importer.refusals import (
 from quantkit.ir import Model, Node, Tensor, check_wiring
 from quantkit.ir.check import MalformedModelError
 from quantkit.ir.flow import arguments
+from quantkit.ops import MULTIPLYING, WEIGHTS
 from quantkit.passes.variables import unwritten_variables
 
 _NEED_NO_INPUT = frozenset(
@@ -23,8 +24,10 @@ _TWO_INPUTS = (
     "ADD ASSIGN_VARIABLE BATCH_MATMUL DIV EMBEDDING_LOOKUP GATHER MAXIMUM MEAN MINIMUM MUL PAD "
     "PRELU SPLIT SQUARED_DIFFERENCE SUB SUM TRANSPOSE"
 )
-_WEIGHT_RANKS = {"CONV_2D": 4, "DEPTHWISE_CONV_2D": 4, "FULLY_CONNECTED": 2, "TRANSPOSE_CONV": 4}
-_INPUT_COUNTS = dict.fromkeys([*_TWO_INPUTS.split(), *_WEIGHT_RANKS], 2) | {"TRANSPOSE_CONV": 3}
+_WEIGHT_RANKS = {op: len(WEIGHTS[op].layout) for op in MULTIPLYING}
+_INPUT_COUNTS = dict.fromkeys(_TWO_INPUTS.split(), 2) | {
+    op: max(weights.input, weights.source or 0) + 1 for op, weights in WEIGHTS.items()
+}
 
 
 def check_sound(model: Model, source: object) -> None:

@@ -48,8 +48,8 @@ class Tensor:
 
     `dtype` is the schema's type name in lower case. In `shape`, -1 is an unknown size, and None an
     unknown rank. `data` makes it a constant, and is replaced but never written in place: copies of
-    a model share it, and it may be mapped from a file. int4 data is held one value to an int8.
-    Sparse data, and types that numpy lacks, are held as the file's bytes.
+    a model share it, and it may be mapped from a file. Packed integers are held one to an int8.
+    Sparse data, and other types that numpy lacks, are held as the file's bytes.
     """
 
     name: str

@@ -3,28 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from quantkit.methods.ranges import MIN_MAX
+from quantkit.mathematics.ranges import MIN_MAX
+from quantkit.methods import methods_named
 from quantkit.precision import Precision
 
-CONSUMER_LIMITS = "consumer-limits"
-POOL_AS_MEAN = "pool-as-mean"
-EQUALIZATION = "equalization"
-GATE_SPLITTING = "gate-splitting"
-SMOOTHING = "smoothing"
-BIAS_CORRECTION = "bias-correction"
-SCALE_SEARCH = "scale-search"
-COMPENSATED_ROUNDING = "compensated-rounding"
-
-METHODS = (
-    CONSUMER_LIMITS,
-    POOL_AS_MEAN,
-    EQUALIZATION,
-    GATE_SPLITTING,
-    SMOOTHING,
-    BIAS_CORRECTION,
-    SCALE_SEARCH,
-    COMPENSATED_ROUNDING,
-)
+# A layer's name and op. An op that smoothing adds may share the name; "" stands for any op.
+LayerKey = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -40,8 +24,8 @@ class Choices:
     # The weight layers that are, which is a last resort.
     wide_layers: frozenset[str] = frozenset()
     # Layers whose precision is changed last, after the transforms, and why.
-    precisions: Mapping[str, Precision] = field(default_factory=dict)
-    reasons: Mapping[str, str] = field(default_factory=dict)
+    precisions: Mapping[LayerKey, Precision] = field(default_factory=dict)
+    reasons: Mapping[LayerKey, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         counts = f"{len(self.tensor_ranges)} own ranges, {len(self.widened)} wide islands"
@@ -50,12 +34,16 @@ class Choices:
     def using(self, *methods: str) -> "Choices":
         return replace(self, methods=self.methods.union(methods))
 
-    def setting(self, precisions: Mapping[str, Precision], reason: str) -> "Choices":
+    def setting(self, precisions: Mapping[LayerKey, Precision], reason: str) -> "Choices":
         reasons = {**self.reasons, **dict.fromkeys(precisions, reason)}
         return replace(self, precisions={**self.precisions, **precisions}, reasons=reasons)
 
     def without(self, *methods: str) -> "Choices":
         return replace(self, methods=self.methods.difference(methods))
+
+    @property
+    def needs_samples(self) -> bool:
+        return any(method.fit_weights for method in methods_named(self.methods))
 
     @property
     def needs_histograms(self) -> bool:

@@ -3,24 +3,39 @@
 from collections import Counter
 
 from quantkit.data import Splits
+from quantkit.methods import METHODS
+from quantkit.methods.method import is_static
 from quantkit.plan import Plan
+from quantkit.planner.assign.precisions import WIDENED
 from quantkit.planner.choices import Choices
-from quantkit.planner.precisions import WIDENED
-from quantkit.planner.request import Request
-from quantkit.precision import FLOAT, FP16
+from quantkit.working.copy import WorkingCopy
+from quantkit.working.request import Request
 
 
-def add_notes(plan: Plan, request: Request, choices: Choices, samples: Splits | None) -> None:
+def aside_notes(work: WorkingCopy, only: str | None = None) -> list[str]:
+    """Where each method, or `only` one, stepped aside and why."""
+    notes = []
+    for (method, reason), nodes in work.asides.items():
+        first, *others = dict.fromkeys(nodes) or [None]
+        if first and only in (None, method):
+            more = f" and {len(others)} more" if others else ""
+            notes.append(
+                f"{method} left out {(first.sources or [first.name])[0]!r}{more}: {reason}."
+            )
+    return notes
+
+
+def untried_note(work: WorkingCopy, choices: Choices, has_samples: bool) -> str:
+    """For a plan that was made with no trials."""
+    left = [name for name, m in METHODS.items() if name not in choices.methods and m.applies(work)]
+    skipped = ", ".join(["trials of each method", *left, *["wider types"] * is_static(work)])
+    if has_samples:
+        return f"--effort fast skips {skipped}."
+    return f"Skipped for lack of samples: {skipped}. Pass --data for a more accurate file."
+
+
+def add_notes(plan: Plan, request: Request, samples: Splits | None) -> None:
     layers = list(plan.layers.values())
-    if not samples and request.precision not in (FLOAT, FP16):
-        plan.notes.append(
-            "Skipped for lack of samples: trials of each method, smoothing, wider types and "
-            "compensated rounding. Pass --data for a more accurate file."
-        )
-    elif request.effort == "fast" and choices.methods:
-        plan.notes.append(
-            "--effort fast skips trials of each method, wider types and compensated rounding."
-        )
     if request.budget and samples and not samples.hold:
         plan.warnings.append(
             "There were too few samples to hold some out, so the budget was confirmed on those "

@@ -1,27 +1,24 @@
 """From a model and a request to a plan: calibrate, choose methods, build."""
 
-from dataclasses import replace
-
 from quantkit import progress
 from quantkit.calibrator import Statistics, calibrate
 from quantkit.data import Splits
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
-from quantkit.methods.ranges import PADDED
+from quantkit.mathematics.ranges import MIN_MAX, PADDED
+from quantkit.methods import METHODS
 from quantkit.plan import Plan
-from quantkit.planner import choices as named
+from quantkit.planner.assign.precisions import check_integer_only
 from quantkit.planner.budget import meet_budget
-from quantkit.planner.build import Builder
+from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
-from quantkit.planner.effort import Effort
-from quantkit.planner.notes import add_notes
-from quantkit.planner.plan_file import SavedPlan, describe
-from quantkit.planner.precisions import check_integer_only
-from quantkit.planner.request import Request
-from quantkit.planner.search import Search
-from quantkit.planner.transforms.canonical import canonical_copy
-from quantkit.planner.trial import open_trial
-from quantkit.precision import FLOAT, FP16
+from quantkit.planner.notes import add_notes, untried_note
+from quantkit.planner.prepare import canonical_copy
+from quantkit.planner.search.effort import Effort
+from quantkit.planner.search.methods import MethodSearch
+from quantkit.planner.search.trial import open_trial
+from quantkit.planner.stored.plan_file import SavedPlan, describe
+from quantkit.working.request import Request
 
 # Fewer than this leave the extremes of a small tensor well short of what the app will meet.
 _FEW_SAMPLES = 20
@@ -34,17 +31,16 @@ def make_plan(
     stats: Statistics | None,
     saved: SavedPlan | None = None,
 ) -> Plan:
-    """Calibrates on `data` unless `stats` are given. A `saved` plan takes the search's place."""
-    if stats is not None:
-        stats.check_matches(model)
-    if saved:
-        request = saved.applied_to(model, request)
+    """Calibrates on `data` unless `stats` are given. A `saved` plan takes the search's place.
+
+    Both must be those of this model, and `request` must have the saved plan applied.
+    """
     precisions = {request.precision, *(r.precision for r in request.rules.values() if r.precision)}
     precisions |= set(saved.choices.precisions.values()) if saved else set()
     needs_ranges = any(precision.static for precision in precisions)
     if needs_ranges and not data and stats is None:
         raise QuantkitError("Quantized activations need samples. Give --data or --stats.")
-    rounds = bool(request.budget) or not precisions <= {FLOAT, FP16}
+    rounds = bool(request.budget) or any(precision.weights.integer for precision in precisions)
     searches = rounds and request.effort != "fast" and not saved
 
     canonical = canonical_copy(model)
@@ -53,21 +49,27 @@ def make_plan(
     for_search = stats
     if samples and stats is None:
         for_search, stats = _calibrate(model, request, samples, apart=searches)
-    builder = Builder(canonical, request, stats, samples)
+    builder = PlanBuilder(canonical, request, stats, samples)
     if request.integer_only:
-        check_integer_only(builder.draft(Choices()).layers.values())
+        check_integer_only(builder.working_copy(Choices()).layers.values())
 
     progress.report("Planning")
+    notes: list[str] = []
     plan, choices = None, saved.choices if saved else _untried_choices(request, rounds, stats)
     if samples and searches:
-        plan, choices = _search(builder, for_search, samples, effort)
+        plan, choices, notes = _search(builder, for_search, samples, effort)
     if request.budget:
         plan, choices = meet_budget(builder, choices, plan, effort)
     plan = plan or builder.plan(choices)
     if request.integer_only:
         check_integer_only(plan.layers.values())
+    plan.notes += notes
     plan.warnings += stats.warnings if stats else []
-    add_notes(plan, request, choices, data)
+    if rounds and (not data or request.effort == "fast"):
+        plan.notes.append(
+            untried_note(builder.probed_copy(choices), choices, has_samples=bool(data))
+        )
+    add_notes(plan, request, data)
     from_budget = saved.from_budget if saved else bool(request.budget)
     plan.saved = lambda: describe(model, request, choices, plan, from_budget)
     return plan
@@ -92,21 +94,19 @@ def _untried_choices(request: Request, rounds: bool, stats: Statistics | None) -
     """The methods that are safe with no trial."""
     if not rounds:
         return Choices()
-    choices = Choices().using(named.SCALE_SEARCH, named.BIAS_CORRECTION)
-    if request.precision.static:
-        if stats and stats.sample_count < _FEW_SAMPLES:
-            choices = replace(choices, ranges=PADDED)
-        return choices.using(named.CONSUMER_LIMITS, named.POOL_AS_MEAN)
-    return choices.using(named.EQUALIZATION)
+    safe = [name for name, method in METHODS.items() if method.safe_untried(request.precision)]
+    scarce = request.precision.static and stats and stats.sample_count < _FEW_SAMPLES
+    return Choices(frozenset(safe), PADDED if scarce else MIN_MAX)
 
 
 def _search(
-    builder: Builder, stats: Statistics | None, samples: Splits, effort: Effort
-) -> tuple[Plan, Choices]:
+    builder: PlanBuilder, stats: Statistics | None, samples: Splits, effort: Effort
+) -> tuple[Plan, Choices, list[str]]:
     """Choose with `stats`, then build with all that is known, and keep the best that results."""
     with open_trial(builder.model, builder.request.target.runtime, samples.tune) as trial:
-        blind = Builder(builder.model, builder.request, stats, samples)
+        blind = PlanBuilder(builder.model, builder.request, stats, samples)
         unseen = samples.tune is not samples.fit
-        search = Search(blind, trial, effort.refinements(len(trial.samples)), unseen)
+        search = MethodSearch(blind, trial, effort.refinements(len(trial.samples)), unseen)
         search.run()
-        return search.finish(builder)
+        plan, choices = search.finish(builder)
+        return plan, choices, search.notes(choices)

@@ -9,11 +9,11 @@ from quantkit.execution import LITERT
 from quantkit.fidelity import Grade
 from quantkit.ir import Model, Node
 from quantkit.ops import OPS
-from quantkit.planner.recipes import recipe_text, rule_text
-from quantkit.planner.request import Request
-from quantkit.precision import INT16X8
+from quantkit.planner.stored.recipes import recipe_text, rule_text
+from quantkit.precision import PRECISIONS
 from quantkit.report.layers import LayerRow
 from quantkit.verifier import Verification
+from quantkit.working.request import Request
 
 _RECIPE_FILE = "recipe.toml"
 _SMALLER = {
@@ -24,7 +24,11 @@ _SMALLER = {
     "int16x8": "int8",
     "int8": "w4a8",
 }
-_WIDER_WEIGHTS = {"w4a8": "int8", "dynamic-int4": "dynamic-int8"}
+_WIDER_WEIGHTS = {
+    name: precision.without_narrow_weights.name
+    for name, precision in PRECISIONS.items()
+    if precision.weights.narrow
+}
 # A few layers are worth rules of their own if they cause this much of the error.
 _WORTH_RULES = 0.6
 _MOST_RULES = 12
@@ -96,8 +100,7 @@ def _widen(
     model: Model, how: Invocation, recipe: str, worst: Sequence[LayerRow]
 ) -> NextStep | None:
     request = how.request
-    wide = "float" if request is None else request.target.wide.name
-    wide = INT16X8.name if request and request.integer_only else wide
+    wide = "float" if request is None else request.wide.name
     nodes = {node.name: node for node in model.nodes()}
     chosen: dict[str, str] = {}
     for row in worst:

@@ -8,7 +8,7 @@ from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
 from quantkit.report.layers import LayerRow
 from quantkit.report.storage import bytes_by_kind
-from quantkit.targets.vela import VelaResult
+from quantkit.targets.compiler import Compiled
 
 VERSION = 1
 
@@ -71,7 +71,7 @@ def _port(tensor: Tensor) -> dict[str, Any]:
     }
 
 
-def _npu(result: VelaResult) -> dict[str, Any]:
+def _npu(result: Compiled) -> dict[str, Any]:
     return {
         "accelerator": result.accelerator,
         "ops": result.npu_op_count,

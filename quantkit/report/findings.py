@@ -12,7 +12,7 @@ from quantkit.precision import PRECISIONS
 from quantkit.report import wording
 from quantkit.report.advice import Invocation, NextStep, next_step
 from quantkit.report.layers import LayerRow, layer_rows
-from quantkit.targets.vela import VelaResult
+from quantkit.targets.compiler import Compiled
 from quantkit.verifier import Analysis, Verification, analyze_layers
 
 NOT_MEASURED = "not measured"
@@ -38,7 +38,7 @@ class Findings:
         verification: Verification,
         plan: Plan | None,
         how: Invocation,
-        npu: VelaResult | None,
+        npu: Compiled | None,
         notes: Sequence[str],
         warnings: Sequence[str],
     ) -> None:
@@ -78,7 +78,11 @@ class Findings:
         rows = [row for row in self.rows(analyzed=False) if row.precision in PRECISIONS]
         counts = Counter(row.precision for row in rows if row.precision != "float")
         # Tools keep some layers wider than their recipe, but none narrower.
-        narrow = [name for name in ("w4a8", "dynamic-int4") if name in counts]
+        narrow = [
+            name
+            for name in reversed(PRECISIONS)
+            if counts[name] and PRECISIONS[name].weights.narrow
+        ]
         return narrow[0] if narrow else max(counts, key=counts.__getitem__, default="float")
 
     @cached_property

@@ -7,6 +7,7 @@ from itertools import chain
 
 from quantkit.ir import Model, Node, Tensor
 from quantkit.plan import Layer
+from quantkit.precision import FLOAT, INT8, INT16X8, PRECISIONS
 from quantkit.report.storage import stored_bytes, stored_constants
 from quantkit.verifier import LayerError
 from quantkit.verifier.matching import constants, match_tensors
@@ -17,8 +18,6 @@ _ANONYMOUS = ("StatefulPartitionedCall", "PartitionedCall", "Identity")
 _CONSTANT = re.compile(
     r"/([xy]|ReadVariableOp|[Cc]onst|axis|dim|perm|shape|stack|paddings)[\d_#]*$"
 )
-_STATIC = {"int8": "int8", "uint8": "uint8", "int16": "int16x8"}
-_DYNAMIC = ("int4", "int8")
 
 
 @dataclass(frozen=True)
@@ -81,13 +80,18 @@ def precision_of(node: Node | None) -> str:
         return "control flow"
     weights = {tensor.dtype for tensor in constants(node) if _holds_reals(tensor)}
     read = {tensor.dtype for tensor in node.operands if _holds_reals(tensor)}
-    for tensor in (*node.outputs, *(t for t in node.operands if t.data is None)):
-        if tensor.quantization and tensor.dtype in _STATIC:
-            return "w4a8" if "int4" in weights else _STATIC[tensor.dtype]
-    for dtype in _DYNAMIC:
-        if dtype in weights:
-            return f"{'dynamic' if dtype in read else 'weights'}-{dtype}"
-    return "fp16" if "float16" in weights else "float"
+    computed = (tensor for tensor in (*node.outputs, *node.operands) if tensor.data is None)
+    activations = next((t.dtype for t in computed if t.quantization and not t.is_float), "float32")
+    if activations == "uint8":
+        return activations
+    fitting = [
+        precision
+        for precision in PRECISIONS.values()
+        if precision.activations == activations
+        and (precision.weights.dtype in weights or precision in (FLOAT, INT8, INT16X8))
+        and (precision.dynamic == (precision.weights.dtype in read) or precision.static)
+    ]
+    return min(fitting, key=lambda precision: precision.weights.bits, default=FLOAT).name
 
 
 def _holds_reals(tensor: Tensor) -> bool:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from quantkit.plan import Plan
-from quantkit.planner.request import Request
 from quantkit.report.advice import Invocation, NextStep
 from quantkit.report.document import document
 from quantkit.report.findings import Findings
 from quantkit.report.layers import LayerRow
 from quantkit.report.page import page
 from quantkit.report.terminal import summary
-from quantkit.targets.vela import VelaResult
+from quantkit.targets.compiler import Compiled
 from quantkit.verifier import Verification
+from quantkit.working.request import Request
 
 
 class Report:
@@ -89,7 +89,7 @@ def build_report(
     *,
     plan: Plan | None = None,
     request: Request | None = None,
-    npu: VelaResult | None = None,
+    npu: Compiled | None = None,
     source: str | None = None,
     data: str | None = None,
     options: Sequence[str] = (),

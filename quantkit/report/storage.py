@@ -3,6 +3,7 @@
 from collections import Counter
 
 from quantkit.ir import Model, Tensor
+from quantkit.ir.packing import PACKED_BITS
 
 
 def bytes_by_kind(model: Model, file_size: int) -> dict[str, int]:
@@ -26,12 +27,12 @@ def stored_constants(model: Model) -> set[Tensor]:
 
 def stored_bytes(tensor: Tensor) -> int:
     assert tensor.data is not None
-    return (tensor.data.size + 1) // 2 if tensor.dtype == "int4" else tensor.data.nbytes
+    return -(-tensor.data.nbytes * PACKED_BITS.get(tensor.dtype, 8) // 8)
 
 
 def _buffer(tensor: Tensor) -> tuple[object, ...]:
     assert tensor.data is not None
-    if tensor.dtype == "int4":
+    if tensor.dtype in PACKED_BITS:
         # Unpacked when read, so each has an address of its own; a sample tells them apart.
         flat = tensor.data.reshape(-1)
         return flat.size, flat[:: 1 + flat.size // 4096].tobytes()

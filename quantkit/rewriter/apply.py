@@ -51,20 +51,21 @@ class _GraphRewriter:
         if encoding is None and tensor.quantization is None:
             return tensor
         if tensor.data is not None and encoding is not None:
-            return self.constant(tensor, encoding)
+            stored = self.constant(tensor, encoding)
+            dequantized = (user, index) in self.plan.dequantized
+            return self.converted(stored, _FLOAT) if dequantized else stored
         return self.converted(tensor, encoding or _FLOAT)
 
     def constant(self, tensor: Tensor, encoding: Encoding) -> Tensor:
         assert encoding.values is not None
-        key = (tensor, id(encoding.values))
+        key = (tensor, encoding)
         if key not in self.versions:
             name = self.names.fresh(tensor.name) if tensor in self.named else tensor.name
             self.named.add(tensor)
             self.versions[key] = Tensor(
                 name, encoding.dtype, tensor.shape, encoding.values, encoding.quantization
             )
-        stored = self.versions[key]
-        return self.converted(stored, _FLOAT) if encoding.dequantized else stored
+        return self.versions[key]
 
     def converted(self, tensor: Tensor, wanted: Encoding) -> Tensor:
         form = _form(wanted.dtype, wanted.quantization)

@@ -1,10 +1,18 @@
-"""The runtimes that a file can be made for."""
+"""What a file can be made for. Each target is the `TARGET` of a module here."""
 
-from quantkit.targets.cpu import CPU
-from quantkit.targets.ethos_u import ETHOS_U
-from quantkit.targets.micro import MICRO
-from quantkit.targets.target import Target
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-TARGETS: dict[str, Target] = {target.name: target for target in (CPU, MICRO, ETHOS_U)}
+from quantkit.errors import check_choice
 
-__all__ = ["TARGETS", "Target"]
+if TYPE_CHECKING:
+    from quantkit.targets.target import Target
+
+TARGET_NAMES = ("cpu", "micro", "ethos-u")
+
+
+def target_named(name: str) -> "Target":
+    """Imported on demand, so that `quantkit --help` can list the names without numpy."""
+    check_choice("target", name, TARGET_NAMES)
+    target: Target = import_module(f"{__name__}.{name.replace('-', '_')}").TARGET
+    return target

@@ -7,14 +7,13 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from quantkit.ir import Node
-from quantkit.ops import OPS, op_names
-from quantkit.precision import DYNAMIC_INT4, INT16X8, Precision
+from quantkit.ops import MULTIPLYING, WEIGHTS, op_names
+from quantkit.precision import INT16X8, Precision
 
 # Gives the reason, or None if the node is fine. The precision is that of the kernel.
 Condition = Callable[[Node, Precision], str | None]
 Conditions = Mapping[str, tuple[Condition, ...]]
 
-INT4_BLOCK = 32
 _LSTM_OPTIONAL_INPUTS = {
     "peepholes": (9, 10, 11),
     "a projection": (16, 17),
@@ -32,8 +31,7 @@ def by_op(*rows: tuple[str, Condition]) -> Conditions:
 
 
 def _constant_weights(node: Node, precision: Precision) -> str | None:
-    weights = OPS[node.op].weights
-    assert weights is not None
+    weights = WEIGHTS[node.op]
     if (precision.static or precision.dynamic) and node.input(weights.input).data is None:
         return "its weights are computed at run time"
     bias = node.optional_input(weights.bias)
@@ -43,12 +41,13 @@ def _constant_weights(node: Node, precision: Precision) -> str | None:
 
 
 def _whole_blocks(node: Node, precision: Precision) -> str | None:
-    if precision != DYNAMIC_INT4:
+    if not (block := precision.weights.block):
         return None
     shape = node.input(1).allocated_shape
-    if len(shape) != 2 or shape[0] < 2 or shape[1] % INT4_BLOCK:
+    if len(shape) != 2 or shape[0] < 2 or shape[1] % block:
         return (
-            f"blockwise int4 needs a matrix of several rows, each a multiple of {INT4_BLOCK} long"
+            f"blockwise {precision.weights.dtype} needs a matrix of several rows, each a multiple "
+            f"of {block} long"
         )
     return None
 
@@ -113,7 +112,7 @@ def _clamping_activation(node: Node, precision: Precision) -> str | None:
     return None
 
 
-_MULTIPLIES = "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV"
+_MULTIPLIES = " ".join(MULTIPLYING)
 
 EVERYWHERE: tuple[tuple[str, Condition], ...] = (
     (f"{_MULTIPLIES} EMBEDDING_LOOKUP", _constant_weights),

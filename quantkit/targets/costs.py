@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from quantkit.ir import Node, Tensor
-from quantkit.ops import multiply_accumulates
+from quantkit.ops import MULTIPLYING, WEIGHTS, multiply_accumulates
 from quantkit.precision import Precision
 
 # These only relabel their input's memory, or read its shape.
 _FREE = frozenset({"EXPAND_DIMS", "RESHAPE", "SHAPE", "SQUEEZE"})
 # These touch only the values that they return.
 _PICKS = frozenset({"EMBEDDING_LOOKUP", "GATHER", "GATHER_ND", "SLICE", "STRIDED_SLICE"})
-_CONVOLUTIONS = frozenset({"CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"})
+_CONVOLUTIONS = {"CONV_3D", *(op for op in MULTIPLYING if WEIGHTS[op].kind != "dense")}
 
 
 @dataclass(frozen=True, eq=False)

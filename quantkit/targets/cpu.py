@@ -1,7 +1,7 @@
 """LiteRT, with or without XNNPACK: phones, desktops and servers."""
 
 from quantkit.execution import LITERT
-from quantkit.ops import OPS, op_names
+from quantkit.ops import OPS, WEIGHTS, op_names
 from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, INT8, INT16X8, PRECISIONS, W4A8
 from quantkit.targets.conditions import EVERYWHERE, by_op
 from quantkit.targets.costs import Costs
@@ -15,7 +15,7 @@ _NOT_INT16 = """ARG_MAX ARG_MIN DEPTH_TO_SPACE ELU EMBEDDING_LOOKUP EQUAL GREATE
     RELU_N1_TO_1 SPACE_TO_DEPTH SPARSE_TO_DENSE SQUARED_DIFFERENCE
     LSTM SVDF UNIDIRECTIONAL_SEQUENCE_LSTM"""
 
-CPU = Target(
+TARGET = Target(
     name="cpu",
     runtime=LITERT,
     extra=None,
@@ -25,7 +25,7 @@ CPU = Target(
         INT8: frozenset(OPS).difference(op_names(_NOT_INT8)),
         INT16X8: frozenset(OPS).difference(op_names(_NOT_INT16)),
         W4A8: frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}),
-        DYNAMIC_INT8: frozenset(op for op, spec in OPS.items() if spec.weights),
+        DYNAMIC_INT8: frozenset(WEIGHTS),
         DYNAMIC_INT4: frozenset({"EMBEDDING_LOOKUP", "FULLY_CONNECTED"}),
     },
     conditions=by_op(*EVERYWHERE),
@@ -40,8 +40,4 @@ CPU = Target(
     ),
     wide=FLOAT,
     placements=("inline", "appended", "separate"),
-    static_shapes=False,
-    several_signatures=True,
-    default_io="float32",
-    variable_dtypes=("int8", "int16", "float32"),
 )

@@ -1,14 +1,16 @@
 """Arm's Ethos-U NPUs. What Vela does not put on the NPU runs on TFLite Micro beside it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT
 from quantkit.ops import op_names
 from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, INT16X8
+from quantkit.targets.compiler import Compiled, Compiler
 from quantkit.targets.costs import Costs
-from quantkit.targets.micro import MICRO
-from quantkit.targets.vela import VELA, VelaResult
+from quantkit.targets.micro import TARGET as MICRO
+from quantkit.targets.vela import VELA, accelerator_name, compile_for_npu
 
 # Every Ethos-U runs these, and TFLite Micro does not.
 _NPU_ONLY = {
@@ -16,7 +18,28 @@ _NPU_ONLY = {
     INT16X8: frozenset(op_names("EXP LOG MIRROR_PAD REDUCE_MAX REDUCE_MIN TILE")),
 }
 
-ETHOS_U = replace(
+
+def check_fallbacks(result: Compiled) -> None:
+    """Refuse a compiled file in which Vela left the CPU an op that only the NPU has."""
+    stranded = [
+        str(op)
+        for op in result.cpu_ops
+        if any(op.op in ops and op.dtype == p.activations for p, ops in _NPU_ONLY.items())
+    ]
+    if stranded:
+        raise QuantkitError(
+            f"Vela left to the CPU what TFLite Micro has no kernel for: {'; '.join(stranded)}. "
+            "Rebuild the model without these ops, or choose another --accelerator."
+        )
+
+
+def _compile(path: Path, accelerator: str) -> Compiled:
+    compiled = compile_for_npu(path, accelerator)
+    check_fallbacks(compiled)
+    return compiled
+
+
+TARGET = replace(
     MICRO,
     name="ethos-u",
     # The host cannot run Vela's output, and only LiteRT has every op of its input.
@@ -36,20 +59,7 @@ ETHOS_U = replace(
         conversion_overhead=1000,
     ),
     wide=INT16X8,
-    placements=("inline",),
+    compiler=Compiler(accelerator_name, _compile, "_vela"),
+    check_runs=None,
     default_io="int8",
 )
-
-
-def check_fallbacks(result: VelaResult) -> None:
-    """Refuse a compiled file in which Vela left the CPU an op that only the NPU has."""
-    stranded = [
-        str(op)
-        for op in result.cpu_ops
-        if any(op.op in ops and op.dtype == p.activations for p, ops in _NPU_ONLY.items())
-    ]
-    if stranded:
-        raise QuantkitError(
-            f"Vela left to the CPU what TFLite Micro has no kernel for: {'; '.join(stranded)}. "
-            "Rebuild the model without these ops, or choose another --accelerator."
-        )

@@ -3,17 +3,20 @@
 Layers are analyzed on LiteRT, so an integer kernel is listed only if LiteRT has it too.
 """
 
-from quantkit import execution
-from quantkit.ir import Node
+from quantkit.errors import QuantkitError
+from quantkit.execution import MICRO, Program, RuntimeFailure
+from quantkit.ir import Model, Node
 from quantkit.ops import OPS, op_names
 from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, INT16X8, W4A8, WEIGHTS_INT8, Precision
+from quantkit.targets.c_source import c_source_paths, c_sources
 from quantkit.targets.conditions import EVERYWHERE, Condition, by_op, plain_lstm
 from quantkit.targets.costs import Costs
-from quantkit.targets.cpu import CPU
+from quantkit.targets.cpu import TARGET as CPU
 from quantkit.targets.micro_ops import RESOLVER_METHODS
-from quantkit.targets.target import Target
+from quantkit.targets.target import CSource, Target
 
 _OPS = frozenset(RESOLVER_METHODS) - {"ethos-u"}
+_CHECK_SECONDS = 10
 _FLOAT_ONLY = op_names("EXP LOG SQRT")
 _NOT_INT16 = op_names(
     """BATCH_TO_SPACE_ND DIV FILL GATHER GATHER_ND MIRROR_PAD NEG REDUCE_MAX REDUCE_MIN
@@ -63,10 +66,26 @@ def _plain_lstm(node: Node, _: Precision) -> str | None:
     return plain_lstm(node)
 
 
-MICRO = Target(
+def _check_runs(model: Model) -> None:
+    """For what no table covers: integer ops, unusual options, sizes. Its messages name the op."""
+    with Program(MICRO, timeout_s=_CHECK_SECONDS) as micro:
+        key = model.signatures[0].key
+        try:
+            micro.load(model, "the float model")
+            micro.run(key, micro.zeros(key))
+        except RuntimeFailure as failure:
+            # Other failures may come from the zeros, or a slow host. The verifier has real data.
+            if "failed to prepare" in str(failure) or "support" in str(failure).lower():
+                raise QuantkitError(
+                    f"The micro target cannot run this model. {str(failure).rstrip('.')}. "
+                    "Rebuild the model without that op, or use --target cpu."
+                ) from failure
+
+
+TARGET = Target(
     name="micro",
-    runtime=execution.MICRO,
-    extra=execution.MICRO.extra,
+    runtime=MICRO,
+    extra=MICRO.extra,
     precisions=(FLOAT, WEIGHTS_INT8, INT8, INT16X8, W4A8),
     unquantized=_OPS,
     kernels={
@@ -107,9 +126,9 @@ MICRO = Target(
         conversion_overhead=200,
     ),
     wide=FLOAT,
-    placements=("inline",),
-    static_shapes=True,
+    fixed_shapes=True,
     several_signatures=False,
-    default_io="float32",
-    variable_dtypes=("int8", "int16", "float32"),
+    slow_float=True,
+    c_source=CSource(c_source_paths, c_sources),
+    check_runs=_check_runs,
 )

@@ -1,18 +1,27 @@
 """What a runtime can run, and at what cost."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 from quantkit.errors import QuantkitError
-from quantkit.execution import MICRO, Runtime
+from quantkit.execution import Runtime
 from quantkit.extras import Extra
 from quantkit.ir import Model, Node, Tensor
-from quantkit.ops import OPS
-from quantkit.precision import FLOAT, INT8, W4A8, Precision
+from quantkit.ops import WEIGHTS
+from quantkit.precision import FLOAT, INT8, Precision, WeightFormat
+from quantkit.targets.compiler import Compiler
 from quantkit.targets.conditions import Conditions
 from quantkit.targets.costs import Costs
-from quantkit.targets.trial import check_runs_on_micro
+
+
+class CSource(NamedTuple):
+    """The paths that go with the one that was asked for, and their texts."""
+
+    paths: Callable[[Path], Sequence[Path]]
+    texts: Callable[..., dict[Path, str]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +42,24 @@ class Target:
     costs: Costs = field(repr=False)
     # What a sensitive op falls back to.
     wide: Precision
-    placements: tuple[str, ...]
-    static_shapes: bool
-    several_signatures: bool
-    default_io: str
-    variable_dtypes: tuple[str, ...]
+    placements: tuple[str, ...] = ("inline",)
+    default_io: str = "float32"
+    variable_dtypes: tuple[str, ...] = ("int8", "int16", "float32")
+    # No size may change at run time.
+    fixed_shapes: bool = False
+    several_signatures: bool = True
+    # Float is slower than int16 there, so a budget tries int16 first.
+    slow_float: bool = False
+    # Makes the file that an NPU runs.
+    compiler: Compiler | None = None
+    # The texts that --c-source writes.
+    c_source: CSource | None = None
+    # Asks the runtime itself whether a float model can run, and raises if not.
+    check_runs: Callable[[Model], None] | None = None
+
+    @property
+    def has_arena(self) -> bool:
+        return self.runtime.has_arena or self.compiler is not None
 
     def refusal(self, node: Node, precision: Precision) -> str | None:
         """Why this float node cannot run at this precision here, or None if it can.
@@ -54,9 +76,9 @@ class Target:
         reasons = (unmet(node, precision) for unmet in self.conditions.get(node.op, ()))
         return next(filter(None, reasons), None)
 
-    def per_channel(self, node: Node, precision: Precision) -> bool:
-        """Whether the node's weights may have a scale for each output channel."""
-        return node.op not in self.per_tensor_weights.get(precision, ())
+    def weight_format(self, node: Node, precision: Precision) -> WeightFormat:
+        one_scale = node.op in self.per_tensor_weights.get(precision, ())
+        return precision.weights.with_one_scale() if one_scale else precision.weights
 
     def cost(self, node: Node, precision: Precision) -> float:
         """An estimate of latency from shapes alone, in int8 multiply-accumulates."""
@@ -94,8 +116,8 @@ class Target:
                 f"The {self.name} target cannot run {'; '.join(problems)}. "
                 "Rebuild the model without them, or use --target cpu."
             )
-        if self.runtime == MICRO:
-            check_runs_on_micro(model)
+        if self.check_runs:
+            self.check_runs(model)
 
     def _ops_that_cannot_run(self, model: Model) -> list[str]:
         found: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
@@ -109,8 +131,8 @@ class Target:
         ]
 
     def _obstacle(self, node: Node) -> str | None:
-        # TFLite Micro would keep the default size, and write past the tensor's end.
-        if self.static_shapes and any(-1 in (tensor.shape or ()) for tensor in node.outputs):
+        # The runtime would keep the default size, and write past the tensor's end.
+        if self.fixed_shapes and any(-1 in (tensor.shape or ()) for tensor in node.outputs):
             return "its output's size changes at run time"
         quantizable = any(tensor.is_float for tensor in node.operands)
         if quantizable and self.refusal(node, INT8) is None:
@@ -120,8 +142,6 @@ class Target:
 
 def _as_computed(node: Node, precision: Precision) -> Precision:
     """The precision of the kernel that runs."""
-    spec = OPS.get(node.op)
-    has_weights = spec is not None and spec.weights is not None
-    if precision.static:
-        return INT8 if precision == W4A8 and not has_weights else precision
-    return precision if precision.dynamic and has_weights else FLOAT
+    if node.op in WEIGHTS:
+        return precision if precision.static or precision.dynamic else FLOAT
+    return precision.without_narrow_weights if precision.static else FLOAT

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from quantkit.execution.failure import RuntimeFailure, one_line
 from quantkit.execution.header import OP_NAMES, TYPE_NAMES
 from quantkit.execution.worker import child_environment, describe_exit
 from quantkit.extras import Extra
+from quantkit.targets.compiler import Compiled, CpuOp
 
 VELA = Extra("ethos-u", "ethosu", "Arm's Vela compiler")
 ACCELERATORS = (
@@ -32,33 +32,6 @@ _ERROR = re.compile(r"^\w*Error: (?s:.*)", re.MULTILINE)
 _ARENA_BASE, _ARENA_PER_TENSOR = 2048, 128
 
 
-@dataclass(frozen=True)
-class CpuOp:
-    """An op that Vela left to the CPU."""
-
-    op: str
-    name: str
-    # Of its first input.
-    dtype: str
-    # In Vela's words; empty if it gave none.
-    reason: str
-
-    def __str__(self) -> str:
-        where = f" at {self.name!r}" if self.name else ""
-        return self.op + where + (f" ({self.reason})" if self.reason else "")
-
-
-@dataclass(frozen=True)
-class VelaResult:
-    content: bytes = field(repr=False)
-    accelerator: str
-    cpu_ops: tuple[CpuOp, ...]
-    # As Vela counts them, after it has split ops into the NPU's own.
-    npu_op_count: int
-    # An estimate from Vela's memory plan: the host cannot load the compiled file.
-    arena_bytes: int
-
-
 def accelerator_name(wanted: str | None) -> str:
     """Vela's name for "U85", "u55-128" or "ethos-u65-512". The default size is 256 MACs."""
     name = "ethos-" + (wanted or "u55").lower().removeprefix("ethos-")
@@ -71,7 +44,7 @@ def accelerator_name(wanted: str | None) -> str:
     )
 
 
-def compile_for_npu(path: Path, accelerator: str | None = None) -> VelaResult:
+def compile_for_npu(path: Path, accelerator: str | None = None) -> Compiled:
     accelerator = accelerator_name(accelerator)
     VELA.require()
     with tempfile.TemporaryDirectory(prefix="quantkit-") as folder:
@@ -95,7 +68,7 @@ def compile_for_npu(path: Path, accelerator: str | None = None) -> VelaResult:
     file = fb.ModelT.InitFromPackedBuf(content)
     npu_ops = re.findall(r"^NPU operators = (\d+)", log, re.MULTILINE)
     cpu_ops = _cpu_ops(file, dict(_REASON.findall(log)))
-    return VelaResult(content, accelerator, cpu_ops, sum(map(int, npu_ops)), _arena_bytes(file))
+    return Compiled(content, accelerator, cpu_ops, sum(map(int, npu_ops)), _arena_bytes(file))
 
 
 def _cpu_ops(file: Any, reasons: dict[str, str]) -> tuple[CpuOp, ...]:

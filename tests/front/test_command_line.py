@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.api import choices
+from quantkit.api import option_values
 from quantkit.cli import commands, options, values
 from quantkit.data import CROPS, PRESETS
 from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import PLACEMENTS
 from quantkit.importer.tflite import read_tflite
-from quantkit.targets import TARGETS
+from quantkit.targets import TARGET_NAMES, target_named
 from tests.front import models
 
 QUANTIZE = "quantize model.tflite -o q.tflite --effort fast"
@@ -225,8 +225,8 @@ def test_the_suggested_command_repeats_the_options(run, folder):
 
 
 def test_the_lists_of_choices_follow_the_library():
-    assert tuple(TARGETS) == choices.TARGET_NAMES
-    assert choices.CONSTANTS == PLACEMENTS
+    assert [target_named(name).name for name in TARGET_NAMES] == list(TARGET_NAMES)
+    assert option_values.CONSTANTS == PLACEMENTS
     reading = {option.name: option for option in options.READING}
     assert list(reading) == [field.name for field in fields(quantkit.DataOptions)]
     assert tuple(reading["crop"].type.choices) == CROPS

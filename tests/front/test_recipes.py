@@ -7,8 +7,8 @@ import pytest
 from quantkit.errors import QuantkitError
 from quantkit.importer.layer_names import name_sources
 from quantkit.ir import GraphBuilder, Model, Node
-from quantkit.planner.plan_file import load_plan
-from quantkit.planner.recipes import load_recipe, recipe_text, resolve_rules, rule_text
+from quantkit.planner.stored.plan_file import load_plan
+from quantkit.planner.stored.recipes import load_recipe, recipe_text, resolve_rules, rule_text
 from quantkit.precision import FLOAT, INT8, INT16X8, PRECISIONS
 from tests.front.models import classifier
 
@@ -185,5 +185,5 @@ def test_a_plan_that_was_edited_by_hand_loads(tmp_path, encoding):
     (tmp_path / "plan.json").write_text(json.dumps(plan, ensure_ascii=False), encoding)
     saved = load_plan(tmp_path / "plan.json")
     assert (saved.precision, saved.effort) == (INT8, "fast")
-    assert saved.choices.precisions == {"größe": FLOAT}
+    assert saved.choices.precisions == {("größe", ""): FLOAT}
     assert saved.rules["head"].output_range == (0.0, 6.0)

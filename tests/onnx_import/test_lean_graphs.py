@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from quantkit.planner.selection import layer_names, named
+from quantkit.planner.stored.selection import layer_names, named
 from tests.onnx_import.models import agrees, build, converted, normal, ops
 
 

@@ -13,10 +13,10 @@ from quantkit.ir import GraphBuilder, Model, Node, Tensor
 from quantkit.ir.running import run_with
 from quantkit.plan import Plan
 from quantkit.planner import make_plan
-from quantkit.planner.request import Request
 from quantkit.precision import PRECISIONS
 from quantkit.rewriter import rewrite
-from quantkit.targets import TARGETS
+from quantkit.targets import target_named
+from quantkit.working.request import Request
 
 MATRIX_OPS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL")
 
@@ -101,7 +101,7 @@ def noise(model, count=96, std=1.0, seed=1):
 
 
 def request_for(recipe="int8", target="cpu", **options):
-    return Request(PRECISIONS[recipe], TARGETS[target], **options)
+    return Request(PRECISIONS[recipe], target_named(target), **options)
 
 
 @dataclass
@@ -168,6 +168,7 @@ def quantized(
     request = request_for(recipe, effort=effort, **options)
     data = noise(model) if isinstance(data, str) else data
     dataset = data and replace(Splits.of(open_dataset(data, model)), hold=held_out)
+    request = saved.applied_to(model, request) if saved else request
     plan = make_plan(model, request, dataset, stats, saved)
     return Quantized(model, plan, export(rewrite(plan)).to_bytes())
 

@@ -6,7 +6,6 @@ import pytest
 from quantkit.data import open_dataset
 from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
-from quantkit.planner import choices
 from tests.planner.kit import Net, f32, i32, mlp, noise, quantized
 
 GAINS = np.geomspace(1, 1000, 16, dtype=np.float32)
@@ -29,13 +28,13 @@ def uneven_depthwise(activation="RELU", gains=GAINS):
 
 @pytest.mark.parametrize(("activation", "gains"), [("RELU", GAINS), ("RELU6", GAINS / 300)])
 def test_equalization_across_a_depthwise_layer(activation, gains):
-    result = rescued(uneven_depthwise(activation, gains), choices.EQUALIZATION, 24)
+    result = rescued(uneven_depthwise(activation, gains), "equalization", 24)
     assert result.float_ops == []
 
 
 def test_equalization_with_no_data():
     result = quantized(uneven_depthwise(), "weights-int8", data=None)
-    assert choices.EQUALIZATION in result.methods
+    assert "equalization" in result.methods
     assert result.sqnr() > 35
 
 
@@ -47,7 +46,7 @@ def test_equalization_across_a_concat_and_a_flatten():
     )
     weights = net.normal(8, 4, 16, std=0.1) / np.repeat(f32([1, 300]), 8)
     model = net.model(net.dense(net.reshape(both, 1, 64), 8, weights=weights.reshape(8, 64)))
-    assert rescued(model, choices.EQUALIZATION, 24).float_ops == []
+    assert rescued(model, "equalization", 24).float_ops == []
 
 
 @pytest.mark.parametrize("swish", ["hard", "smooth"])
@@ -58,7 +57,7 @@ def test_equalization_across_a_swish_and_squeeze_excite(swish):
     pooled = net.add("MEAN", [x, i32(1, 2)], (1, 1, 1, 16), keep_dims=True)
     gate = net.op("LOGISTIC", net.conv(pooled, 16, gain=1 / gains))
     model = net.model(net.conv(net.op("MUL", x, gate), 8, gain=1 / gains))
-    assert rescued(model, choices.GATE_SPLITTING, 25).float_ops == []
+    assert rescued(model, "gate-splitting", 25).float_ops == []
 
 
 def test_rare_outliers_are_clipped():
@@ -184,7 +183,7 @@ def test_a_tied_head_is_stored_once(recipe, ids_shape):
 def test_smoothing_rescues_a_static_language_model():
     model, data = language_model()
     result = quantized(model, data=data)
-    assert choices.SMOOTHING in result.methods
+    assert "smoothing" in result.methods
     assert result.matrix_types == {("int8", "int8")}
     assert (
         divergence(result, data) < divergence(quantized(model, data=data, effort="fast"), data) / 4
@@ -195,7 +194,7 @@ def test_smoothing_folds_into_a_norm_before_a_dynamic_layer():
     net = Net()
     x = net.op("ADD", net.op("MUL", net.input("x", (1, 4, 16)), GAINS), 3 * GAINS)
     model = net.model(net.dense(x, 8, weights=net.normal(8, 16) / GAINS))
-    result = rescued(model, choices.SMOOTHING, 35, recipe="dynamic-int8")
+    result = rescued(model, "smoothing", 35, recipe="dynamic-int8")
     assert [node.op for node in result.model.nodes()] == ["MUL", "ADD", "FULLY_CONNECTED"]
 
 
@@ -213,4 +212,4 @@ def test_compensated_rounding_beats_nearest_on_correlated_inputs(recipe):
     model, net = mlp(), Net(seed=3)
     mixing = net.normal(8, 64)
     data, test = ({"x": net.normal(n, 4, 8) @ mixing / 3} for n in (256, 64))
-    rescued(model, choices.COMPENSATED_ROUNDING, 25, data, test, recipe=recipe)
+    rescued(model, "compensated-rounding", 25, data, test, recipe=recipe)

@@ -10,9 +10,9 @@ from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution import MICRO, Program
 from quantkit.execution.runtimes.litert import LiteRTSession
-from quantkit.planner.plan_file import load_plan, save_plan
-from quantkit.planner.request import Budget, LayerRule
+from quantkit.planner.stored.plan_file import load_plan, save_plan
 from quantkit.precision import FLOAT
+from quantkit.working.request import Budget, LayerRule
 from tests.planner.kit import Net, mlp, noise, quantized, small_cnn
 
 

@@ -6,10 +6,11 @@ import pytest
 from quantkit.calibrator import calibrate
 from quantkit.data import Splits, open_dataset
 from quantkit.exporter import export
+from quantkit.methods import METHODS
 from quantkit.plan import Plan
-from quantkit.planner.build import Builder
-from quantkit.planner.choices import METHODS, Choices
-from quantkit.planner.transforms.canonical import canonical_copy
+from quantkit.planner.builder import PlanBuilder
+from quantkit.planner.choices import Choices
+from quantkit.planner.prepare import canonical_copy
 from quantkit.rewriter import rewrite
 from tests.planner.kit import Net, Quantized, f32, i32, noise, request_for
 
@@ -65,12 +66,12 @@ def test_random_network(seed):
     arrays = noise(model, 24)
     data = open_dataset(arrays, model)
     request = request_for(recipe, integer_only=seed % 12 == 9)
-    builder = Builder(canonical_copy(model), request, calibrate(model, data), Splits.of(data))
+    builder = PlanBuilder(canonical_copy(model), request, calibrate(model, data), Splits.of(data))
     widened = frozenset(name for name in builder.islands if seed % 2 and recipe == "int8")
     choices = Choices(frozenset(METHODS), widened=widened)
 
     def sqnr(plan):
         return Quantized(model, plan, export(rewrite(plan)).to_bytes()).sqnr(arrays)
 
-    assert sqnr(Plan(builder.draft(choices).model)) > 90
+    assert sqnr(Plan(builder.working_copy(choices).model)) > 90
     assert sqnr(builder.plan(choices)) > least_db

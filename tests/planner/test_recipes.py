@@ -8,8 +8,8 @@ from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
 from quantkit.ir import Model, Signature
-from quantkit.planner.request import LayerRule
 from quantkit.precision import FLOAT, INT16X8, W4A8
+from quantkit.working.request import LayerRule
 from tests.planner.kit import Net, f32, i32, mlp, noise, quantized, small_cnn
 
 

@@ -32,11 +32,6 @@ def outcomes(file: Path, subject: Subject) -> tuple[dict, dict]:
     """What the file gives now, and what it gave in its release."""
     found = subject.outcome(subject.apply(file))
     released = json.loads(file.with_name("outcomes.json").read_text())
-    # A plan of 0.1.0 gives one name to a smoothed layer and to the op added after it, so that
-    # release replayed the layer wider than it was saved. Either result is accepted.
-    replayed = released.get(f"{file.name}, replayed")
-    if replayed and _types(found["kernels"]) == _types(replayed["kernels"]):
-        return found, replayed
     return found, released[file.name]
 
 

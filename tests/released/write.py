@@ -22,8 +22,7 @@ def write_example(example: Example, folder: Path, scratch: Path) -> None:
         result, plan = subject.quantize(subject.data, **options), folder / f"{name}.plan.json"
         result.save(scratch / "out.tflite", plan=plan)
         outcomes[plan.name] = subject.outcome(result)
-        if (replayed := subject.apply(plan)).to_bytes() != result.to_bytes():
-            outcomes[f"{plan.name}, replayed"] = subject.outcome(replayed)
+        assert subject.apply(plan).to_bytes() == result.to_bytes()
     _write_json(folder / "outcomes.json", outcomes, depth=3)
 
 

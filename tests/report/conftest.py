@@ -1,11 +1,11 @@
 import pytest
 
 from quantkit.plan import Layer, Plan, TradeOff
-from quantkit.planner.request import Request
 from quantkit.precision import FLOAT, INT8
 from quantkit.report import build_report
-from quantkit.targets import TARGETS
+from quantkit.targets import target_named
 from quantkit.verifier import verify
+from quantkit.working.request import Request
 from tests.verifier.models import chain, min_max, samples, save
 
 HOSTILE = '</script><img src=x onerror="window.hacked=1">\x1b[2J\u202e$title'
@@ -38,5 +38,5 @@ def planned(verification, request=None, **options):
     layers[model.graphs[0].nodes[2]] = Layer("third", "FULLY_CONNECTED", FLOAT, "rule 1 says so")
     tried = [TradeOff(900, 12.0, 0.5, False), TradeOff(1500, 31.0, 0.7, True, chosen=True)]
     plan = Plan(model, layers, notes=["A note."], warnings=["A warning."], trade_offs=tried)
-    request = request or Request(INT8, TARGETS["cpu"])
+    request = request or Request(INT8, target_named("cpu"))
     return build_report(verification, plan=plan, request=request, **options)

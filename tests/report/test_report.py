@@ -14,13 +14,13 @@ from quantkit.exporter import export
 from quantkit.fidelity import Fidelity
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model
-from quantkit.planner.request import LayerRule, Request
 from quantkit.precision import INT8, PRECISIONS
 from quantkit.report import build_report, findings
 from quantkit.report.storage import bytes_by_kind
-from quantkit.targets import TARGETS
-from quantkit.targets.vela import CpuOp, VelaResult
+from quantkit.targets import target_named
+from quantkit.targets.compiler import Compiled, CpuOp
 from quantkit.verifier import verify
+from quantkit.working.request import LayerRule, Request
 from tests.report.conftest import HOSTILE, planned
 from tests.verifier import models
 
@@ -77,12 +77,12 @@ def test_no_part_under_ten_decibels_passes_in_silence(good, sqnr, synthetic):
     [
         ({"effort": "fast"}, "--effort standard"),
         ({"integer_only": True}, 'precision = "int16x8"'),
-        ({"target": TARGETS["ethos-u"]}, "--target ethos-u"),
+        ({"target": target_named("ethos-u")}, "--target ethos-u"),
         ({"rules": {"y": LayerRule("rule 1")}}, "add these rules to your recipe file"),
     ],
 )
 def test_the_next_step_fits_the_request(clipped, options, expected):
-    request = replace(Request(INT8, TARGETS["cpu"]), **options)
+    request = replace(Request(INT8, target_named("cpu")), **options)
     assert expected in flat(planned(clipped, request))
 
 
@@ -142,7 +142,7 @@ def test_integer_inputs_print_a_scale_that_reads_back_exactly(tmp_path):
 
 
 def test_the_arena_and_ops_that_miss_the_npu_are_named(good):
-    npu = VelaResult(b"", "ethos-u55-128", (CpuOp("ERF", "head/erf", "int8", ""),), 3, 4096)
+    npu = Compiled(b"", "ethos-u55-128", (CpuOp("ERF", "head/erf", "int8", ""),), 3, 4096)
     text = flat(planned(replace(good, arena_bytes=12_345, latency_ms=1e3), npu=npu))
     assert "WARNING The quantized model is" not in text
     assert "Arena 12,345 bytes" in text

@@ -2,7 +2,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from quantkit.ops import OPS
-from quantkit.targets import TARGETS
+from quantkit.targets import TARGET_NAMES, target_named
 
 
 def kernel_table() -> str:
@@ -11,7 +11,7 @@ def kernel_table() -> str:
     for op in sorted(OPS):
         cells = (
             ", ".join(precision.name for precision, ops in target.kernels.items() if op in ops)
-            for target in TARGETS.values()
+            for target in map(target_named, TARGET_NAMES)
         )
         rows[" | ".join(cells)].append(f"`{op}`")
     return "\n".join(f"| {', '.join(ops)} | {cells} |" for cells, ops in rows.items())

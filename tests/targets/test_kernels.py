@@ -16,11 +16,12 @@ from quantkit.ir import Array, Graph, Model, Node, Tensor
 from quantkit.numerics import covered_interval, round_trip
 from quantkit.ops import OPS, weight_tensor
 from quantkit.planner import make_plan
-from quantkit.planner.request import LayerRule, Request
 from quantkit.precision import FLOAT, INT8, INT16X8, Precision
 from quantkit.rewriter import rewrite
-from quantkit.targets import TARGETS, Target
+from quantkit.targets import target_named
+from quantkit.targets.target import Target
 from quantkit.targets.vela import compile_for_npu
+from quantkit.working.request import LayerRule, Request
 from tests.execution.models import KEY, saved
 from tests.targets.cases import CASES, FLOAT_ONLY, Case
 
@@ -73,7 +74,7 @@ def _quantizer(case: Case):
 
 
 def _claims(node: Node) -> Iterator[tuple[Target, Precision]]:
-    for target in TARGETS["cpu"], TARGETS["micro"]:
+    for target in target_named("cpu"), target_named("micro"):
         for precision in target.precisions:
             distinct = precision in (FLOAT, INT8, INT16X8) or weight_tensor(node)
             is_reference = target.runtime == LITERT and precision == FLOAT
@@ -129,7 +130,7 @@ def _assert_types(model: Model, node: Node, precision: Precision, has_weights: b
         weights = node.input(OPS[node.op].weights.input)
         if not (precision.static or precision.dynamic or precision == FLOAT):
             weights = weights.producer.input(0)
-        assert weights.dtype == precision.weights
+        assert weights.dtype == precision.weights.dtype
 
 
 def _stays_float(case: Case) -> bool:
@@ -152,14 +153,14 @@ def test_what_no_target_claims_stays_float_on_cpu_and_is_refused_on_micro(case, 
     model, feeds, quantize = _quantizer(case)
     source, expected = next(model.nodes()), _in_process(model, feeds)
     assert not list(_claims(source))
-    assert FLOAT_ONLY[str(case)] in TARGETS["cpu"].refusal(source, INT8)
+    assert FLOAT_ONLY[str(case)] in target_named("cpu").refusal(source, INT8)
     for precision in INT8, INT16X8:
-        quantized = quantize(TARGETS["cpu"], precision)
+        quantized = quantize(target_named("cpu"), precision)
         assert [node.op for node in quantized.nodes()] == [case.op]
         assert not any(tensor.quantization for tensor in quantized.tensors())
-        _assert_close(run(TARGETS["cpu"], quantized, feeds), expected, SHARE["float32"])
+        _assert_close(run(target_named("cpu"), quantized, feeds), expected, SHARE["float32"])
     with pytest.raises(QuantkitError, match=f"micro target cannot run {case.op}"):
-        TARGETS["micro"].check_model(model)
+        target_named("micro").check_model(model)
 
 
 @pytest.mark.parametrize("case", [x for x in CASES if str(x) not in FLOAT_ONLY], ids=str)
@@ -187,10 +188,10 @@ def test_what_a_target_claims_runs_in_those_types_and_is_right(case, run):
 @pytest.mark.parametrize("accelerator", ["u55", "u85"])
 @pytest.mark.parametrize("precision", [INT8, INT16X8], ids=lambda precision: precision.name)
 def test_the_npu_runs_the_ops_that_tflite_micro_lacks(precision, accelerator, tmp_path):
-    ops = TARGETS["ethos-u"].kernels[precision] - TARGETS["micro"].kernels[precision]
+    ops = target_named("ethos-u").kernels[precision] - target_named("micro").kernels[precision]
     together = Graph("together")
     for case in (case for case in CASES if case.op in ops and not case.variant):
-        graph = _quantizer(case)[2](TARGETS["ethos-u"], precision).graphs[0]
+        graph = _quantizer(case)[2](target_named("ethos-u"), precision).graphs[0]
         (node,) = (node for node in graph.nodes if node.op == case.op)
         graph.nodes = []
         together.append(node)

@@ -8,7 +8,7 @@ from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model, check
 from quantkit.passes import prune
 from quantkit.passes.list_writes import fuse_list_writes
-from quantkit.targets import TARGETS
+from quantkit.targets import target_named
 from tests.execution.models import KEY, saved
 
 
@@ -32,7 +32,7 @@ def _list_write(skip: int = 1) -> Model:
 @pytest.mark.parametrize("target", ["micro", "ethos-u"])
 def test_sizes_that_change_at_run_time_are_refused(target):
     with pytest.raises(QuantkitError, match=r"SLICE at 'before' and 1 more \(its output's size"):
-        TARGETS[target].check_model(_list_write())
+        target_named(target).check_model(_list_write())
 
 
 @pytest.mark.parametrize("runtime", [LITERT, MICRO], ids=lambda runtime: runtime.name)
@@ -40,7 +40,7 @@ def test_a_fused_write_has_fixed_sizes_and_the_same_result(runtime, tmp_path):
     model = _list_write()
     assert fuse_list_writes(model) and prune(model)
     check(model, "fuse_list_writes")
-    TARGETS["micro"].check_model(model)
+    target_named("micro").check_model(model)
     items = np.arange(8, dtype=np.float32).reshape(4, 2)
     with Program(runtime) as session:
         session.load_file(saved(model, tmp_path))

@@ -10,13 +10,13 @@ from quantkit.execution import Program
 from quantkit.ir import GraphBuilder, Model, Signature
 from quantkit.ops import OPS
 from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, FP16, INT8, INT16X8, W4A8
-from quantkit.targets import TARGETS
+from quantkit.targets import target_named
+from quantkit.targets.compiler import Compiled, CpuOp
 from quantkit.targets.ethos_u import check_fallbacks
-from quantkit.targets.vela import CpuOp, VelaResult
 from tests.execution.models import KEY, X, accumulator, dense, quantized, saved
 from tests.targets.cases import CASES
 
-CPU, MICRO, ETHOS_U = TARGETS["cpu"], TARGETS["micro"], TARGETS["ethos-u"]
+CPU, MICRO, ETHOS_U = target_named("cpu"), target_named("micro"), target_named("ethos-u")
 
 
 def _model(name):
@@ -146,6 +146,6 @@ def test_a_missing_extra_is_found_first(monkeypatch, target, module):
 
 def test_a_fallback_that_tflite_micro_lacks_is_an_error():
     exp = CpuOp("EXP", "head/exp", "int8", "too large")
-    check_fallbacks(VelaResult(b"", "ethos-u55-256", (replace(exp, dtype="float32"),), 1, 0))
+    check_fallbacks(Compiled(b"", "ethos-u55-256", (replace(exp, dtype="float32"),), 1, 0))
     with pytest.raises(QuantkitError, match=r"EXP at 'head/exp' \(too large\)"):
-        check_fallbacks(VelaResult(b"", "ethos-u55-256", (exp,), 1, 0))
+        check_fallbacks(Compiled(b"", "ethos-u55-256", (exp,), 1, 0))

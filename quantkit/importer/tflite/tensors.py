@@ -8,9 +8,10 @@ from ai_edge_litert import schema_py_generated as fb
 
 from quantkit.importer.tflite.storage import CorruptFileError
 from quantkit.ir import Array, Quantization, Tensor
+from quantkit.ir.packing import PACKED_BITS, unpack
 
 # Types that numpy lacks, by their width in bits.
-_RAW_BITS = {"int4": 4, "uint4": 4, "int2": 2, "bfloat16": 16, "float8_e4m3fn": 8, "float8_e5m2": 8}
+_RAW_BITS = {**PACKED_BITS, "uint4": 4, "bfloat16": 16, "float8_e4m3fn": 8, "float8_e5m2": 8}
 OPAQUE_TYPES = ("resource", "variant")
 
 
@@ -32,10 +33,8 @@ def decode(raw: Array, tensor: Tensor) -> Array:
         raise CorruptFileError(
             f"tensor {tensor.name!r} claims {needed:,} bytes and holds {raw.size:,}"
         )
-    if dtype == "int4":
-        nibbles = np.stack([raw[:needed] << 4, raw[:needed]], axis=-1).view(np.int8)
-        nibbles >>= 4
-        return nibbles.reshape(-1)[:count].reshape(shape)
+    if dtype in PACKED_BITS:
+        return unpack(raw[:needed], PACKED_BITS[dtype])[:count].reshape(shape)
     if dtype == "string" or dtype in _RAW_BITS:
         return raw
     return raw[:needed].view(dtype).reshape(shape)

@@ -8,10 +8,10 @@ from quantkit.errors import QuantkitError
 from quantkit.execution import scratch_file
 from quantkit.exporter import export
 from quantkit.plan import Plan
-from quantkit.planner.build import Builder
-from quantkit.planner.request import Budget
-from quantkit.planner.trial import open_trial
+from quantkit.planner.builder import PlanBuilder
+from quantkit.planner.search.trial import open_trial
 from quantkit.rewriter import rewrite
+from quantkit.working.request import Budget
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Measured:
 class Judge:
     """The search sees the tuning samples. Confirming uses those that nothing was fitted to."""
 
-    def __init__(self, builder: Builder, budget: Budget, resources: ExitStack) -> None:
+    def __init__(self, builder: PlanBuilder, budget: Budget, resources: ExitStack) -> None:
         model, runtime, samples = builder.model, builder.request.target.runtime, builder.samples
         self.budget = budget
         parts = {"search": samples and samples.tune, "confirm": samples and samples.hold}

@@ -12,16 +12,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantkit import progress
-from quantkit.ir import Array, Node
+from quantkit.ir import Array
+from quantkit.methods.equalization import EQUALIZATION
+from quantkit.methods.smoothing import SMOOTHING
 from quantkit.plan import Plan, TradeOff
-from quantkit.planner import choices as named
 from quantkit.planner.budget.judge import Judge, Measured
-from quantkit.planner.budget.options import Options, cheapest, ladder, relative_cost
-from quantkit.planner.build import Builder, encode
+from quantkit.planner.budget.ladder import Units, cheapest, ladder, relative_cost
+from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
-from quantkit.planner.effort import Effort
-from quantkit.planner.weights import Fitted
-from quantkit.precision import FLOAT, FP16
+from quantkit.planner.search.effort import Effort
+from quantkit.planner.weights.encoder import Fitted, Stored
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +42,14 @@ class _Candidate:
 
 
 def meet_budget(
-    builder: Builder, choices: Choices, plan: Plan | None, effort: Effort
+    builder: PlanBuilder, choices: Choices, plan: Plan | None, effort: Effort
 ) -> tuple[Plan, Choices]:
     """`plan`, if given, is what `choices` build. Raises if no candidate meets the budget."""
     budget = builder.request.budget
     assert budget is not None
     # Wide islands take memory, and equalizing across RELU6 leaves a little error even in float.
     plainer = replace(choices, widened=frozenset(), wide_layers=frozenset()).without(
-        named.EQUALIZATION, named.SMOOTHING
+        EQUALIZATION.name, SMOOTHING.name
     )
     tried: list[tuple[Measured, float]] = []
     with ExitStack() as resources:
@@ -73,30 +73,30 @@ def meet_budget(
 class _Search:
     def __init__(
         self,
-        builder: Builder,
+        builder: PlanBuilder,
         choices: Choices,
         judge: Judge,
         effort: Effort,
         tried: list[tuple[Measured, float]],
     ) -> None:
         self.builder, self.choices, self.judge, self.tried = builder, choices, judge, tried
-        self.budget, self.draft = judge.budget, builder.probed_draft(choices)
+        self.budget, self.work = judge.budget, builder.probed_copy(choices)
         trial = judge.trials.get("search")
-        units = 3 * effort.refinements(len(trial.samples) if trial else 0)
-        self.options = Options(self.draft, ladder(self.draft, self.budget), units)
-        self.fitted: dict[tuple[Node, str], Fitted] = {}
-        self.noise = np.zeros_like(self.options.size)
+        most = 3 * effort.refinements(len(trial.samples) if trial else 0)
+        self.units = Units(self.work, ladder(self.work, self.budget), most)
+        self.fitted: dict[Stored, Fitted] = {}
+        self.noise = np.zeros_like(self.units.size)
         # Infinite where a unit may not go, since the arena would not hold it.
         self.barred = np.zeros_like(self.noise)
         self.overhead = 0.0
 
     def run(self, built: Plan | None) -> _Candidate | None:
-        options, cost = self.options, self.cost
-        if not options.units:
+        units, cost = self.units, self.cost
+        if not units.nodes:
             return self.accepted(self.deliver(self.choices, built))
         own = self.builder.request.precision
-        cheapest_already = own in options.rungs and all(
-            cost[:, options.rungs.index(own)] <= cost.min(1)
+        cheapest_already = own in units.rungs and all(
+            cost[:, units.rungs.index(own)] <= cost.min(1)
         )
         if cheapest_already and (found := self.accepted(self.deliver(self.choices, built))):
             return found
@@ -121,9 +121,7 @@ class _Search:
     @property
     def cost(self) -> Array:
         """What is minimised, as a share of its least. The other measure breaks ties."""
-        latency, size = (
-            t / max(t.min(1).sum(), 1) for t in (self.options.latency, self.options.size)
-        )
+        latency, size = (t / max(t.min(1).sum(), 1) for t in (self.units.latency, self.units.size))
         return size + 0.01 * latency if self.budget.optimize == "size" else latency + 0.01 * size
 
     def accepted(self, candidate: _Candidate) -> _Candidate | None:
@@ -132,27 +130,26 @@ class _Search:
     def fit_each_width(self) -> None:
         """Fit every layer by itself at each width, so that candidates can mix the results."""
         samples = self.builder.samples
-        if not samples or named.COMPENSATED_ROUNDING not in self.choices.methods:
+        if not samples or not self.choices.needs_samples:
             return
-        for column, precision in enumerate(self.options.rungs):
-            if precision.weights == "int4":
-                choices = self.choosing((column,) * len(self.options.units))
-                plan, fitted = encode(self.draft, choices, samples.fit, independently=True)
-                self.fitted |= {(n, plan.layers[n].precision.name): f for n, f in fitted.items()}
+        for column, precision in enumerate(self.units.rungs):
+            if precision.weights.narrow:
+                choices = self.choosing((column,) * len(self.units.nodes))
+                self.fitted |= encode(self.work, choices, samples.fit, independently=True)[1]
 
     def measure_noise(self) -> None:
         """Each unit's noise at each precision, with the rest of the model at the most accurate."""
-        options, trial = self.options, self.judge.trials.get("search")
-        top = len(options.rungs) - 1
+        units, trial = self.units, self.judge.trials.get("search")
+        top = len(units.rungs) - 1
 
         def noise(columns: _Columns) -> float:
             assert trial is not None
             return float(min(10 ** (-trial.score(self.sketch(self.choosing(columns))) / 10), 1e3))
 
-        measured = [c for c, p in enumerate(options.rungs[:top]) if p not in (FP16, FLOAT)]
-        cells = [(unit, column) for unit in range(len(options.units)) for column in measured]
+        measured = [c for c, p in enumerate(units.rungs[:top]) if p.weights.integer]
+        cells = [(unit, column) for unit in range(len(units.nodes)) for column in measured]
         if trial:
-            exact = (top,) * len(options.units)
+            exact = (top,) * len(units.nodes)
             floor = noise(exact)
             for unit, column in progress.track(cells, "Measuring each layer", len(cells)):
                 found = noise((*exact[:unit], column, *exact[unit + 1 :]))
@@ -171,17 +168,17 @@ class _Search:
 
     def mixture(self, rate: float) -> _Columns:
         room = (self.budget.max_size or math.inf) - self.overhead
-        return cheapest(self.cost + rate * self.noise + self.barred, self.options.size, room)
+        return cheapest(self.cost + rate * self.noise + self.barred, self.units.size, room)
 
     def fitting(self, rate: float, deliver: bool) -> _Candidate:
         """The mixture for this price of noise, tightened until its real file and arena fit."""
-        options, columns = self.options, self.mixture(rate)
-        for _ in range(_SIZE_TRIES + len(options.units)):
+        units, columns = self.units, self.mixture(rate)
+        for _ in range(_SIZE_TRIES + len(units.nodes)):
             choices = self.choosing(columns)
             candidate = self.judged(self.sketch(choices), choices, confirm=False)
             measured, budget = candidate.measured, self.budget
             if measured.size > (budget.max_size or math.inf):
-                estimate = options.size[np.arange(len(columns)), columns].sum()
+                estimate = units.size[np.arange(len(columns)), columns].sum()
                 self.overhead = max(self.overhead, measured.size - estimate) + 64
             elif not self.judge.fits(measured):
                 self.bar_widest(columns)
@@ -192,24 +189,24 @@ class _Search:
         return candidate
 
     def bar_widest(self, columns: _Columns) -> None:
-        wide = [precision.activations != "int8" for precision in self.options.rungs]
-        if not all(wide) and (units := [unit for unit, c in enumerate(columns) if wide[c]]):
-            self.barred[max(units, key=self.options.wide_bytes), wide] = np.inf
+        wide = [precision.activations != "int8" for precision in self.units.rungs]
+        if not all(wide) and (widened := [unit for unit, c in enumerate(columns) if wide[c]]):
+            self.barred[max(widened, key=self.units.wide_bytes), wide] = np.inf
 
     def choosing(self, columns: _Columns) -> Choices:
-        return self.choices.setting(self.options.precisions(columns), _REASON)
+        return self.choices.setting(self.units.precisions(columns), _REASON)
 
     def sketch(self, choices: Choices) -> Plan:
-        return encode(self.draft, choices, known=self.fitted)[0]
+        return encode(self.work, choices, known=self.fitted)[0]
 
     def deliver(self, choices: Choices, built: Plan | None) -> _Candidate:
-        plan = built or encode(self.draft, choices, self.builder.fit_to)[0]
+        plan = built or encode(self.work, choices, self.builder.fit_to)[0]
         return self.judged(plan, choices, confirm=True)
 
     def judged(self, plan: Plan, choices: Choices, confirm: bool) -> _Candidate:
         progress.report("Searching for the budget", len(self.tried))
         measured = self.judge.measure(plan, confirm)
-        cost = relative_cost(self.draft, {n: layer.precision for n, layer in plan.layers.items()})
+        cost = relative_cost(self.work, {n: layer.precision for n, layer in plan.layers.items()})
         log.debug("%s at a cost of %.2f", measured, cost)
         self.tried.append((measured, cost))
         return _Candidate(plan, choices, measured)

@@ -1,0 +1,1 @@
+"""Step 4: one scale for each group of activations that must share it."""

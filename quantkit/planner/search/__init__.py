@@ -1,0 +1,1 @@
+"""Look for good choices, by building candidates and running them."""

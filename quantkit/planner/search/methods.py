@@ -1,0 +1,229 @@
+"""Pick the methods that help this model, by trying each on samples that it was not fitted to."""
+
+import logging
+import math
+from dataclasses import replace
+from operator import attrgetter, itemgetter
+
+from quantkit import numerics, progress
+from quantkit.mathematics.ranges import MIN_MAX, PADDED, RANGE_METHODS
+from quantkit.methods import METHODS
+from quantkit.methods.method import Method, Price
+from quantkit.ops import weight_tensor
+from quantkit.plan import Plan
+from quantkit.planner.assign.deciders import ENDS_A_LOOP, loop_deciders
+from quantkit.planner.builder import PlanBuilder, encode
+from quantkit.planner.choices import Choices
+from quantkit.planner.notes import aside_notes
+from quantkit.planner.ranges import Ranges
+from quantkit.planner.search.trial import Trial
+from quantkit.precision import FLOAT, INT8
+from quantkit.working.copy import WorkingCopy
+
+log = logging.getLogger(__name__)
+
+# Above this score, nothing that costs speed is worth trying.
+_GOOD_ENOUGH_DB = 30.0
+# Below this one, a smaller gain justifies it.
+_POOR_DB = 18.0
+# Below this one, even a weight layer may leave int8.
+_RUINED_DB = 15.0
+_WORTH_SLOWING_DB, _WORTH_SLOWING_WHEN_POOR_DB = 6.0, 4.0
+# What may be given back of that gain to keep more of the model in 8 bits.
+_NARROWING_LOSS_DB = 1.0
+# One tensor's range is a fine choice, which noise in the score must not decide.
+_TENSOR_GAIN_DB = 0.3
+# Clipping errors are rare and large, so a few samples make a percentile look better than it is.
+_CLIPPING_GAIN_DB = {"percentile-99.99": 0.5, "percentile-99.9": 1.5}
+# A method that is sound in principle is kept even if it scores this much lower: scores are noisy.
+_BENEFIT_OF_DOUBT_DB = 0.3
+_MARGINS_DB = {Price.FREE: -_BENEFIT_OF_DOUBT_DB, Price.SMALL_OPS: 0.5}
+# No rounding makes up for this much, in a recipe whose weights are as fine as its activations.
+_BEYOND_ROUNDING_DB = 12.0
+
+
+def _slowing_margin(score: float) -> float:
+    return _WORTH_SLOWING_WHEN_POOR_DB if score < _POOR_DB else _WORTH_SLOWING_DB
+
+
+class MethodSearch:
+    """Greedy: each step starts from the best candidate so far."""
+
+    def __init__(self, builder: PlanBuilder, trial: Trial, refinements: int, unseen: bool) -> None:
+        """`refinements` bounds the candidates of each step that looks at parts of the model.
+
+        Unless the trial's samples are `unseen` by calibration, it cannot show a range too narrow.
+        """
+        self._builder, self._trial, self._refinements = builder, trial, refinements
+        self._unseen = unseen
+        self.best = Choices(ranges=MIN_MAX if unseen else PADDED)
+        # The best before widening, if it may yet win once its weights are fitted.
+        self._narrow: Choices | None = None
+        self._tried: set[str] = set()
+        self._asides: dict[str, list[str]] = {}
+        self._work = builder.working_copy(self.best)
+        self.score = self._measure(self.best, self._work)
+        if self.score == -math.inf and not builder.request.integer_only:
+            # A loop that runs to a tolerance may circle for ever on rounded values.
+            names = {
+                (node.name, "") for node in loop_deciders(builder.model) if weight_tensor(node)
+            }
+            self._try(
+                self.best.setting(dict.fromkeys(names, FLOAT), ENDS_A_LOOP), self._work, self.score
+            )
+        self._plain = self.best
+
+    def run(self) -> None:
+        for method in sorted(METHODS.values(), key=attrgetter("price")):
+            if method.price != Price.SLOW_TO_PLAN and method.applies(self._work):
+                self._try_method(method)
+        if self._builder.request.precision.static:
+            self._choose_ranges()
+            if self.score < _GOOD_ENOUGH_DB and self._widen():
+                self._choose_ranges()
+
+    def notes(self, final: Choices) -> list[str]:
+        """Why the methods that are not in the final choices stepped aside, or were dropped."""
+        notes = [
+            x for name, found in self._asides.items() if name not in final.methods for x in found
+        ]
+        if lost := [name for name in METHODS if name in self._tried - final.methods]:
+            notes.append(f"Tried and dropped, for too small a gain: {', '.join(lost)}.")
+        return notes
+
+    def finish(self, builder: PlanBuilder) -> tuple[Plan, Choices]:
+        """Build the finalists in full, with each method that is slow to plan, and keep the best."""
+        slow = [
+            m for m in METHODS.values() if m.price == Price.SLOW_TO_PLAN and m.applies(self._work)
+        ]
+        self._tried.update(method.name for method in slow)
+
+        def build(choices: Choices, bonus: float = 0.0) -> tuple[float, Plan, Choices]:
+            plan = builder.plan(choices)
+            score = self._trial.score(plan)
+            log.debug("%.2f dB in full with %s", score, choices)
+            return score + bonus, plan, choices
+
+        def rounded(choices: Choices) -> tuple[float, Plan, Choices]:
+            finalists = [build(choices.using(m.name, *m.needs), _BENEFIT_OF_DOUBT_DB) for m in slow]
+            return max([*finalists, build(choices)], key=itemgetter(0))
+
+        best = rounded(self.best)
+        if self._narrow:
+            # What widening seemed to gain may have been weight error, which rounding removes too.
+            narrow = rounded(self._narrow)
+            if narrow[0] >= _GOOD_ENOUGH_DB or best[0] < narrow[0] + _slowing_margin(narrow[0]):
+                best = narrow
+        return max(best, build(self._plain, _BENEFIT_OF_DOUBT_DB), key=itemgetter(0))[1:]
+
+    def _measure(self, choices: Choices, work: WorkingCopy) -> float:
+        progress.report("Trying methods", self._trial.runs)
+        score = self._trial.score(encode(work, choices)[0])
+        log.debug("%.2f dB with %s", score, choices)
+        return score
+
+    def _try(self, choices: Choices, work: WorkingCopy, least: float) -> bool:
+        score = self._measure(choices, work)
+        if accepted := score > least:
+            self.best, self._work, self.score = choices, work, score
+        return accepted
+
+    def _try_method(self, method: Method) -> None:
+        if method.price == Price.SLOWER_FILE and self.score >= _GOOD_ENOUGH_DB:
+            return
+        choices = self.best.using(method.name, *method.needs)
+        work = self._builder.working_copy(choices)
+        self._asides[method.name] = aside_notes(work, only=method.name)
+        if not method.only_rescales or any(method.name in x.methods for x in work.layers.values()):
+            self._tried.add(method.name)
+            margin = _MARGINS_DB.get(method.price, _slowing_margin(self.score))
+            self._try(choices, work, self.score + margin)
+
+    def _choose_ranges(self) -> None:
+        if not self._unseen:
+            return
+        self._builder.probe_again(self._work)
+        start = replace(self.best, tensor_ranges={})
+        for method in (MIN_MAX, *RANGE_METHODS):
+            if (choices := replace(start, ranges=method)) != self.best:
+                self._try(choices, self._work, self.score + _CLIPPING_GAIN_DB.get(method, 0.0))
+        misses = 0
+        for name, method in self._disputed_ranges()[: self._refinements]:
+            choices = replace(self.best, tensor_ranges={**self.best.tensor_ranges, name: method})
+            margin = _CLIPPING_GAIN_DB.get(method, _TENSOR_GAIN_DB)
+            gained = self._try(choices, self._work, self.score + margin)
+            misses = 0 if gained else misses + 1
+            if misses > self._refinements // 4:
+                break
+
+    def _disputed_ranges(self) -> list[tuple[str, str]]:
+        """The tensors whose range another method would change most, each with that method."""
+        work, disputes = self._work, []
+        plan = encode(work, self.best)[0]
+        quantized = {
+            *plan.written,
+            *(user.inputs[i] for user, i in plan.read if user in plan.layers),
+        }
+        tensors = [t for t in work.model.tensors() if t in quantized and t.data is None]
+        ranges = {
+            method: Ranges(work, replace(self.best, ranges=method, tensor_ranges={}))
+            for method in (MIN_MAX, *RANGE_METHODS)
+        }
+        dtype = work.request.precision.activations
+        for tensor in tensors:
+            widths = {
+                method: numerics.activation_parameters(need.interval(tensor, dtype), dtype)[0]
+                for method, need in ranges.items()
+            }
+            tried = [widths[self.best.ranges]]
+            for method, width in widths.items():
+                change = min(abs(math.log2(width / other)) for other in tried)
+                if change > 0.6:
+                    tried.append(width)
+                    disputes.append((-change, tensor.name, method))
+        return [(name, method) for _, name, method in sorted(disputes)]
+
+    def _widen(self) -> bool:
+        """Widen everything between the weight layers, then narrow again all that can be."""
+        builder = self._builder
+        if not builder.can_widen:
+            return False
+        narrow = self.best, self._work, self.score
+        needed = self.score + _slowing_margin(self.score)
+        # Scores from before say little about methods whose effect a larger error drowned out.
+        start = replace(self.best, ranges=self._plain.ranges, tensor_ranges={})
+        start = start.using(*(name for name, method in METHODS.items() if method.with_wide_types))
+        choices = replace(start, widened=frozenset(builder.islands))
+        self._try(choices, builder.working_copy(choices), -math.inf)
+        if max(self.score, narrow[2]) < _RUINED_DB and not builder.request.precision.weights.narrow:
+            self._widen_weight_layers()
+        if not self.score > needed:
+            self.best, self._work, self.score = narrow
+            return False
+        if builder.request.precision != INT8 or self.score < narrow[2] + _BEYOND_ROUNDING_DB:
+            self._narrow = narrow[0]
+        least = max(min(self.score - _NARROWING_LOSS_DB, _GOOD_ENOUGH_DB + 5), needed)
+        for names in self._island_batches():
+            choices = replace(self.best, widened=self.best.widened.difference(names))
+            if choices.widened or choices.wide_layers:
+                self._try(choices, builder.working_copy(choices), least)
+        return True
+
+    def _widen_weight_layers(self) -> None:
+        """The last resort, for a layer such as a filter bank whose outputs span many decades."""
+        for name in self._builder.layers_by_crest()[: self._refinements]:
+            if self.score < _POOR_DB:
+                choices = replace(self.best, wide_layers=self.best.wide_layers | {name})
+                least = self.score + _WORTH_SLOWING_WHEN_POOR_DB
+                self._try(choices, self._builder.working_copy(choices), least)
+
+    def _island_batches(self) -> list[list[str]]:
+        """Each island alone if that is affordable, or else those with the same ops together."""
+        islands = sorted(self._builder.islands.values(), key=lambda island: len(island.nodes))
+        if len(islands) <= self._refinements:
+            return [[island.name] for island in islands]
+        ops = {node.name: node.op for node in self._builder.model.nodes()}
+        alike: dict[frozenset[str], list[str]] = {}
+        for island in islands:
+            alike.setdefault(frozenset(ops[name] for name in island.nodes), []).append(island.name)
+        return list(alike.values())[: self._refinements]

@@ -1,0 +1,1 @@
+"""What users keep and edit: recipe files and saved plans."""

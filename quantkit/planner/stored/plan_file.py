@@ -1,0 +1,178 @@
+"""Plans as JSON: the decisions, from which the same samples give the same file again."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from quantkit.calibrator.fingerprint import fingerprint
+from quantkit.errors import QuantkitError
+from quantkit.ir import Model
+from quantkit.mathematics.ranges import MIN_MAX, RANGE_METHODS
+from quantkit.methods import METHODS
+from quantkit.plan import Plan
+from quantkit.planner.choices import Choices, LayerKey
+from quantkit.precision import PRECISIONS, Precision
+from quantkit.working.request import LayerRule, Request
+
+FORMAT, VERSION = "quantkit-plan", 1
+_LARGEST_FILE = 64 << 20
+_RANGES = (MIN_MAX, *RANGE_METHODS)
+
+
+@dataclass(frozen=True)
+class SavedPlan:
+    path: Path
+    model: str
+    precision: Precision
+    effort: str
+    integer_only: bool
+    # A budget holds more samples out, and the same file needs the same ones.
+    from_budget: bool
+    rules: Mapping[str, LayerRule]
+    choices: Choices
+
+    def applied_to(self, model: Model, request: Request) -> Request:
+        if fingerprint(model) != self.model:
+            raise QuantkitError(
+                f"{self.path} is a plan for another model: its weights, ops or shapes differ. "
+                "Load the model with the same options and target, or make a new plan."
+            )
+        return replace(
+            request,
+            precision=self.precision,
+            effort=self.effort,
+            integer_only=self.integer_only or request.integer_only,
+            rules=self.rules,
+        )
+
+
+def describe(
+    model: Model, request: Request, choices: Choices, plan: Plan, from_budget: bool
+) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "model": fingerprint(model),
+        "recipe": request.precision.name,
+        "effort": request.effort,
+        "integer_only": request.integer_only,
+        "from_budget": from_budget,
+        "methods": [method for method in METHODS if method in choices.methods],
+        "ranges": choices.ranges,
+        "tensor_ranges": dict(choices.tensor_ranges),
+        "widened": sorted(choices.widened),
+        "wide_layers": sorted(choices.wide_layers),
+        "rules": {
+            name: {
+                "origin": rule.origin,
+                "precision": rule.precision and rule.precision.name,
+                "range": rule.output_range,
+                "per_tensor_weights": rule.per_tensor_weights,
+                "symmetric_activations": rule.symmetric_activations,
+            }
+            for name, rule in request.rules.items()
+        },
+        "layers": [
+            {"name": x.name, "op": x.op, "precision": x.precision.name, "reason": x.reason}
+            for x in plan.layers.values()
+            # How a variable is stored follows from the ops around it.
+            if x.op != "READ_VARIABLE"
+        ],
+    }
+
+
+def save_plan(plan: Plan, path: Path) -> None:
+    path.write_text(json.dumps(plan.saved(), indent=1) + "\n", encoding="utf-8")
+
+
+def load_plan(path: Path) -> SavedPlan:
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MiB")
+        return _parse(path, json.loads(path.read_bytes()))
+    except OSError as error:
+        raise QuantkitError(f"Cannot read the plan {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise QuantkitError(
+            f"Cannot use the plan {path}: {error}. Mend it, or write it again with --save-plan."
+        ) from error
+
+
+def _parse(path: Path, document: Any) -> SavedPlan:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError("it is not a quantkit plan")
+    if (version := _field(document, "version", int)) != VERSION:
+        raise QuantkitError(
+            f"{path} is a plan of format version {version}, and this quantkit reads version "
+            f"{VERSION}. Upgrade quantkit."
+        )
+    layers = _field(document, "layers", list)
+    choices = Choices(
+        frozenset(_one_of(x, METHODS, "method") for x in _field(document, "methods", list)),
+        _one_of(_field(document, "ranges", str), _RANGES, "range method"),
+        {
+            name: _one_of(method, _RANGES, "range method")
+            for name, method in _field(document, "tensor_ranges", dict).items()
+        },
+        frozenset(map(str, _field(document, "widened", list))),
+        frozenset(map(str, _field(document, "wide_layers", list))),
+        _layer_precisions(layers),
+    )
+    return SavedPlan(
+        path,
+        _field(document, "model", str),
+        _precision(_field(document, "recipe", str)),
+        _one_of(_field(document, "effort", str), ("fast", "standard", "max"), "effort"),
+        _field(document, "integer_only", bool),
+        _field(document, "from_budget", bool),
+        {name: _rule(rule) for name, rule in _field(document, "rules", dict).items()},
+        choices,
+    )
+
+
+def _layer_precisions(layers: list[Any]) -> dict[LayerKey, Precision]:
+    """An entry's `op` counts only where it tells apart layers of one name."""
+    counts = Counter(_field(layer, "name", str) for layer in layers)
+    precisions = {}
+    for layer in layers:
+        precision = _precision(_field(layer, "precision", str))
+        precisions[layer["name"], ""] = precision
+        if counts[layer["name"]] > 1:
+            precisions[layer["name"], str(layer.get("op"))] = precision
+    return precisions
+
+
+def _rule(table: Any) -> LayerRule:
+    origin, interval = _field(table, "origin", str), None
+    match table.get("range"):
+        case [int() | float() as low, int() | float() as high] if low < high:
+            interval = float(low), float(high)
+        case other if other is not None:
+            raise ValueError(f"the range {other!r} is not [low, high]")
+    return LayerRule(
+        origin,
+        None if table.get("precision") is None else _precision(table["precision"]),
+        interval,
+        _field(table, "per_tensor_weights", bool),
+        _field(table, "symmetric_activations", bool),
+    )
+
+
+def _field(table: Any, key: str, kind: type) -> Any:
+    if not isinstance(table, dict) or not isinstance(table.get(key), kind):
+        raise ValueError(f"{key!r} is missing, or is not of type {kind.__name__}")
+    return table[key]
+
+
+def _one_of(value: Any, known: Collection[str], what: str) -> str:
+    name = str(value).strip().lower()
+    if name not in known:
+        raise ValueError(f"there is no {what} {value!r} (there are {', '.join(known)})")
+    return name
+
+
+def _precision(name: Any) -> Precision:
+    return PRECISIONS[_one_of(name, PRECISIONS, "precision")]

@@ -1,1 +1,0 @@
-"""Edits that leave the float model's outputs as they were, and make it easier to quantize."""

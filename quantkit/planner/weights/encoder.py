@@ -1,0 +1,143 @@
+"""Encode each parameter once for all the layers that read it alike, and each layer's bias."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from quantkit import numerics
+from quantkit.ir import Array, Node, Quantization
+from quantkit.ir.parameters import Parameter
+from quantkit.mathematics.rounding import Grid, Rounded, round_to_nearest
+from quantkit.methods.bias_correction import BIAS_CORRECTION
+from quantkit.methods.method import Method
+from quantkit.plan import Encoding, Plan
+from quantkit.precision import WeightFormat
+from quantkit.working.copy import WorkingCopy
+from quantkit.working.weight_layers import WeightLayer
+
+# Kernels cannot shift further, and weights below it could not move the output by a step.
+_SMALLEST_MULTIPLIER = 2.0**-28
+
+
+class Stored(NamedTuple):
+    """A parameter in one of the forms that the file holds it in."""
+
+    parameter: Parameter
+    axis: int
+    format: WeightFormat
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Rounded weights, the method that rounded them, and what was measured for some biases."""
+
+    rounded: Rounded
+    method: str | None = None
+    corrections: Mapping[Node, Array] = field(default_factory=dict)
+
+
+class WeightEncoder:
+    def __init__(self, plan: Plan, work: WorkingCopy, methods: Sequence[Method]) -> None:
+        self.plan, self.work, self._methods = plan, work, methods
+        self.readers: dict[Stored, list[WeightLayer]] = {}
+        for node, account in work.layers.items():
+            if account.precision.weights.integer and (layer := WeightLayer.of(node)):
+                form = work.request.target.weight_format(node, account.precision)
+                form = form.with_one_scale() if work.rule(node).per_tensor_weights else form
+                stored = Stored(layer.parameter(work), layer.spec.axis, form)
+                self.readers.setdefault(stored, []).append(layer)
+
+    def grid(self, stored: Stored) -> Grid:
+        floors = [self._smallest_scale(layer) for layer in self.readers[stored]]
+        return Grid(stored.format, np.max(floors, axis=0))
+
+    def without_samples(self, stored: Stored) -> Fitted:
+        matrix, grid = self.readers[stored][0].matrix, self.grid(stored)
+        for method in self._methods:
+            if method.round_weights and (rounded := method.round_weights(matrix, grid)):
+                return Fitted(rounded, method.name)
+        return Fitted(round_to_nearest(matrix, grid))
+
+    def can_reuse(self, stored: Stored, fitted: Fitted) -> bool:
+        """Whether weights fitted beside other activation scales are legal beside these."""
+        scale = fitted.rounded.scale
+        return bool(np.all(self.grid(stored).legal(scale) <= 1.5 * scale))
+
+    def store(self, stored: Stored, fitted: Fitted) -> None:
+        encoding = self._weights_encoding(stored, fitted.rounded)
+        for layer in self.readers[stored]:
+            node, precision = layer.node, self.work.precision(layer.node)
+            self.plan.read[node, layer.spec.input] = encoding
+            if not (precision.static or precision.dynamic):
+                self.plan.dequantized.add((node, layer.spec.input))
+            if fitted.method:
+                self.work.credit(node, fitted.method)
+            self._store_bias(layer, self._corrected_bias(layer, fitted), encoding)
+
+    def _corrected_bias(self, layer: WeightLayer, fitted: Fitted) -> Array:
+        if layer.node in fitted.corrections:
+            self.work.credit(layer.node, BIAS_CORRECTION.name)
+            return layer.bias + fitted.corrections[layer.node]
+        for method in self._methods:
+            change = (
+                method.correct_bias(self.work, layer, fitted.rounded)
+                if method.correct_bias
+                else None
+            )
+            if change is not None:
+                self.work.credit(layer.node, method.name)
+                return layer.bias + change
+        return layer.bias
+
+    def _store_bias(self, layer: WeightLayer, bias: Array, weights: Encoding) -> None:
+        node, index, tensor = (
+            layer.node,
+            layer.spec.bias,
+            layer.node.optional_input(layer.spec.bias),
+        )
+        if index is None or tensor is None or tensor.data is None:
+            return
+        if self.work.precision(node).static:
+            assert weights.quantization is not None
+            scale = weights.quantization.scale * np.float32(self._input_scale(layer))
+            dtype = self._bias_type(layer)
+            quantization = Quantization(scale, weights.quantization.zero_point)
+            values = numerics.quantize(bias, scale, 0, dtype)
+            self.plan.read[node, index] = Encoding(dtype, quantization, values)
+        elif not np.array_equal(bias, layer.bias):
+            values = bias.astype(np.float32).reshape(tensor.data.shape)
+            self.plan.read[node, index] = Encoding("float32", values=values)
+
+    def _input_scale(self, layer: WeightLayer) -> float:
+        assert layer.spec.source is not None
+        return self.plan.read[layer.node, layer.spec.source].scale
+
+    def _bias_type(self, layer: WeightLayer) -> str:
+        return "int64" if self.work.precision(layer.node).activations == "int16" else "int32"
+
+    def _smallest_scale(self, layer: WeightLayer) -> Array:
+        if not self.work.precision(layer.node).static:
+            return np.zeros(len(layer.bias))
+        # Half of the accumulator is left for the products, and for corrections to the bias.
+        for_bias = np.abs(layer.bias) / np.float64(numerics.LIMITS[self._bias_type(layer)][1] / 2)
+        for_multiplier = self.plan.written[layer.output].scale * _SMALLEST_MULTIPLIER
+        return np.maximum(for_bias, for_multiplier) / self._input_scale(layer)
+
+    def _weights_encoding(self, stored: Stored, rounded: Rounded) -> Encoding:
+        form, layers = stored.format, self.readers[stored]
+        # Dynamic depthwise and grouped kernels are wrong with one scale, so theirs is repeated.
+        repeated = any(
+            self.work.precision(layer.node).dynamic and layer.window and len(layer.grouped) > 1
+            for layer in layers
+        )
+        if form.block:
+            scale = rounded.scale.astype(np.float16)
+            quantization = Quantization(scale, np.zeros(1, np.int64), block_size=form.block)
+        elif form.per_tensor and not repeated:
+            quantization = Quantization.per_tensor(rounded.scale.max())
+        else:
+            scale = rounded.scale.reshape(-1)
+            quantization = Quantization(scale, np.zeros(len(scale), np.int64), stored.axis)
+        return Encoding(form.dtype, quantization, layers[0].from_matrix(rounded.integers))

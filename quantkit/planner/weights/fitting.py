@@ -1,0 +1,173 @@
+"""Fit each parameter to the rows that it multiplies in all its uses, first layer to last."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit import progress
+from quantkit.data import Dataset
+from quantkit.ir import Array, Graph
+from quantkit.mathematics.compensation import Moments
+from quantkit.methods.method import Method
+from quantkit.partition import Partition
+from quantkit.planner.weights.encoder import Fitted, Stored, WeightEncoder
+from quantkit.planner.weights.recurrent import RECURRENT_OPS
+from quantkit.planner.weights.replay import Replay
+from quantkit.working.weight_layers import WeightLayer
+
+# The covariance of a layer's inputs has the square of this many values.
+_MOST_COLUMNS = 8192
+# For all the uses of a parameter together, and the fewest for one, which has a bias of its own.
+_ROWS, _ROWS_FOR_DEPTHWISE, _ROWS_OF_A_USE = 24_000, 8_000, 2_000
+_VALUES_AT_ONCE = 1 << 24
+
+
+class WeightFitter:
+    """With `independently`, a layer does not make up for the error of those before it."""
+
+    def __init__(
+        self, encoder: WeightEncoder, method: Method, data: Dataset, independently: bool
+    ) -> None:
+        self._encoder, self._method = encoder, method
+        self._data, self._independently = data, independently
+        self._thorough = encoder.work.request.effort == "max"
+        self._stored = {
+            layer.node: (stored, layer)
+            for stored, layers in encoder.readers.items()
+            for layer in layers
+            if layer.sums_rows
+        }
+        self._total = len({stored for stored, _ in self._stored.values()})
+        self._moments: dict[Stored, Moments] = {}
+        self._fitted: dict[Stored, Fitted] = {}
+
+    def run(self) -> dict[Stored, Fitted]:
+        """Stores the weights of each layer that the samples reach, and returns them."""
+        graphs = Partition[Graph]()
+        for graph in self._encoder.plan.model.graphs:
+            graphs.find(graph)
+        for layers in self._encoder.readers.values():
+            graphs.join(layer.node.graph for layer in layers if layer.node in self._stored)
+        for sharing in graphs.sets():
+            self._fit_together(sharing)
+        progress.report("Rounding weights", self._total, self._total)
+        for stored, layers in self._encoder.readers.items():
+            multiplying = [layer for layer in layers if layer.spec.source is not None]
+            if stored not in self._fitted and multiplying:
+                self._step_aside(stored, self._obstacle(stored) or "no sample reaches it")
+        work = self._encoder.work
+        if fused := [n for n in work.layers if n.op in RECURRENT_OPS and work.precision(n).static]:
+            work.step_aside(self._method.name, fused, "it is a fused recurrent op")
+        return self._fitted
+
+    def _fit_together(self, graphs: list[Graph]) -> None:
+        """Graphs that share weights advance in step, each waiting at a layer for its other uses.
+
+        Where waiting cannot help, as for two uses in one graph, the earlier passes on in float.
+        """
+        replays, unseen = [], dict[Stored, int]()
+        for graph in graphs:
+            if wanted := [node for node in graph.nodes if node in self._stored]:
+                plan, data = self._encoder.plan, self._data
+                replay = Replay(plan, graph, wanted, data, self._independently, len(graphs))
+                for stored, _ in map(self._stored.__getitem__, wanted if replay.calls else ()):
+                    unseen[stored] = unseen.get(stored, 0) + 1
+                replays += [self._walk(replay)] if replay.calls else []
+        waiting: dict[Iterator[Stored], Stored] = {}
+        while replays:
+            for walk in replays:
+                if (reached := next(walk, None)) is not None:
+                    waiting[walk] = reached
+                    unseen[reached] -= 1
+            first = min(waiting.values(), key=lambda stored: unseen[stored] > 0, default=None)
+            if first is not None and not unseen[first]:
+                self._fit(first)
+            replays = [walk for walk, stored in waiting.items() if stored == first]
+            waiting = {walk: stored for walk, stored in waiting.items() if stored != first}
+
+    def _walk(self, replay: Replay) -> Iterator[Stored]:
+        """Pauses at each layer, once its rows are counted and before it runs."""
+        for node in replay:
+            if node in self._stored:
+                stored, layer = self._stored[node]
+                self._count_rows(stored, layer, replay)
+                yield stored
+
+    def _count_rows(self, stored: Stored, layer: WeightLayer, replay: Replay) -> None:
+        weights = layer.grouped.reshape(*layer.grouped.shape[:2], -1)
+        if stored not in self._moments:
+            self._moments[stored] = Moments(weights, second_order=not self._obstacle(stored))
+        if weights.shape == self._moments[stored].weights.shape:
+            rows = (_ROWS_FOR_DEPTHWISE if len(weights) > 1 else _ROWS) * (
+                4 if self._thorough else 1
+            )
+            rows = max(rows // len(self._encoder.readers[stored]), _ROWS_OF_A_USE)
+            for exact, noisy in _batches(layer, replay, rows):
+                self._moments[stored].add(exact, noisy, layer.node)
+
+    def _fit(self, stored: Stored) -> None:
+        progress.report("Rounding weights", len(self._fitted), self._total)
+        moments, encoder = self._moments.pop(stored), self._encoder
+        if moments.count < 2 or not moments.is_finite():
+            self._step_aside(stored, "its inputs were too few, or not finite")
+            fitted = encoder.without_samples(stored)
+        else:
+            if moments.second_order and self._method.fit_weights:
+                rounded = self._method.fit_weights(moments, encoder.grid(stored), self._thorough)
+                fitted = Fitted(rounded, self._method.name)
+            else:
+                self._step_aside(stored, self._obstacle(stored))
+                fitted = encoder.without_samples(stored)
+            real = fitted.rounded.real().reshape(moments.weights.shape)
+            layers = (layer for layer in encoder.readers[stored] if layer.node in moments.uses)
+            corrections = {layer.node: moments.mean_error(real, layer.node) for layer in layers}
+            fitted = replace(fitted, corrections=corrections)
+        self._fitted[stored] = fitted
+        encoder.store(stored, fitted)
+
+    def _obstacle(self, stored: Stored) -> str:
+        """Why the weights cannot be bent to suit the samples."""
+        layers = self._encoder.readers[stored]
+        kinds = {layer.spec.kind for layer in layers}
+        if "lookup" in kinds:
+            return "its weights are also a lookup table, whose rows must stay close to float"
+        if "transposed" in kinds:
+            return "it is a transposed convolution"
+        if not all(layer.sums_rows for layer in layers):
+            return "its bias is computed at run time, or its input is a constant"
+        if len({layer.grouped.shape for layer in layers}) > 1:
+            return "the layers that share its weights read them unalike"
+        if layers[0].matrix.shape[1] > _MOST_COLUMNS:
+            return f"it has over {_MOST_COLUMNS:,} inputs"
+        return ""
+
+    def _step_aside(self, stored: Stored, reason: str) -> None:
+        layers = self._encoder.readers[stored]
+        nodes = (layer.node for layer in layers if layer.spec.source is not None)
+        self._encoder.work.step_aside(self._method.name, nodes, reason)
+
+
+def _batches(layer: WeightLayer, replay: Replay, wanted: int) -> Iterator[tuple[Array, Array]]:
+    """About `wanted` input rows, the same ones from both networks, as (groups, rows, columns)."""
+    generator, per_call = np.random.default_rng(0), math.ceil(wanted / replay.calls)
+    groups, _, taps, inputs = layer.grouped.shape
+    window, batch, size = layer.window, list[list[Array]](), 0
+    calls = zip(replay.exact[layer.source], replay.noisy(layer.node, 0), strict=False)
+    for number, pair in enumerate(calls, 1):
+        views = [window.patches(x) if window else x.reshape(-1, inputs) for x in pair]
+        places = views[0].shape[: pair[0].ndim - 1 if window else 1]
+        count = math.prod(places)
+        chosen = np.sort(generator.choice(count, min(count, per_call), replace=False))
+        batch.append([view[np.unravel_index(chosen, places)] for view in views])
+        size += batch[-1][0].size
+        if size and (size >= _VALUES_AT_ONCE or number == replay.calls):
+            exact, noisy = (
+                np.moveaxis(np.concatenate(rows).reshape(-1, taps, groups, inputs), 2, 0).reshape(
+                    groups, -1, taps * inputs
+                )
+                for rows in zip(*batch, strict=True)
+            )
+            yield np.ascontiguousarray(exact), np.ascontiguousarray(noisy)
+            batch, size = [], 0
