@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data.source import Source
+from quantkit.data.source import Excerpt, RowSource
 from quantkit.ir import Array
 
 
@@ -29,14 +29,14 @@ class Sample:
 class _Catalog:
     """Where each index of the opened data is found. Subsets share it."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[RowSource]) -> None:
         self.sources = list(sources)
         self.source_starts = np.cumsum([0, *map(len, sources)])
-        self.runs = [run for source in sources for run in source.runs]
-        self._run_ends = np.cumsum([run.length for run in self.runs])
+        self.spans = [span for source in sources for span in source.spans]
+        self._span_ends = np.cumsum([span.length for span in self.spans])
 
-    def runs_of(self, indices: Array) -> list[int]:
-        return list(np.searchsorted(self._run_ends, indices, "right").tolist())
+    def spans_of(self, indices: Array) -> list[int]:
+        return list(np.searchsorted(self._span_ends, indices, "right").tolist())
 
     def by_source(self, indices: Array) -> Iterator[tuple[int, list[int]]]:
         """Each stretch of indices that lies in one source, as that source's number and rows."""
@@ -54,13 +54,13 @@ class Dataset:
 
     def __init__(
         self,
-        sources: Sequence[Source],
-        run_streams: Sequence[int] | None = None,
+        sources: Sequence[RowSource],
+        span_streams: Sequence[int] | None = None,
         notes: Sequence[str] = (),
         stateful: bool = False,
     ) -> None:
         self._catalog = _Catalog(sources)
-        self._run_streams = run_streams or [run.stream for run in self._catalog.runs]
+        self._span_streams = span_streams or [span.stream for span in self._catalog.spans]
         self._indices = np.arange(self._catalog.source_starts[-1])
         # What was assumed while opening the data, which the user should hear of.
         self.notes = list(notes)
@@ -88,12 +88,12 @@ class Dataset:
     @cached_property
     def signatures(self) -> list[str]:
         """The signature at each position."""
-        return [self._catalog.runs[run].signature for run in self._catalog.runs_of(self._indices)]
+        return [self._catalog.spans[n].signature for n in self._catalog.spans_of(self._indices)]
 
     @cached_property
     def streams(self) -> list[int]:
         """The stream at each position. Data for a model without state is all stream 0."""
-        return [self._run_streams[run] for run in self._catalog.runs_of(self._indices)]
+        return [self._span_streams[n] for n in self._catalog.spans_of(self._indices)]
 
     def subset(self, positions: Sequence[int] | Array) -> "Dataset":
         """The samples at these positions. Ascending positions are read fastest."""
@@ -112,14 +112,17 @@ class Dataset:
 
     def __getstate__(self) -> dict[str, Any]:
         rows = dict(self._catalog.by_source(np.unique(self._indices)))
-        sources = [s.portable(rows.get(n, [])) for n, s in enumerate(self._catalog.sources)]
+        sources = [
+            source if source.is_portable else Excerpt(source, rows.get(number, []))
+            for number, source in enumerate(self._catalog.sources)
+        ]
         return self._state(_Catalog(sources), self._indices)
 
     def _state(self, catalog: _Catalog, indices: Array) -> dict[str, Any]:
         return {
             "_catalog": catalog,
             "_indices": indices,
-            "_run_streams": self._run_streams,
+            "_span_streams": self._span_streams,
             "notes": self.notes,
             "stateful": self.stateful,
         }

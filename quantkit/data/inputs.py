@@ -1,14 +1,16 @@
-"""What a model's input takes, and the checks on values given to it."""
+"""What a model's input takes: how an array's axes line up with it, and the checks on values."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantkit.data.shapes import Shape, fit, show
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Input:
     optional: bool = False
 
     def __str__(self) -> str:
-        return f"{self.name!r} ({self.dtype} {show(self.shape)})"
+        return f"{self.name!r} ({self.dtype} {show_shape(self.shape)})"
 
     @property
     def kind(self) -> str:
@@ -72,11 +74,8 @@ class Input:
                 f"{where} holds flat values, and input {self} has several unknown sizes. "
                 "Fix them with --input-shape."
             )
-        if (
-            not values.size
-            or not known
-            or (values.size % known if unknown else values.size - known)
-        ):
+        fits = known and (values.size % known == 0 if unknown else values.size == known)
+        if not values.size or not fits:
             raise QuantkitError(
                 f"Wrong shape for input {self} in {where}: expected "
                 f"{'a multiple of ' if unknown else ''}{known} values, found {values.size}."
@@ -86,11 +85,12 @@ class Input:
     def conform(self, x: Array, where: str) -> Array:
         """One sample's array, checked and ready to run."""
         self.check_type(x.dtype, where)
-        fitted = fit(x.shape, self.shape, loose=True)
+        fitted = fit_axes(x.shape, self.shape, loose=True)
         if fitted is None:
             raise QuantkitError(
-                f"Wrong shape for input {self.name!r} in {where}: expected {show(self.shape)}, "
-                f"found {show(x.shape)}. Store one sample in each row or record."
+                f"Wrong shape for input {self.name!r} in {where}: expected "
+                f"{show_shape(self.shape)}, found {show_shape(x.shape)}. "
+                "Store one sample in each row or record."
             )
         return self.convert(fitted.apply(x), where)
 
@@ -129,3 +129,65 @@ class Input:
             return np.dtype(self.dtype)
         except TypeError:
             raise QuantkitError(f"Data cannot be given to input {self}, of that type.") from None
+
+
+class AxisFit(NamedTuple):
+    """A reshape that only adds or drops axes of size 1, then perhaps a move of the channel axis."""
+
+    shape: Shape
+    move: tuple[int, int] | None = None
+
+    def apply(self, x: Array) -> Array:
+        x = x.reshape(self.shape)
+        return np.moveaxis(x, *self.move) if self.move else x
+
+
+def fit_axes(found: Shape, expected: Shape | None, loose: bool) -> AxisFit | None:
+    """How one sample becomes the input. `loose` lets a last axis of size 1 be missing or extra."""
+    if 0 in found:
+        return None
+    if expected is None:
+        return AxisFit(found)
+    shapes = list(_with_rank(found, expected, loose))
+    for shape in shapes:
+        if _matches(shape, expected):
+            return AxisFit(shape)
+    moved = [AxisFit(shape, move) for shape in shapes for move in _channel_moves(shape, expected)]
+    return moved[0] if len(moved) == 1 else None
+
+
+def show_shape(shape: Shape | None) -> str:
+    if shape is None:
+        return "any shape"
+    return f"[{', '.join('?' if size < 0 else str(size) for size in shape)}]"
+
+
+def _with_rank(found: Shape, expected: Shape, loose: bool) -> Iterator[Shape]:
+    variants = [found]
+    if loose and expected[-1:] == (1,):
+        variants.append((*found, 1))
+    if loose and found[-1:] == (1,):
+        variants.append(found[:-1])
+    for shape in variants:
+        missing = len(expected) - len(shape)
+        if missing <= 0 and set(shape[:-missing]) <= {1}:
+            yield shape[-missing:]
+        # Past the batch axis, an unknown size is a length that the data has to give.
+        elif missing > 0 and set(expected[1:missing]) <= {1}:
+            yield (1,) * missing + shape
+
+
+def _channel_moves(shape: Shape, expected: Shape) -> Iterator[tuple[int, int]]:
+    # Below rank 4 nothing tells channels from a wrong shape.
+    if len(shape) < 4:
+        return
+    last = len(shape) - 1
+    for source, destination in ((1, last), (last, 1)):
+        moved = list(shape)
+        moved.insert(destination, moved.pop(source))
+        if expected[destination] > 0 and _matches(tuple(moved), expected):
+            yield source, destination
+
+
+def _matches(shape: Shape, expected: Shape) -> bool:
+    return all(want in (-1, size) for size, want in zip(shape, expected, strict=True))

@@ -14,7 +14,7 @@ _MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
-class Entry:
+class SignatureInputs:
     """One signature. Its inputs are in the graph's order, which nameless arrays follow."""
 
     key: str
@@ -28,17 +28,17 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Match:
+class NameMatch:
     """The names under which data holds one signature's inputs and labels."""
 
-    entry: Entry
+    entry: SignatureInputs
     keys: dict[Input, str]
     label: str | None
 
 
 @dataclass(frozen=True)
 class Interface:
-    entries: tuple[Entry, ...]
+    entries: tuple[SignatureInputs, ...]
     # An input's name, or "label", to its name in the data.
     names: Mapping[str, str]
 
@@ -74,13 +74,14 @@ class Interface:
             f"this one takes {inputs or 'nothing'}. Prepare its inputs yourself, in a .npz file."
         )
 
-    def match(self, found: Sequence[str], where: str) -> list[Match]:
+    def match(self, found: Sequence[str], where: str) -> list[NameMatch]:
         """Every signature whose inputs are all among the names found. Other names are ignored."""
         matches = []
         for entry in self.entries:
             keys = self._keys(entry, found)
             if keys and all(spec in keys for spec in entry.required):
-                matches.append(Match(entry, keys, self.label(entry, found, keys.values(), where)))
+                label = self.label(entry, found, keys.values(), where)
+                matches.append(NameMatch(entry, keys, label))
             elif any(name.startswith(f"{entry.key}/") for name in found):
                 raise self._wrong_names(found, where)
         if not matches:
@@ -93,7 +94,7 @@ class Interface:
         return {key for match in matches for key in (*match.keys.values(), match.label) if key}
 
     def label(
-        self, entry: Entry, found: Sequence[str], taken: Collection[str], where: str
+        self, entry: SignatureInputs, found: Sequence[str], taken: Collection[str], where: str
     ) -> str | None:
         given = self.names.get(LABEL)
         free = [name for name in found if name not in taken]
@@ -104,7 +105,7 @@ class Interface:
             )
         return label
 
-    def _keys(self, entry: Entry, found: Sequence[str]) -> dict[Input, str]:
+    def _keys(self, entry: SignatureInputs, found: Sequence[str]) -> dict[Input, str]:
         nameless = [name for name in found if re.fullmatch(r"arr_\d+", name)]
         keys = {}
         for spec in entry.inputs:
@@ -142,7 +143,7 @@ def listing(names: Sequence[str]) -> str:
     return shown + (f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else "")
 
 
-def _find(entry: Entry, wanted: Sequence[str], found: Sequence[str]) -> str | None:
+def _find(entry: SignatureInputs, wanted: Sequence[str], found: Sequence[str]) -> str | None:
     candidates = [f"{entry.key}/{name}" for name in wanted] + list(wanted)
     for name in candidates:
         if name in found:
@@ -154,12 +155,12 @@ def _find(entry: Entry, wanted: Sequence[str], found: Sequence[str]) -> str | No
     return None
 
 
-def _plain(name: str, entry: Entry) -> str:
+def _plain(name: str, entry: SignatureInputs) -> str:
     """Lowering turns "x" into "serving_default_x:0"."""
     return name.strip().removeprefix(f"{entry.key}_").removesuffix(":0").casefold()
 
 
-def _entry(signature: Signature, fed: Collection[str]) -> Entry:
+def _entry(signature: Signature, fed: Collection[str]) -> SignatureInputs:
     tensors = signature.input_tensors()
     inputs = tuple(
         Input(name, tensors[name].dtype, tensors[name].shape, tensors[name].name, name in fed)
@@ -167,4 +168,4 @@ def _entry(signature: Signature, fed: Collection[str]) -> Entry:
     )
     outputs = signature.output_tensors().values()
     batched = all(tensor.shape and tensor.shape[0] < 0 for tensor in outputs)
-    return Entry(signature.key, inputs, batched)
+    return SignatureInputs(signature.key, inputs, batched)

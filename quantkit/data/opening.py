@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data import objects
 from quantkit.data.dataset import Dataset
 from quantkit.data.interface import Interface
 from quantkit.data.options import DataOptions
-from quantkit.data.paths import open_path
-from quantkit.data.source import Source, check_sample_count
+from quantkit.data.readers import objects
+from quantkit.data.readers.paths import open_path
+from quantkit.data.source import RowSource, check_sample_count
 from quantkit.data.splits import at_most, by_signature
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array, Model
 
 # Sources that continue each other's streams, such as the signatures of one .npz file.
-Group = list[Source]
+Group = list[RowSource]
 
 
 def open_dataset(
@@ -43,7 +43,7 @@ def open_dataset(
     if not count:
         raise QuantkitError(f"There are no samples in {where}. Give at least one.")
     check_sample_count(count, where)
-    streams = _number_streams(groups) if stateful else [0 for s in sources for _ in s.runs]
+    streams = _number_streams(groups) if stateful else [0 for s in sources for _ in s.spans]
     dataset = Dataset(sources, streams, list(dict.fromkeys(notes)), stateful)
     if stateful and len(model.signatures) > 1:
         dataset = dataset.subset(_call_order(dataset, groups))
@@ -120,7 +120,7 @@ def _number_streams(groups: list[Group]) -> list[int]:
     streams: list[int] = []
     for group in groups:
         first = streams[-1] + 1 if streams else 0
-        streams += [first + run.stream for source in group for run in source.runs]
+        streams += [first + span.stream for source in group for span in source.spans]
     return streams
 
 

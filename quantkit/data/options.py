@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, check_choice
 
 CROPS = ("center", "none")
 _KINDS_AFFECTED = {
@@ -55,12 +55,9 @@ class DataOptions:
     max_samples: int | None = None
 
     def __post_init__(self) -> None:
-        for option, value, choices in (
-            ("preset", self.preset, PRESETS),
-            ("crop", self.crop, CROPS),
-        ):
-            if value is not None and value not in choices:
-                raise QuantkitError(f"There is no {option} {value!r}. Use {', '.join(choices)}.")
+        for option, choices in (("preset", PRESETS), ("crop", CROPS)):
+            if (value := getattr(self, option)) is not None:
+                check_choice(option, value, choices)
         for option in ("resize", "sample_rate", "hop", "max_samples"):
             number = getattr(self, option)
             if number is not None and (not isinstance(number, int) or number < 1):

@@ -20,7 +20,7 @@ class Row(NamedTuple):
     label: Any = None
 
 
-class Run(NamedTuple):
+class StreamSpan(NamedTuple):
     """Consecutive rows of one signature and stream. A source numbers its streams from 0."""
 
     signature: str
@@ -28,13 +28,15 @@ class Run(NamedTuple):
     stream: int = 0
 
 
-class Source(ABC):
+class RowSource(ABC):
     """Rows that can be read by position, any number of times."""
 
-    runs: list[Run]
+    spans: list[StreamSpan]
+    # Whether a pickle of it is all that another process needs to read its rows.
+    is_portable = True
 
     def __len__(self) -> int:
-        return sum(run.length for run in self.runs)
+        return sum(span.length for span in self.spans)
 
     @abstractmethod
     def read(self, rows: Sequence[int]) -> Iterator[Row]:
@@ -42,18 +44,17 @@ class Source(ABC):
 
     @abstractmethod
     def identity(self) -> str:
-        """Text that changes when the rows do."""
-
-    def portable(self, rows: Sequence[int]) -> "Source":
-        """What to pickle so that another process can read these rows."""
-        return self
+        """Text that changes when the rows do. Checkpoints hold its digest, so its form stays."""
 
 
-class Excerpt(Source):
-    """A copy of some rows of a source that only its own process can read."""
+class Excerpt(RowSource):
+    """A copy of some rows of a source that is not portable."""
 
-    def __init__(self, source: Source, rows: Sequence[int]) -> None:
-        self.runs = source.runs
+    # Pickling a subset of it should carry only that subset's rows.
+    is_portable = False
+
+    def __init__(self, source: RowSource, rows: Sequence[int]) -> None:
+        self.spans = source.spans
         self._identity = source.identity()
         self._rows = dict(zip(rows, source.read(rows), strict=True))
 
@@ -62,9 +63,6 @@ class Excerpt(Source):
 
     def identity(self) -> str:
         return self._identity
-
-    def portable(self, rows: Sequence[int]) -> Source:
-        return Excerpt(self, rows)
 
 
 def file_identity(path: Path) -> str:

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from quantkit.data.dataset import Dataset
-from quantkit.data.inputs import Input
-from quantkit.data.shapes import Shape
-from quantkit.data.source import Row, Run, Source, check_sample_bytes
-from quantkit.ir import Array, Graph, Model, Node, Tensor
+from quantkit.data.inputs import Input, Shape
+from quantkit.data.source import Row, RowSource, StreamSpan, check_sample_bytes
+from quantkit.ir import Array, Model, Node, Tensor
 
 # Lengths for unknown sizes: a sequence, and an image side that the usual five halvings divide.
 _LENGTH, _SIDE = 16, 64
@@ -27,18 +26,16 @@ def synthetic_dataset(model: Model, count: int) -> Dataset:
     sources = []
     for signature in model.signatures:
         inputs = {
-            Input(name, tensor.dtype, _shape(tensor), tensor.name): _bounds(
-                name, tensor, signature.graph
-            )
+            Input(name, tensor.dtype, _shape(tensor), tensor.name): _bounds(name, tensor)
             for name, tensor in signature.input_tensors().items()
         }
-        sources.append(_Synthetic(Run(signature.key, count), inputs))
+        sources.append(_Synthetic(StreamSpan(signature.key, count), inputs))
     return Dataset(sources)
 
 
-class _Synthetic(Source):
-    def __init__(self, run: Run, inputs: dict[Input, Bounds]) -> None:
-        self.runs, self._inputs = [run], inputs
+class _Synthetic(RowSource):
+    def __init__(self, span: StreamSpan, inputs: dict[Input, Bounds]) -> None:
+        self.spans, self._inputs = [span], inputs
 
     def read(self, rows: Sequence[int]) -> Iterator[Row]:
         for row in rows:
@@ -68,9 +65,9 @@ def _shape(tensor: Tensor) -> Shape:
     )
 
 
-def _bounds(name: str, tensor: Tensor, graph: Graph) -> Bounds:
+def _bounds(name: str, tensor: Tensor) -> Bounds:
     integer = "int" in tensor.dtype
-    if rows := _table_rows(tensor, graph):
+    if rows := _table_rows(tensor):
         return 0, min(rows, int(np.iinfo(tensor.dtype).max) + 1) if integer else rows
     # A row of a mask that is all zeros divides by zero in a masked mean.
     if re.search(r"mask", name, re.IGNORECASE) and (integer or tensor.dtype == "bool"):
@@ -81,21 +78,22 @@ def _bounds(name: str, tensor: Tensor, graph: Graph) -> Bounds:
     return (0, 2) if integer or tensor.dtype == "bool" else None
 
 
-def _table_rows(tensor: Tensor, graph: Graph) -> int | None:
+def _table_rows(tensor: Tensor) -> int | None:
     """The fewest rows among the tables that this input indexes."""
-    carriers, sizes = {tensor}, []
-    for node in graph.nodes:
-        if node.op in _CARRYING_OPS and node.inputs[0] in carriers:
-            carriers.update(node.outputs)
-        elif (size := _indexed_size(node, carriers)) > 0:
-            sizes.append(size)
+    carriers, sizes = [tensor], []
+    for carrier in carriers:
+        for node in carrier.readers:
+            if node.op in _CARRYING_OPS and node.inputs[0] is carrier:
+                carriers += node.outputs
+            elif (size := _indexed_size(node, carrier)) > 0:
+                sizes.append(size)
     return min(sizes, default=None)
 
 
-def _indexed_size(node: Node, indices: set[Tensor]) -> int:
-    if node.op == "GATHER" and node.inputs[1] in indices:
+def _indexed_size(node: Node, indices: Tensor) -> int:
+    if node.op == "GATHER" and node.inputs[1] is indices:
         table, axis = node.input(0), node.options.get("axis", 0)
-    elif node.op == "EMBEDDING_LOOKUP" and node.inputs[0] in indices:
+    elif node.op == "EMBEDDING_LOOKUP" and node.inputs[0] is indices:
         table, axis = node.input(1), 0
     else:
         return 0

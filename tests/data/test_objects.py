@@ -180,7 +180,7 @@ def test_data_loader():
 
 def test_no_framework_is_imported():
     script = (
-        "import sys, quantkit.data, quantkit.data.tfrecord, quantkit.data.audio;"
+        "import sys, quantkit.data, quantkit.data.readers.tfrecord, quantkit.data.readers.audio;"
         "sys.exit(bool({'tensorflow', 'torch'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from quantkit.data import DataOptions, open_dataset
+from quantkit.data.readers import tfrecord
 from quantkit.errors import QuantkitError
 from tests.data.models import fed, labels, taking, values
 
@@ -46,6 +47,12 @@ def test_what_tensorflow_wrote_is_read(tf, tmp_path, compression, form):
     dataset = pickle.loads(pickle.dumps(open_dataset(tmp_path, MODEL)))
     assert_array_equal(fed(dataset), X, strict=True)
     assert labels(dataset.subset([2, 0])) == [1, -1]
+
+
+def test_the_fingerprint_is_the_one_that_released_checkpoints_hold(tf, tmp_path, monkeypatch):
+    monkeypatch.setattr(tfrecord, "file_identity", lambda path: "a.tfrecord:100:0")
+    path = write(tf, tmp_path / "a.tfrecord", [{"x": x, "label": 1} for x in X])
+    assert open_dataset(path, MODEL).fingerprint().startswith("580606be2cb69a00")
 
 
 def test_encoded_images_and_sequences_of_any_length(tf, tmp_path):

@@ -2,27 +2,29 @@
 
 import gzip
 import io
+import math
 import struct
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import google_crc32c
 import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from quantkit.data.examples import parse_example, parse_tensor
-from quantkit.data.images import ImageDecoder, is_image
 from quantkit.data.inputs import Input
-from quantkit.data.interface import Interface, Match
-from quantkit.data.labels import as_label
+from quantkit.data.interface import Interface, NameMatch
 from quantkit.data.options import DataOptions
+from quantkit.data.readers.images import ImageDecoder, is_image
+from quantkit.data.readers.labels import as_label
 from quantkit.data.source import (
     Row,
-    Run,
-    Source,
+    RowSource,
+    StreamSpan,
     check_sample_bytes,
     check_sample_count,
     file_identity,
@@ -36,14 +38,37 @@ from quantkit.ir import Array
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _IMAGE_MAGICS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"BM", b"RIFF")
+# The fields that we read, as (name, type, repeated) by number. A map is a list of entries.
+_MESSAGES: dict[str, dict[int, tuple[str, str, bool]]] = {
+    "Example": {1: ("features", "Features", False)},
+    "Features": {1: ("entries", "Entry", True)},
+    "Entry": {1: ("key", "string", False), 2: ("feature", "Feature", False)},
+    "Feature": {
+        1: ("bytes", "Bytes", False),
+        2: ("floats", "Floats", False),
+        3: ("ints", "Ints", False),
+    },
+    "Bytes": {1: ("values", "bytes", True)},
+    "Floats": {1: ("values", "float", True)},
+    "Ints": {1: ("values", "int64", True)},
+    "Tensor": {
+        1: ("dtype", "int32", False),
+        2: ("shape", "Shape", False),
+        4: ("content", "bytes", False),
+    },
+    "Shape": {2: ("axes", "Axis", True)},
+    "Axis": {1: ("size", "int64", False)},
+}
+# By their numbers in TensorFlow's DataType.
+_DTYPES = {1: "<f4", 2: "<f8", 3: "<i4", 4: "u1", 5: "<i2", 6: "i1", 9: "<i8", 10: "?", 19: "<f2"}
 
 
-def open_tfrecord(path: Path, interface: Interface, options: DataOptions) -> list[Source]:
+def open_tfrecord(path: Path, interface: Interface, options: DataOptions) -> list[RowSource]:
     records = _Records(path)
     if not len(records):
         return []
     matches = interface.match(sorted(next(records.read([0]))), str(path))
-    sources: list[Source] = [_ExampleSource(records, match, options) for match in matches]
+    sources: list[RowSource] = [_ExampleSource(records, match, options) for match in matches]
     for source in sources:
         next(source.read([0]))  # Wrong shapes and types show before any long work.
     return sources
@@ -71,7 +96,7 @@ class _Records:
                 if _FOOTER.pack(_checksum(content)) != file.read(_FOOTER.size):
                     raise unreadable(self.name, f"record {row} is damaged")
                 try:
-                    yield parse_example(content)
+                    yield _parse_example(content)
                 except DecodeError:
                     raise unreadable(self.name, f"record {row} is not a tf.train.Example") from None
 
@@ -102,10 +127,10 @@ class _Records:
         return content
 
 
-class _ExampleSource(Source):
-    def __init__(self, records: _Records, match: Match, options: DataOptions) -> None:
+class _ExampleSource(RowSource):
+    def __init__(self, records: _Records, match: NameMatch, options: DataOptions) -> None:
         self._records, self._match, self._options = records, match, options
-        self.runs = [Run(match.entry.key, len(records))]
+        self.spans = [StreamSpan(match.entry.key, len(records))]
 
     def read(self, rows: Sequence[int]) -> Iterator[Row]:
         for row, example in zip(rows, self._records.read(rows), strict=True):
@@ -116,14 +141,18 @@ class _ExampleSource(Source):
             yield Row(feed, _label(example.get(self._match.label or "")))
 
     def identity(self) -> str:
-        return repr((file_identity(self._records.path), self._match, self._options))
+        # Checkpoints hold a digest of this text, so it keeps the words that they were saved with.
+        entry, keys, label = self._match.entry, self._match.keys, self._match.label
+        signature = f"Entry(key={entry.key!r}, inputs={entry.inputs!r}, batched={entry.batched})"
+        match = f"Match(entry={signature}, keys={keys!r}, label={label!r})"
+        return f"({file_identity(self._records.path)!r}, {match}, {self._options!r})"
 
     def _value(self, spec: Input, feature: Array | list[bytes], where: str) -> Array:
         if not isinstance(feature, list):
             x = spec.unflatten(spec.from_numbers(feature, where), where)
         elif spec.kind == "S" or len(feature) != 1:
             x = spec.unflatten(np.array(feature, "S"), where)
-        elif (tensor := parse_tensor(feature[0])) is not None:
+        elif (tensor := _parse_tensor(feature[0])) is not None:
             x = tensor
         elif (raw := _raw_values(spec, feature[0])) is not None:
             x = spec.unflatten(raw, where)
@@ -155,3 +184,46 @@ def _checksum(content: bytes) -> int:
     """CRC-32C, masked as the format asks."""
     crc = int(google_crc32c.value(content))
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _parse_example(content: bytes) -> dict[str, Array | list[bytes]]:
+    features: dict[str, Array | list[bytes]] = {}
+    for entry in _message("Example").FromString(content).features.entries:
+        feature = entry.feature
+        if feature.HasField("bytes"):
+            features[entry.key] = list(feature.bytes.values)
+        elif feature.HasField("floats"):
+            features[entry.key] = np.array(feature.floats.values, np.float32)
+        else:
+            features[entry.key] = np.array(feature.ints.values, np.int64)
+    return features
+
+
+def _parse_tensor(content: bytes) -> Array | None:
+    """None if the bytes are anything else."""
+    try:
+        tensor = _message("Tensor").FromString(content)
+    except DecodeError:
+        return None
+    shape = [axis.size for axis in tensor.shape.axes]
+    if tensor.dtype not in _DTYPES or min(shape, default=1) < 1:
+        return None
+    dtype = np.dtype(_DTYPES[tensor.dtype])
+    if len(tensor.content) != math.prod(shape) * dtype.itemsize:
+        return None
+    return np.frombuffer(tensor.content, dtype).reshape(shape)
+
+
+@cache
+def _message(name: str) -> Any:
+    # A pool of our own cannot clash with TensorFlow's definitions.
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for number, (field_name, kind, repeated) in fields.items():
+            label = "LABEL_REPEATED" if repeated else "LABEL_OPTIONAL"
+            typed = {"type_name": kind} if kind in _MESSAGES else {"type": f"TYPE_{kind.upper()}"}
+            message.field.add(name=field_name, number=number, label=label, **typed)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))

@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from quantkit.data.arrays import Column, array_sources
 from quantkit.data.interface import Interface, positional_name
-from quantkit.data.source import Source, file_identity, reading, unreadable
+from quantkit.data.readers.arrays import Column, array_sources
+from quantkit.data.source import RowSource, file_identity, reading, unreadable
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array
 
@@ -33,7 +33,7 @@ _MOST_HEADER_BYTES = 10_000
 _MOST_EXPANSION = 1032
 
 
-def open_numpy(path: Path, interface: Interface) -> list[Source]:
+def open_numpy(path: Path, interface: Interface) -> list[RowSource]:
     with reading(path, *_FAILURES):
         with path.open("rb") as file:
             is_npy = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX

@@ -8,11 +8,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from quantkit.data import shapes
-from quantkit.data.inputs import Input
-from quantkit.data.interface import Interface, Match
-from quantkit.data.labels import as_label
-from quantkit.data.source import Excerpt, Row, Run, Source, check_sample_bytes
+from quantkit.data.inputs import AxisFit, Input, Shape, fit_axes, show_shape
+from quantkit.data.interface import Interface, NameMatch
+from quantkit.data.readers.labels import as_label
+from quantkit.data.source import Row, RowSource, StreamSpan, check_sample_bytes
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array
 
@@ -21,7 +20,7 @@ _ROW, _WHOLE = 1, 0
 
 
 class Column(Protocol):
-    shape: shapes.Shape
+    shape: Shape
     dtype: np.dtype[Any]
 
     def read(self, starts: Sequence[int], length: int) -> Iterator[Array]:
@@ -52,14 +51,14 @@ class MemoryColumn:
         return self._identity
 
 
-class ArraySource(Source):
+class ArraySource(RowSource):
     """One signature's arrays.
 
     For an item of an iterable, which may well be one sample, `first` counts the samples before it.
     """
 
     def __init__(
-        self, match: Match, columns: Mapping[str, Column], where: str, first: int | None = None
+        self, match: NameMatch, columns: Mapping[str, Column], where: str, first: int | None = None
     ) -> None:
         self._where, self._first, self._item = where, first or 0, first is not None
         self._columns = {spec: _typed(columns[k], spec, where) for spec, k in match.keys.items()}
@@ -69,7 +68,8 @@ class ArraySource(Source):
         for column in self._columns.values():
             size = math.prod(self._sample_shape(column, self._step)) * column.dtype.itemsize
             check_sample_bytes(size, where)
-        self.runs = [Run(match.entry.key, self._count())]
+        self.spans = [StreamSpan(match.entry.key, self._count())]
+        self.is_portable = not any(isinstance(c, MemoryColumn) for c in self._columns.values())
 
     def read(self, rows: Sequence[int]) -> Iterator[Row]:
         starts = [row * self._step for row in rows]
@@ -87,10 +87,6 @@ class ArraySource(Source):
         columns = [*self._columns.values(), *filter(None, [self._labels])]
         return repr((list(self._columns), [column.identity() for column in columns]))
 
-    def portable(self, rows: Sequence[int]) -> Source:
-        in_memory = any(isinstance(column, MemoryColumn) for column in self._columns.values())
-        return Excerpt(self, rows) if in_memory else self
-
     def _slices(self, column: Column, starts: Sequence[int]) -> Iterator[Array]:
         return column.read(starts, self._step or _length(column))
 
@@ -104,21 +100,21 @@ class ArraySource(Source):
     def _rows(self) -> int:
         return max(map(_length, self._columns.values()))
 
-    def _arrange(self, as_given: bool) -> tuple[int, dict[Input, shapes.Fit]]:
+    def _arrange(self, as_given: bool) -> tuple[int, dict[Input, AxisFit]]:
         """The first way of cutting the arrays into samples under which all of them fit."""
         steps = [_WHOLE, _ROW] if as_given and self._runs_as_given() else [_ROW, _WHOLE]
         batches = {spec.shape[0] for spec in self._columns if spec.shape and len(spec.shape) > 1}
         if len(batches) == 1 and max(batches) > 1:
             steps.append(max(batches))
-        best: dict[Input, shapes.Fit] = {}
+        best: dict[Input, AxisFit] = {}
         for loose in (False, True):
             for step in steps:
-                fits = {s: fit for s in self._columns if (fit := self._fit(s, step, loose))}
+                fits = {s: way for s in self._columns if (way := self._fit(s, step, loose))}
                 if len(fits) == len(self._columns):
                     return step, fits
                 best = max(best, fits, key=len)
         spec = next(spec for spec in self._columns if spec not in best)
-        expected, found = shapes.show(spec.shape), shapes.show(self._columns[spec].shape)
+        expected, found = show_shape(spec.shape), show_shape(self._columns[spec].shape)
         raise QuantkitError(
             f"Wrong shape for input {spec.name!r} in {self._where}: expected samples of "
             f"{expected}, found an array of {found}. "
@@ -131,17 +127,17 @@ class ArraySource(Source):
             for spec, column in self._columns.items()
         )
 
-    def _fit(self, spec: Input, step: int, loose: bool) -> shapes.Fit | None:
+    def _fit(self, spec: Input, step: int, loose: bool) -> AxisFit | None:
         column = self._columns[spec]
         if step != _WHOLE and not column.shape:
             return None
         shape = self._sample_shape(column, step)
         if step == _ROW and spec.shape is None:
             shape = (1, *shape)
-        return shapes.fit(shape, spec.shape, loose)
+        return fit_axes(shape, spec.shape, loose)
 
     @staticmethod
-    def _sample_shape(column: Column, step: int) -> shapes.Shape:
+    def _sample_shape(column: Column, step: int) -> Shape:
         if step == _WHOLE:
             return column.shape
         return column.shape[1:] if step == _ROW else (step, *column.shape[1:])
@@ -166,11 +162,11 @@ class ArraySource(Source):
 
 def array_sources(
     columns: Mapping[str, Column], interface: Interface, where: str, first: int | None = None
-) -> list[Source]:
+) -> list[RowSource]:
     """A source for each signature that the arrays are for."""
-    sources: list[Source] = []
+    sources: list[RowSource] = []
     matches = interface.match(list(columns), where)
-    refusals: list[tuple[Match, QuantkitError]] = []
+    refusals: list[tuple[NameMatch, QuantkitError]] = []
     used: set[str] = set()
     for match in matches:
         if all(columns[key].shape[:1] == (0,) for key in match.keys.values()):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data.arrays import MemoryColumn, array_sources
 from quantkit.data.interface import LABEL, Interface, positional_name
-from quantkit.data.source import Source
-from quantkit.data.spool import Spool
+from quantkit.data.readers.arrays import MemoryColumn, array_sources
+from quantkit.data.readers.spool import Spool
+from quantkit.data.source import RowSource
 from quantkit.errors import QuantkitError
 
 _TF_INFINITE_CARDINALITY = -1
@@ -34,7 +34,7 @@ def is_batch(value: Any, interface: Interface) -> bool:
 
 def open_batch(
     value: Any, interface: Interface, where: str, first: int | None = None
-) -> list[Source]:
+) -> list[RowSource]:
     if isinstance(value, list | tuple) and _names_signature(value):
         interface, value = interface.only(value[0], where), value[1]
     named = _name_arrays(value, interface)
@@ -43,12 +43,12 @@ def open_batch(
     return array_sources(columns, interface, where, first)
 
 
-def open_iterable(values: Any, interface: Interface, where: str, most: int | None) -> Source:
+def open_iterable(values: Any, interface: Interface, where: str, most: int | None) -> RowSource:
     spool = Spool(where)
     for number, item in enumerate(_items(values, where, most)):
         for source in open_batch(item, interface, f"item {number} of {where}", len(spool)):
             for row in source.read(range(len(source))):
-                spool.append(source.runs[0].signature, row)
+                spool.append(source.spans[0].signature, row)
                 if len(spool) == most:
                     return spool
     return spool

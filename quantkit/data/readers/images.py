@@ -12,9 +12,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from quantkit.data.inputs import Input
 from quantkit.data.interface import Interface
-from quantkit.data.labels import folder_labels
 from quantkit.data.options import DataOptions
-from quantkit.data.source import Row, Run, Source, file_identity, reading, unreadable
+from quantkit.data.readers.labels import folder_labels
+from quantkit.data.source import Row, RowSource, StreamSpan, file_identity, reading, unreadable
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array
 
@@ -24,7 +24,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
-class ImageSource(Source):
+class ImageSource(RowSource):
     def __init__(
         self,
         root: Path,
@@ -37,7 +37,7 @@ class ImageSource(Source):
         self._decoder = ImageDecoder(spec, options)
         self._labels = folder_labels(root, files)
         self._files = [file.absolute() for file in files]
-        self.runs = [Run(key, len(files))]
+        self.spans = [StreamSpan(key, len(files))]
         # Headers are cheap, and most bad files then fail before any long work.
         for file in files:
             with _opened(file, file):
@@ -94,9 +94,8 @@ class ImageDecoder:
             x = x[..., [2, 1, 0, 3][: self._channels]]
         # An integer input takes the pixels themselves: the model does its own normalizing.
         if self.spec.kind == "f":
-            x = (x - np.array(self._preset.mean, np.float32)) / np.array(
-                self._preset.std, np.float32
-            )
+            mean, std = (np.array(v, np.float32) for v in (self._preset.mean, self._preset.std))
+            x = (x - mean) / std
         elif self.spec.dtype == "int8":
             x = x.astype(np.int16) - 128
         if self._channels_first:

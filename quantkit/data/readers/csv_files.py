@@ -1,17 +1,23 @@
-"""Find the table in a CSV file as a spreadsheet saved it, and read its numbers."""
+"""CSV files with one sample a row: find the table as a spreadsheet saved it, then its columns."""
 
 import codecs
 import csv
+import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from quantkit.data.source import reading, unreadable
+from quantkit.data.inputs import Input
+from quantkit.data.interface import Interface, SignatureInputs, listing
+from quantkit.data.readers.labels import as_label, number_classes
+from quantkit.data.readers.spool import Spool
+from quantkit.data.source import Row, RowSource, reading, unreadable
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array
 
@@ -21,9 +27,13 @@ _LINES_EXAMINED = 32
 _MOST_LINE_CHARACTERS = 1 << 25
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf(inity)?)", re.I)
 _BOOLEANS = {"true": 1.0, "false": 0.0}
+# "x_3", "x.3", "x[3]" and "x3" are all columns of "x".
+_POSITION = re.compile(r"[-_. ]?\[?(\d{1,9})\]?$")
+# What pandas and R call the column of row numbers that they add.
+_INDEX_NAMES = ("", "unnamed: 0", "index")
 
 
-class Table:
+class CsvTable:
     """`header` names the columns, if the file does. Title lines and empty rows are skipped."""
 
     def __init__(self, path: Path) -> None:
@@ -78,7 +88,7 @@ class Table:
                 "Fill it in or remove the line."
             )
         marks = re.findall("[.,]", cell)
-        if not is_number(cell) or len(marks) > 1:
+        if not _is_number(cell) or len(marks) > 1:
             raise QuantkitError(
                 f"Wrong type in {self.path}: expected a number, found {place}. "
                 "Write plain numbers, with no units or thousands separators."
@@ -136,18 +146,18 @@ class Table:
     def _is_data(self, cells: list[str]) -> bool:
         """A short line with a number in it is a title, unless it holds nothing else."""
         wide = 2 * len(cells) > self.width
-        return _mostly_numbers(cells) and (wide or all(is_number(c) for c in cells if c))
+        return _mostly_numbers(cells) and (wide or all(_is_number(c) for c in cells if c))
 
     def _padded(self, cells: list[str]) -> list[str]:
         return cells + [""] * (self.width - len(cells))
 
 
-def is_number(cell: str) -> bool:
+def _is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell)) or cell.lower() in _BOOLEANS
 
 
 def _mostly_numbers(cells: list[str]) -> bool:
-    return 2 * sum(map(is_number, cells[:64])) >= max(1, _filled(cells[:64]))
+    return 2 * sum(map(_is_number, cells[:64])) >= max(1, _filled(cells[:64]))
 
 
 def _filled(cells: list[str]) -> int:
@@ -161,5 +171,104 @@ def _usual_width(rows: list[list[str]]) -> int:
 
 def _numbers_columns(cells: list[str]) -> bool:
     """Whether this is the header that pandas writes for a plain array: 0, 1, 2 and so on."""
-    numbers = [cell for cell in cells if is_number(cell)]
+    numbers = [cell for cell in cells if _is_number(cell)]
     return len(numbers) > 1 and numbers == [str(number) for number in range(len(numbers))]
+
+
+def open_tables(files: list[Path], interface: Interface, most: int | None) -> Iterator[RowSource]:
+    layouts = [
+        _ColumnRoles(table, interface) for table in map(CsvTable, files) if any(table.rows())
+    ]
+    # Class names are numbered over all the files, since one may lack some.
+    names = {name for layout in layouts for name in layout.label_texts()}
+    classes = {} if all(map(_is_number, names)) else number_classes(names)
+    for layout in layouts:
+        spool = Spool(str(layout.table.path))
+        for row in islice(layout.rows(classes), most):
+            spool.append(layout.entry.key, row)
+        yield spool
+
+
+class _ColumnRoles:
+    """Which columns hold each input, and which the label."""
+
+    def __init__(self, table: CsvTable, interface: Interface) -> None:
+        self.table = table
+        self.entry, self._label, self._columns = _assign(table, interface)
+
+    def label_texts(self) -> set[str]:
+        return (
+            set() if self._label is None else {c[self._label] for _, c in self.table.rows()} - {""}
+        )
+
+    def rows(self, classes: dict[str, int]) -> Iterator[Row]:
+        for number, (line, cells) in enumerate(self.table.rows()):
+            where = f"sample {number} (line {line} of {self.table.path})"
+            feed = {
+                spec.name: _value(spec, self.table.numbers(line, cells, columns), where)
+                for spec, columns in self._columns.items()
+            }
+            yield Row(feed, self._label_of(line, cells, classes))
+
+    def _label_of(self, line: int, cells: list[str], classes: dict[str, int]) -> Any:
+        if self._label is None or not cells[self._label]:
+            return None
+        if classes:
+            return classes[cells[self._label]]
+        return as_label(self.table.numbers(line, cells, [self._label]))
+
+
+def _assign(
+    table: CsvTable, interface: Interface
+) -> tuple[SignatureInputs, int | None, dict[Input, list[int]]]:
+    """The signature, the label's column and each input's columns."""
+    header, where = table.header or [], str(table.path)
+    groups = _column_groups(header, interface.names.values())
+    entry, specs = interface.entries[0], interface.entries[0].required
+    if len(interface.entries) > 1 or len(specs) != 1 or specs[0].name in interface.names:
+        match = interface.match(list(groups), where)[0]
+        label = groups[match.label][0] if match.label else None
+        return match.entry, label, {spec: groups[key] for spec, key in match.keys.items()}
+    label_name = interface.label(entry, [name for name in header if name], (), where)
+    label = header.index(label_name) if label_name else None
+    columns = groups.get(specs[0].name, [])
+    if len(columns) != _width(specs[0]):
+        columns = _remaining_columns(table, specs[0], label)
+    return entry, label, {specs[0]: columns}
+
+
+def _column_groups(header: list[str], given: Iterable[str]) -> dict[str, list[int]]:
+    """Columns by their name, by the name that numbered ones share, and by lists like "a,b,c"."""
+    single = {name: column for column, name in enumerate(header) if name}
+    numbered: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
+    for name, column in single.items():
+        if (found := _POSITION.search(name)) and found.start():
+            numbered[name[: found.start()]].append((int(found[1]), column))
+    groups = {name: [column for _, column in sorted(pairs)] for name, pairs in numbered.items()}
+    for text in given:
+        names = [name.strip() for name in text.split(",")]
+        if all(name in single for name in names):
+            groups[text] = [single[name] for name in names]
+    return groups | {name: [column] for name, column in single.items()}
+
+
+def _remaining_columns(table: CsvTable, spec: Input, label: int | None) -> list[int]:
+    first = int(bool(table.header and table.header[0].lower() in _INDEX_NAMES))
+    columns = [column for column in range(first, table.width) if column != label]
+    if _width(spec) not in (None, len(columns)):
+        names = f": {listing([table.header[c] for c in columns])}" if table.header else ""
+        raise QuantkitError(
+            f"Wrong shape for input {spec} in {table.path}: expected {_width(spec)} columns, found "
+            f"{len(columns)}{names}. Name the labels' column 'label', or choose the input's "
+            "columns with --data-name INPUT=A,B,C."
+        )
+    return columns
+
+
+def _width(spec: Input) -> int | None:
+    return None if -1 in spec.row_shape else math.prod(spec.row_shape)
+
+
+def _value(spec: Input, numbers: Array, where: str) -> Array:
+    x = spec.from_numbers(numbers, where)
+    return spec.conform(spec.unflatten(x, where), where)

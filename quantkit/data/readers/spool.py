@@ -9,17 +9,19 @@ import weakref
 from array import array
 from collections.abc import Iterator, Sequence
 
-from quantkit.data.source import Excerpt, Row, Run, Source, check_sample_count
+from quantkit.data.source import Row, RowSource, StreamSpan, check_sample_count
 from quantkit.errors import QuantkitError
 
 _IN_MEMORY_BYTES = 4 << 20
 
 
-class Spool(Source):
+class Spool(RowSource):
     """The file has no name and only this object writes it, so what is unpickled is our own."""
 
+    is_portable = False
+
     def __init__(self, where: str) -> None:
-        self.runs = []
+        self.spans = []
         self._where = where
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -41,8 +43,8 @@ class Spool(Source):
         except OSError as error:
             raise self._no_room(error.strerror or str(error)) from error
         self._offsets.append(self._offsets[-1] + len(content))
-        continues = self.runs and self.runs[-1].signature == signature
-        self.runs.append(Run(signature, self.runs.pop().length + 1 if continues else 1))
+        continues = self.spans and self.spans[-1].signature == signature
+        self.spans.append(StreamSpan(signature, self.spans.pop().length + 1 if continues else 1))
 
     def read(self, rows: Sequence[int]) -> Iterator[Row]:
         return (pickle.loads(self._content(row)) for row in rows)
@@ -56,9 +58,6 @@ class Spool(Source):
                     digest.update(x.tobytes())
             self._identity = digest.hexdigest()
         return self._identity
-
-    def portable(self, rows: Sequence[int]) -> Source:
-        return Excerpt(self, rows)
 
     def _content(self, row: int) -> bytes:
         with self._lock:

@@ -11,12 +11,12 @@ import soundfile
 
 from quantkit.data.inputs import Input
 from quantkit.data.interface import Interface
-from quantkit.data.labels import folder_labels
 from quantkit.data.options import DataOptions
+from quantkit.data.readers.labels import folder_labels
 from quantkit.data.source import (
     Row,
-    Run,
-    Source,
+    RowSource,
+    StreamSpan,
     check_sample_bytes,
     file_identity,
     reading,
@@ -32,7 +32,7 @@ _PLACEHOLDER_SIZES = 0x7FFF0000
 _FILTER_REACH = 10
 
 
-class AudioSource(Source):
+class AudioSource(RowSource):
     def __init__(
         self, root: Path, files: list[Path], interface: Interface, options: DataOptions
     ) -> None:
@@ -50,8 +50,10 @@ class AudioSource(Source):
         self._lengths = [-(-frames * self._rate // rate) for rate, frames in headers]
         for file, length in zip(files, self._lengths, strict=True):
             check_sample_bytes(4 * (self._window or length), file)
-        self.runs = [Run(key, self._count(n), stream) for stream, n in enumerate(self._lengths)]
-        self._starts = np.cumsum([0, *(run.length for run in self.runs)])
+        self.spans = [
+            StreamSpan(key, self._count(n), stream) for stream, n in enumerate(self._lengths)
+        ]
+        self._starts = np.cumsum([0, *(span.length for span in self.spans)])
 
     def read(self, rows: Sequence[int]) -> Iterator[Row]:
         for number, group in groupby(rows, lambda row: self._starts.searchsorted(row, "right") - 1):

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from quantkit.data.interface import Interface
-from quantkit.data.labels import is_visible
-from quantkit.data.numpy_files import open_numpy
 from quantkit.data.options import DataOptions
-from quantkit.data.source import Source, reading
+from quantkit.data.readers.labels import is_visible
+from quantkit.data.readers.numpy_files import open_numpy
+from quantkit.data.source import RowSource, reading
 from quantkit.errors import QuantkitError
 
 # In a folder, the kind with the most files is the data, and the first here wins a tie.
@@ -29,26 +29,26 @@ _FORMS = ".npz, .npy, CSV, TFRecord, WAV or image files"
 
 def open_path(
     path: Path, interface: Interface, options: DataOptions, notes: list[str]
-) -> Iterator[list[Source]]:
+) -> Iterator[list[RowSource]]:
     """The sources of each file that starts a stream. What was assumed is added to `notes`."""
     kind, files = _find_files(path)
     if unused := options.unused_by(kind):
         notes.append(f"{unused} had no effect on {path}, which is {kind} data.")
     # These readers import large libraries, which data of another kind should not wait for.
     if kind == "image":
-        from quantkit.data.images import ImageSource
+        from quantkit.data.readers.images import ImageSource
 
         yield [ImageSource(path, files, interface, options, notes)]
     elif kind == "WAV":
-        from quantkit.data.audio import AudioSource
+        from quantkit.data.readers.audio import AudioSource
 
         yield [AudioSource(path, files, interface, options)]
     elif kind == "TFRecord":
-        from quantkit.data.tfrecord import open_tfrecord
+        from quantkit.data.readers.tfrecord import open_tfrecord
 
         yield from (open_tfrecord(file, interface, options) for file in files)
     elif kind == "CSV":
-        from quantkit.data.tables import open_tables
+        from quantkit.data.readers.csv_files import open_tables
 
         yield from ([source] for source in open_tables(files, interface, options.max_samples))
     else:
