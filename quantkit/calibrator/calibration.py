@@ -12,10 +12,10 @@ from typing import Any
 from quantkit import progress
 from quantkit.calibrator.checkpoint import Checkpoint
 from quantkit.calibrator.cluster import calibrate_on_cluster, check_cluster
-from quantkit.calibrator.collector import Collector
 from quantkit.calibrator.fingerprint import fingerprint
+from quantkit.calibrator.gathering.collector import Collector
 from quantkit.calibrator.shards import shards
-from quantkit.calibrator.statistics import Statistics
+from quantkit.calibrator.statistics.model import Statistics
 from quantkit.data import Dataset, Sample, open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution.stepping.crash_notice import crash_notice
@@ -132,9 +132,7 @@ class Calibrator:
         """The statistics of all samples so far. Later batches do not change the result."""
         self._check_intact()
         if not self._sample_count:
-            raise QuantkitError(
-                "The Calibrator has seen no samples. SteppedCall observe(batch) first."
-            )
+            raise QuantkitError("The Calibrator has seen no samples. Call observe(batch) first.")
         self._statistics = self._statistics.merge(self._collector.take())
         return self._statistics
 

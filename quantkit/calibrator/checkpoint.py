@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.calibrator.archive import read_archive, write_archive
-from quantkit.calibrator.statistics import Statistics, decode, encode
+from quantkit.calibrator.statistics.archive import read_archive, write_archive
+from quantkit.calibrator.statistics.model import Statistics, decode, encode
 from quantkit.data import Dataset
 from quantkit.errors import QuantkitError
 from quantkit.files import check_writable

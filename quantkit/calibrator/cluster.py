@@ -10,9 +10,9 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from quantkit.calibrator.collector import Collector
+from quantkit.calibrator.gathering.collector import Collector
 from quantkit.calibrator.shards import shards
-from quantkit.calibrator.statistics import Statistics
+from quantkit.calibrator.statistics.model import Statistics
 from quantkit.data import Dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution.threads import usable_cores

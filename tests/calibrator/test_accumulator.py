@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from quantkit.calibrator import TensorStatistics
-from quantkit.calibrator.accumulator import Accumulator
-from quantkit.calibrator.exact_sum import ExactSum
+from quantkit.calibrator.gathering.accumulator import Accumulator
+from quantkit.calibrator.statistics.exact_sum import ExactSum
 from tests.calibrator.models import f32, normal
 
 LARGEST = float(np.finfo(np.float32).max)

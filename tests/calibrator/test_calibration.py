@@ -109,7 +109,7 @@ def test_the_calibrator_refuses_misuse():
     calibrator = Calibrator(models.unary("SQRT"))
     with pytest.raises(QuantkitError, match="NaN"):
         calibrator.observe(f32([[1] * 4, [np.nan] * 4]))
-    with pytest.raises(QuantkitError, match="no samples"):
+    with pytest.raises(QuantkitError, match=r"no samples\. Call observe"):
         calibrator.statistics()
     calibrator.observe(np.ones((2, 4)))
     assert calibrator.statistics().sample_count == 2

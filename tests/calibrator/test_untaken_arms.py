@@ -3,7 +3,8 @@ from functools import reduce
 import numpy as np
 import pytest
 
-from quantkit.calibrator import Statistics, untaken_arms
+from quantkit.calibrator import Statistics
+from quantkit.calibrator.gathering import untaken_arms
 from quantkit.errors import QuantkitError
 from tests.calibrator import models
 from tests.calibrator.models import ROW, branch, f32, loop, model_of, normal, statistics, times

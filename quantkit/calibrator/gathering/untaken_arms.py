@@ -7,15 +7,15 @@ depend on the other samples of its shard. Trials of an arm end once a sample rea
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from quantkit.calibrator.reach import dependents
-from quantkit.calibrator.recorder import Recorder
-from quantkit.calibrator.statistics import ArmTrial, Route
+from quantkit.calibrator.gathering.recorder import Recorder
+from quantkit.calibrator.statistics.model import ArmTrial, Route
 from quantkit.data import Sample
 from quantkit.execution.stepping.call import Arm, Detour, SteppedCall
 from quantkit.execution.stepping.probe import Probe
 from quantkit.execution.stepping.segment import ProbeError
 from quantkit.execution.stepping.state import State
 from quantkit.ir import Model, Node, Tensor
+from quantkit.ir.flow import Dependencies, state_links, variables
 from quantkit.ir.model import reached_graphs
 
 # A trial's loops may run this much longer than the real ones before they count as endless.
@@ -26,7 +26,7 @@ _CUSTOM = "trying it would run a custom op again, whose effects are unknown"
 
 
 @dataclass
-class _Progress:
+class _OpenTrial:
     arms: tuple[Arm, ...]
     dependents: set[Tensor]
     recorder: Recorder
@@ -34,22 +34,17 @@ class _Progress:
 
 
 class UntakenArms:
-    def __init__(
-        self,
-        model: Model,
-        probe: Probe,
-        is_masked: Callable[[Tensor], bool],
-    ) -> None:
-        self._model, self._probe, self._is_masked = model, probe, is_masked
+    def __init__(self, model: Model, probe: Probe, masked: Callable[[], set[Tensor]]) -> None:
+        self._model, self._probe, self._masked = model, probe, masked
         self._stateful = model.has_state()
         arms = [Arm(node, side) for node in model.nodes() if node.op == "IF" for side in (0, 1)]
         self._numbers = {arm: number for number, arm in enumerate(arms)}
         custom = any(node.op in ("CUSTOM", "STABLEHLO_CUSTOM_CALL") for node in model.nodes())
         self._obstacle = _CUSTOM if custom else ""
         self._taken: set[Arm] = set()
-        self._trials: dict[tuple[Arm, ...], _Progress] = {}
+        self._trials: dict[tuple[Arm, ...], _OpenTrial] = {}
         # The states that the last sample's trials left, and the real state that they go with.
-        self._aftermath: list[tuple[_Progress, State]] = []
+        self._aftermath: list[tuple[_OpenTrial, State]] = []
         self._real_state: State | None = None
 
     def explore(self, sample: Sample, before: State, real: SteppedCall) -> None:
@@ -97,16 +92,15 @@ class UntakenArms:
                         self._aftermath.append((trial, call.state))
                     self._branch(sample, before, call, trial.arms, limit)
 
-    def _trial(self, arms: tuple[Arm, ...]) -> _Progress:
+    def _trial(self, arms: tuple[Arm, ...]) -> _OpenTrial:
         if arms not in self._trials:
-            reached = dependents(self._model, arms[-1])
-            recorder = Recorder(self._is_masked)
-            self._trials[arms] = _Progress(arms, reached, recorder, self._obstacle)
+            reached = _dependents(self._model, arms[-1])
+            self._trials[arms] = _OpenTrial(arms, reached, Recorder(self._masked), self._obstacle)
         return self._trials[arms]
 
     def _attempt(
         self,
-        trial: _Progress,
+        trial: _OpenTrial,
         sample: Sample,
         state: State,
         detours: Mapping[Node, Detour],
@@ -123,3 +117,23 @@ class UntakenArms:
             trial.obstacle = _FAILED
             return None
         return call
+
+
+def _dependents(model: Model, arm: Arm) -> set[Tensor]:
+    """The tensors that may hold something else when the arm is taken."""
+    dependencies, known = Dependencies(model.nodes(), state_links(model)), variables(model)
+
+    def results(caller: Node) -> list[Tensor]:
+        """Its outputs, and what is read from the variables that its graphs assign."""
+        inside = reached_graphs(caller.subgraphs)
+        assigned = (v for v in known if any(node.graph in inside for node in v.assignments))
+        return [*caller.outputs, *(read.outputs[0] for v in assigned for read in v.reads)]
+
+    for node in model.nodes():
+        if node.op in ("IF", "WHILE"):
+            condition = node.input(0) if node.op == "IF" else node.subgraphs[0].outputs[0]
+            entered = [tensor for graph in node.subgraphs for tensor in graph.inputs]
+            dependencies.add([condition], entered + results(node))
+    computed = [tensor for graph in reached_graphs([arm.graph]) for tensor in graph.tensors()]
+    # What the other arm would have written stays unwritten, which matters as much.
+    return dependencies.after(computed + results(arm.node))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.calibrator.exact_sum import ExactSum
-from quantkit.calibrator.histogram import Histogram, bins_of
-from quantkit.calibrator.tensor_statistics import ChannelSums, TensorStatistics
+from quantkit.calibrator.statistics.exact_sum import ExactSum
+from quantkit.calibrator.statistics.histogram import Histogram, bins_of
+from quantkit.calibrator.statistics.tensor import ChannelSums, TensorStatistics
 from quantkit.ir import Array
 
 # About how many elements of one value go into its histogram, and into its means.

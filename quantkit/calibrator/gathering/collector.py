@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, reduce
 
-from quantkit.calibrator.reach import masked_tensors
-from quantkit.calibrator.recorder import Recorder
-from quantkit.calibrator.statistics import Statistics
-from quantkit.calibrator.untaken_arms import UntakenArms
+from quantkit.calibrator.gathering.recorder import Recorder, masked_tensors
+from quantkit.calibrator.gathering.untaken_arms import UntakenArms
+from quantkit.calibrator.statistics.model import Statistics
 from quantkit.data import Sample
 from quantkit.execution.stepping.probe import Probe
 from quantkit.execution.threads import is_heavy
-from quantkit.ir import Model, Tensor
+from quantkit.ir import Model
 
 # More lanes than this mostly wait for Python's lock.
 _MAX_LANES = 4
@@ -27,12 +26,8 @@ class Lane:
         self._fingerprint = model_fingerprint
         self._probe = Probe(model, None, threads, reduces=True)
         masked = cache(lambda: masked_tensors(model))
-
-        def is_masked(tensor: Tensor) -> bool:
-            return tensor in masked()
-
-        self._recorder = Recorder(is_masked)
-        self._arms = UntakenArms(model, self._probe, is_masked)
+        self._recorder = Recorder(masked)
+        self._arms = UntakenArms(model, self._probe, masked)
         self._sample_count = 0
 
     def observe(self, sample: Sample) -> None:

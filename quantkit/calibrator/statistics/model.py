@@ -8,9 +8,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from quantkit.calibrator.archive import read_archive, write_archive
 from quantkit.calibrator.fingerprint import fingerprint
-from quantkit.calibrator.tensor_statistics import TensorStatistics, flatten, unflatten
+from quantkit.calibrator.statistics.archive import read_archive, write_archive
+from quantkit.calibrator.statistics.tensor import TensorStatistics, flatten, unflatten
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
 

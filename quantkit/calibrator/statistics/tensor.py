@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantkit.calibrator.exact_sum import LEVELS, ExactSum
-from quantkit.calibrator.histogram import Histogram
+from quantkit.calibrator.statistics.exact_sum import LEVELS, ExactSum
+from quantkit.calibrator.statistics.histogram import Histogram
 from quantkit.ir import Array
 
 

@@ -1,0 +1,1 @@
+"""From samples to statistics, in one process: `collector`, `recorder`, then `accumulator`."""
