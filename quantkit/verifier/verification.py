@@ -99,13 +99,13 @@ def verify(
             renamed = export(result.quantized_model)
             quantized_path = stack.enter_context(scratch_file(renamed, quantized_path.name))
         try:
-            run = _Run(result, stack.enter_context(tempfile.TemporaryFile()))
-            if run.reference(litert, float_path):
+            measurement = _Measurement(result, stack.enter_context(tempfile.TemporaryFile()))
+            if measurement.run_float(litert, float_path):
                 if program is not litert:
                     litert.close()
                 program.limit_loops(litert.slowest_run_s)
-                run.time_float(program, float_path)
-                run.measure(program, quantized_path)
+                measurement.time_float(program, float_path)
+                measurement.run_quantized(program, quantized_path)
             else:
                 program.load_file(quantized_path, result.quantized_model)
         except OSError as error:
@@ -119,7 +119,7 @@ def _stored_size(path: Path) -> int:
     return path.stat().st_size + (weights_path(path).stat().st_size if separate else 0)
 
 
-class _Run:
+class _Measurement:
     """Fills in a `Verification`."""
 
     def __init__(self, result: Verification, spool: IO[bytes]) -> None:
@@ -133,7 +133,7 @@ class _Run:
         self.samples = BoundedSamples(data, most, _MOST_DISK_BYTES, outputs)
         self.first_call: tuple[str, Values] | None = None
 
-    def reference(self, program: Program, path: Path) -> bool:
+    def run_float(self, program: Program, path: Path) -> bool:
         """Spool the float outputs. False if made-up inputs are not ones that the model accepts."""
         model = self.result.float_model
         try:
@@ -173,7 +173,7 @@ class _Run:
             if self.first_call:
                 self.result.float_latency_ms = program.latency_ms(*self.first_call)
 
-    def measure(self, program: Program, path: Path) -> None:
+    def run_quantized(self, program: Program, path: Path) -> None:
         result = self.result
         tally, ran = Tally(all_parts(result.float_model), kl_divergence), set[str]()
         self.spool.seek(0)

@@ -5,7 +5,7 @@ from quantkit.data import open_dataset
 from quantkit.ir import GraphBuilder, Model
 from quantkit.ir.running import run_with
 from quantkit.verifier import analyze_layers
-from quantkit.verifier.effects import search_effects
+from quantkit.verifier.layers.effects import search_effects
 from quantkit.verifier.matching import match_tensors
 from tests.calibrator.models import fused_lstm, running_sum
 from tests.verifier import models

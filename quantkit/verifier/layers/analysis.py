@@ -12,14 +12,15 @@ from quantkit.data import Dataset
 from quantkit.execution import Program
 from quantkit.execution.threads import threads_for
 from quantkit.fidelity import decibels, energy
-from quantkit.ir import Array, Model, Node
-from quantkit.verifier import twins
+from quantkit.ir import Array, Model
+from quantkit.ir.model import reached_graphs
 from quantkit.verifier.diagnosis import UNEVEN, QuantizedRange, cause, channel_spread, distribution
-from quantkit.verifier.effects import Disturbance, Effect, search_effects, share_out
-from quantkit.verifier.layer_error import LayerError, with_blame
+from quantkit.verifier.layers import twins
+from quantkit.verifier.layers.blame import LayerError, with_blame
+from quantkit.verifier.layers.effects import Disturbance, Effect, search_effects, share_out
+from quantkit.verifier.layers.recordings import Recordings
+from quantkit.verifier.layers.rescaling import weight_sqnr
 from quantkit.verifier.matching import activations
-from quantkit.verifier.recordings import Recordings
-from quantkit.verifier.rescaling import weight_sqnr
 
 # Noise over signal that float arithmetic alone can cause.
 _ROUND_OFF = 1e-10
@@ -37,10 +38,7 @@ class Analysis:
 
 
 def analyze_layers(
-    float_model: Model,
-    quantized_model: Model,
-    samples: Dataset,
-    same_scales: bool = False,
+    float_model: Model, quantized_model: Model, samples: Dataset, same_scales: bool = False
 ) -> Analysis:
     """The models have the same signatures. Verify first: they are probed in this process.
 
@@ -97,19 +95,13 @@ def _effects(
     trials = Disturbance(recordings.model, program, recordings.samples, added)
     effects = search_effects(trials, trials.affordable, {n: noise[n] for n in noise if n in noisy})
     # A loop or branch was tried as one layer. Its effect belongs to the layers within.
-    for node in (
-        node for signature in recordings.model.signatures for node in signature.graph.nodes
-    ):
-        inside = {name: noise[name] for name in _computed_within(node) if name in noise}
+    for node in (n for signature in recordings.model.signatures for n in signature.graph.nodes):
+        inner = (n for graph in reached_graphs(node.subgraphs) for n in graph.nodes)
+        inside = {t.name: noise[t.name] for n in inner for t in n.outputs if t.name in noise}
         if any(own > _ROUND_OFF for own in inside.values()):
             outer = [effects.pop(t.name) for t in node.outputs if t.name in effects]
             effects |= share_out(sum(effect.ratio for effect in outer), inside)
     return effects
-
-
-def _computed_within(node: Node) -> list[str]:
-    nodes = (inner for graph in node.subgraphs for inner in graph.nodes)
-    return [name for n in nodes for name in (*(t.name for t in n.outputs), *_computed_within(n))]
 
 
 def _distance(a: list[Array], b: list[Array]) -> float:

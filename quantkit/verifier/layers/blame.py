@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from quantkit.fidelity import LIMIT_DB, decibels
 from quantkit.ir import Tensor
 from quantkit.verifier.diagnosis import Cause, Distribution
-from quantkit.verifier.effects import Effect
+from quantkit.verifier.layers.effects import Effect
 from quantkit.verifier.matching import activations
 
 # A tensor that reaches no further than this into its range did not choose it.
@@ -36,9 +36,7 @@ class LayerError:
 
 
 def with_blame(
-    errors: Mapping[str, LayerError],
-    effects: Mapping[str, Effect],
-    tensors: Mapping[str, Tensor],
+    errors: Mapping[str, LayerError], effects: Mapping[str, Effect], tensors: Mapping[str, Tensor]
 ) -> dict[str, LayerError]:
     """Error may show in one layer and come from its neighbour, which is then the one to fix."""
     result = dict(errors)

@@ -18,7 +18,7 @@ from quantkit.fidelity.classes import centred_error
 from quantkit.fidelity.parts import all_parts
 from quantkit.ir import Array, Model
 from quantkit.ops import work
-from quantkit.verifier.twins import tap
+from quantkit.verifier.layers.twins import tap
 
 # The work allowed for all trials, in multiplications, so that no result rests on a measured time.
 _WORK = 3e11

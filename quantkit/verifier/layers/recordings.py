@@ -15,9 +15,9 @@ from quantkit.execution import Program
 from quantkit.execution.stepping import Probe
 from quantkit.ir import Array, Model, Tensor, make_names_unique
 from quantkit.ops import weight_tensor
-from quantkit.verifier import twins
+from quantkit.verifier.layers import twins
+from quantkit.verifier.layers.rescaling import Rescaling, fit_rescaling, weights_were_rescaled
 from quantkit.verifier.matching import constants, match_tensors
-from quantkit.verifier.rescaling import Rescaling, fit_rescaling, weights_were_rescaled
 
 _STAGE = "Analyzing layers"
 _MOST_SAMPLES = 32
@@ -41,6 +41,7 @@ class Recordings:
         self.model, self._program = model, program
         quantized = quantized.copy()
         make_names_unique(quantized)
+        # Its tensors know their producers only while it lives.
         self._quantized = quantized
         matched = match_tensors(model, quantized)
         # An op writes an `is_variable` tensor in place, so no value can stand in for one.

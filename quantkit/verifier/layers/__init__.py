@@ -1,0 +1,1 @@
+"""Find the layers at fault. `analysis` goes from `recordings` to `effects` to `blame`."""
