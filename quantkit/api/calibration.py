@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
-from quantkit.api.feeding import Feeding, paths_in
-from quantkit.api.outputs import check_outputs
+from quantkit.api.outputs import check_outputs, paths_in
+from quantkit.api.run_options import RunOptions
 from quantkit.api.source import InputShapes, PathArgument, load
 from quantkit.calibrator import Statistics, calibrate
 from quantkit.calibrator.cluster import check_cluster
@@ -35,12 +35,12 @@ def calibrate_to_file(
     checkpoint = checkpoint or Path(f"{output}.checkpoint")
     check_outputs([output, checkpoint], paths_in(model, data, custom_op_libraries))
     check_cluster(workers, scheduler)
-    feeding = Feeding.of(data_options, state_pairs, custom_op_libraries)
+    running = RunOptions.of(data_options, state_pairs, custom_op_libraries)
     loaded = load(
         model, signatures=signatures, input_shapes=input_shapes, layout=layout, target=target
     )
-    loaded = feeding.check(loaded)
-    samples = feeding.open(data, loaded)
+    loaded = running.applied_to(loaded)
+    samples = running.open(data, loaded)
     warnings = data_warnings(samples, loaded)
     stats = calibrate(loaded, samples, workers, scheduler, checkpoint)
     stats.save(output)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
-from quantkit.api.feeding import Feeding, data_for_advice
+from quantkit.api.run_options import RunOptions, data_for_advice
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
 from quantkit.data import DataOptions, data_warnings
 from quantkit.errors import QuantkitError
@@ -29,7 +29,7 @@ def compare(
 ) -> Report:
     """Run both models on `data`, and find the layers that lose accuracy."""
     destination = target_named(target)
-    feeding = Feeding.of(data_options, state_pairs, custom_op_libraries)
+    running = RunOptions.of(data_options, state_pairs, custom_op_libraries)
     if not isinstance(quantized, str | PathLike):
         raise QuantkitError("The quantized model must be a path. Save it as a .tflite file first.")
     if data is None:
@@ -37,14 +37,14 @@ def compare(
     # Lowering the float model is slow, so a bad second file is refused first.
     read_tflite(Path(quantized))
     model = open_model(float_model, signatures, input_shapes, layout, destination.fixed_shapes)
-    model = feeding.check(model)
-    samples = feeding.open(data, model)
+    model = running.applied_to(model)
+    samples = running.open(data, model)
     warnings = data_warnings(samples, model)
     verification = verify(
         model, Path(quantized), samples, runtime=destination.runtime, held_out=None
     )
     data_name, flags = data_for_advice(data)
-    flags += [*model.source.flags(), *feeding.flags()]
+    flags += [*model.source.flags(), *running.flags()]
     flags += [] if target == "cpu" else ["--target", target]
     return build_report(
         verification,

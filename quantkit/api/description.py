@@ -5,14 +5,14 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from quantkit.api.source import Source
+from quantkit.api.source import ModelSource
 from quantkit.errors import QuantkitError
 from quantkit.importer.layer_names import name_sources
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Model, Node, Tensor
 
 
-def describe(source: Source) -> dict[str, Any]:
+def describe(source: ModelSource) -> dict[str, Any]:
     """A float model as quantkit imports it, so with the names that rules match."""
     model = _open(source)
     constants = {t.data.ctypes.data: t for t in model.tensors() if t.data is not None}
@@ -40,7 +40,7 @@ def describe(source: Source) -> dict[str, Any]:
     }
 
 
-def _open(source: Source) -> Model:
+def _open(source: ModelSource) -> Model:
     """A .tflite that is quantized, or that cannot be imported, is shown as it is."""
     as_written = None
     if source.path.is_file():

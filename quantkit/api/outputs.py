@@ -1,6 +1,7 @@
 """Refuse output paths that cannot be written, or that would destroy something."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from os import PathLike
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
@@ -23,6 +24,12 @@ def check_outputs(outputs: Sequence[Path], inputs: Iterable[Path]) -> None:
                 raise QuantkitError(
                     f"Cannot write {output}: it is one of the inputs. Choose another output path."
                 )
+
+
+def paths_in(*arguments: object) -> list[Path]:
+    """The paths among arguments that may also be lists, arrays or None."""
+    items = (item for x in arguments for item in (x if isinstance(x, list | tuple) else [x]))
+    return [Path(item) for item in items if isinstance(item, str | PathLike)]
 
 
 def _files_read(path: Path) -> Iterator[Path]:

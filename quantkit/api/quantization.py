@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from quantkit import progress
-from quantkit.api.budgets import Limits
+from quantkit.api.budget_options import BudgetOptions
 from quantkit.api.calibration import check_statistics, open_statistics
 from quantkit.api.delivery import Delivery
-from quantkit.api.feeding import Feeding, data_for_advice, paths_in
 from quantkit.api.metrics import Metric
+from quantkit.api.outputs import paths_in
+from quantkit.api.recipe_options import RecipeOptions, open_recipe
 from quantkit.api.result import Result
-from quantkit.api.settings import Settings, open_recipe
+from quantkit.api.run_options import RunOptions, data_for_advice
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
 from quantkit.calibrator import Statistics
 from quantkit.calibrator.cluster import check_cluster
@@ -70,10 +71,12 @@ def quantize(
     """
     # Whatever can be refused without the model is refused first.
     delivery = Delivery.of(target, accelerator, constants, reset_signature)
-    feeding = Feeding.of(data_options, state_pairs, custom_op_libraries)
-    limits = Limits(min_sqnr, max_drop, eval_data, metric, evaluate, max_size, max_arena, optimize)
+    running = RunOptions.of(data_options, state_pairs, custom_op_libraries)
+    limits = BudgetOptions(
+        min_sqnr, max_drop, eval_data, metric, evaluate, max_size, max_arena, optimize
+    )
     limits.check(delivery.target, has_data=data is not None)
-    settings = Settings(
+    settings = RecipeOptions(
         delivery.target,
         *open_recipe(recipe, plan, limits.given),
         effort,
@@ -87,18 +90,18 @@ def quantize(
 
     loaded = open_model(model, signatures, input_shapes, layout, delivery.target.fixed_shapes)
     delivery.check(loaded)
-    loaded = feeding.check(loaded)
+    loaded = running.applied_to(loaded)
     check_statistics(statistics, loaded, delivery.target)
     request = replace(settings.request(loaded), workers=workers, scheduler=scheduler)
 
     confirms = limits.given or bool(settings.saved and settings.saved.from_budget)
-    samples = None if data is None else feeding.open(data, loaded)
+    samples = None if data is None else running.open(data, loaded)
     warnings = data_warnings(samples, loaded) if samples else []
     splits = None
     if samples and (settings.rounds or confirms):
         splits = Splits.of(samples, hold=_TO_CONFIRM if confirms else _TO_VERIFY)
         samples = splits.hold or splits.seen
-    with limits.budget(loaded, feeding, delivery) as budget:
+    with limits.budget(loaded, running, delivery) as budget:
         request = replace(request, budget=budget)
         decided = make_plan(loaded, request, splits, statistics, settings.saved)
 
@@ -116,7 +119,7 @@ def quantize(
         runtime = delivery.target.runtime
         verification = verify(loaded, path, samples, runtime=runtime, held_out=held_out)
         data_name, flags = data_for_advice(data)
-        parts = loaded.source, feeding, settings, delivery
+        parts = loaded.source, running, settings, delivery
         idle_cluster = (workers or scheduler) and (statistics is not None or not splits)
         report = build_report(
             verification,

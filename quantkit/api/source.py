@@ -17,7 +17,7 @@ InputShapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A file or folder, and how to import it."""
 
     path: Path
@@ -43,7 +43,7 @@ class Source:
 class LoadedModel(Model):
     """A float model that remembers its source, to name it in advice and never to overwrite it."""
 
-    source: Source = field(kw_only=True)
+    source: ModelSource = field(kw_only=True)
 
     def __repr__(self) -> str:
         keys = ", ".join(signature.key for signature in self.signatures)
@@ -91,7 +91,7 @@ def open_model(
     if not isinstance(input_shapes, Mapping | None):
         raise QuantkitError("input_shapes maps names to shapes, as in {'ids': (1, 64)}.")
     keys = [signatures] if isinstance(signatures, str) else list(signatures)
-    return Source(Path(model), keys, dict(input_shapes or {}), layout).load(static)
+    return ModelSource(Path(model), keys, dict(input_shapes or {}), layout).load(static)
 
 
 def _has_unknown_sizes(model: Model) -> bool:

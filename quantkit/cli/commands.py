@@ -43,8 +43,7 @@ def quantize(
     with working():
         from quantkit.api import quantization
         from quantkit.api.delivery import Delivery
-        from quantkit.api.feeding import paths_in
-        from quantkit.api.outputs import check_outputs
+        from quantkit.api.outputs import check_outputs, paths_in
 
         delivery = Delivery.of(
             given["target"], given["accelerator"], given["constants"], given["reset_signature"]
@@ -97,10 +96,10 @@ def inspect(as_json: bool, **given: Any) -> None:
     """List a float or quantized model's inputs, outputs and layers."""
     with working():
         from quantkit.api.description import describe
-        from quantkit.api.source import Source
+        from quantkit.api.source import ModelSource
         from quantkit.cli.listing import listing
 
-        description = describe(Source(**given))
+        description = describe(ModelSource(**given))
     click.echo(json.dumps(description, indent=2) if as_json else listing(description))
 
 

@@ -79,7 +79,7 @@ class Program:
 
     def limit_loops(self, float_run_s: float) -> None:
         """Give up early on a loop that takes out of all proportion to the float model's run."""
-        patience = max(_LEAST_PATIENCE_S, _MOST_SLOWDOWN * self.runtime.slowdown * float_run_s)
+        patience = max(_LEAST_PATIENCE_S, _MOST_SLOWDOWN * float_run_s)
         self._loop_timeout_s = min(self._timeout_s, patience)
 
     def zeros(self, signature: str) -> dict[str, Array]:

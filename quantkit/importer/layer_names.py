@@ -1,20 +1,24 @@
 """The names that each layer had in the source model."""
 
 from quantkit.ir import Model, Node, Tensor
+from quantkit.ir.names import joined_names
 from quantkit.ops import OPS
 
 
 def name_sources(model: Model) -> None:
-    """Fill in `Node.sources` from the tensors' names, in which converters join them with ";"."""
+    """Fill in `Node.sources` from the tensors' names."""
     for node in model.nodes():
-        node.sources = node.name.split(";")
+        node.sources = joined_names(node.name)
     for signature in model.signatures:
         for output, tensor in signature.output_tensors().items():
             if tensor.producer:
                 # Lowering calls an output "StatefulPartitionedCall:0". Only its weights keep the
                 # layer's name.
                 weights = _constant_weights(tensor.producer)
-                tensor.producer.sources += [output, *(weights.name.split(";") if weights else ())]
+                tensor.producer.sources += [
+                    output,
+                    *(joined_names(weights.name) if weights else ()),
+                ]
     for node in model.nodes():
         node.sources = [name for name in dict.fromkeys(node.sources) if name]
 

@@ -30,3 +30,8 @@ def make_names_unique(model: Model) -> None:
     edges = [t for s in model.signatures for t in (*s.graph.inputs, *s.graph.outputs)]
     for tensor in dict.fromkeys([*edges, *model.tensors()]):
         tensor.name = names.fresh(tensor.name or "tensor")
+
+
+def joined_names(name: str) -> list[str]:
+    """In a file, converters name a fused layer's tensor by all its layers, with ";" between."""
+    return name.split(";")

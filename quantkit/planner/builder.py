@@ -33,7 +33,7 @@ from quantkit.working.weight_layers import WeightLayer
 
 
 class PlanBuilder:
-    """`model` is canonical, and `stats` describe it. With no samples, nothing is probed again."""
+    """`model` is prepared, and `stats` describe it. With no samples, nothing is probed again."""
 
     def __init__(
         self, model: Model, request: Request, stats: Statistics | None, samples: Splits | None

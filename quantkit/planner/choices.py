@@ -26,6 +26,8 @@ class Choices:
     # Layers whose precision is changed last, after the transforms, and why.
     precisions: Mapping[LayerKey, Precision] = field(default_factory=dict)
     reasons: Mapping[LayerKey, str] = field(default_factory=dict)
+    # Those that the model went through first, which gave its layers their names.
+    fusions: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         counts = f"{len(self.tensor_ranges)} own ranges, {len(self.widened)} wide islands"

@@ -1,5 +1,7 @@
 """From a model and a request to a plan: calibrate, choose methods, build."""
 
+from dataclasses import replace
+
 from quantkit import progress
 from quantkit.calibrator import Statistics, calibrate
 from quantkit.data import Splits
@@ -13,11 +15,12 @@ from quantkit.planner.budget import meet_budget
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
 from quantkit.planner.notes import add_notes, untried_note
-from quantkit.planner.prepare import canonical_copy
+from quantkit.planner.prepare import FUSION_NAMES, prepare
 from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.methods import MethodSearch
 from quantkit.planner.search.trial import open_trial
 from quantkit.planner.stored.plan_file import SavedPlan, describe
+from quantkit.precision import FLOAT
 from quantkit.working.request import Request
 
 # Fewer than this leave the extremes of a small tensor well short of what the app will meet.
@@ -43,13 +46,16 @@ def make_plan(
     rounds = bool(request.budget) or any(precision.weights.integer for precision in precisions)
     searches = rounds and request.effort != "fast" and not saved
 
-    canonical = canonical_copy(model)
-    effort = Effort(canonical, request)
+    # The float recipe only converts, so that its file can serve as a yardstick.
+    fusions = FUSION_NAMES if request.budget or precisions != {FLOAT} else ()
+    fusions = saved.choices.fusions if saved else fusions
+    prepared = prepare(model, request, fusions, stats_given=stats is not None)
+    effort = Effort(prepared.model, request)
     samples = data.tuning_on(effort.tuning) if data and rounds else None
     for_search = stats
     if samples and stats is None:
-        for_search, stats = _calibrate(model, request, samples, apart=searches)
-    builder = PlanBuilder(canonical, request, stats, samples)
+        for_search, stats = _calibrate(prepared.model, request, samples, apart=searches)
+    builder = PlanBuilder(prepared.model, request, stats, samples)
     if request.integer_only:
         check_integer_only(builder.working_copy(Choices()).layers.values())
 
@@ -63,14 +69,13 @@ def make_plan(
     plan = plan or builder.plan(choices)
     if request.integer_only:
         check_integer_only(plan.layers.values())
-    plan.notes += notes
     plan.warnings += stats.warnings if stats else []
     if rounds and (not data or request.effort == "fast"):
-        plan.notes.append(
-            untried_note(builder.probed_copy(choices), choices, has_samples=bool(data))
-        )
+        notes.append(untried_note(builder.probed_copy(choices), choices, has_samples=bool(data)))
+    plan.notes += prepared.notes + notes
     add_notes(plan, request, data)
     from_budget = saved.from_budget if saved else bool(request.budget)
+    choices = replace(choices, fusions=prepared.fusions)
     plan.saved = lambda: describe(model, request, choices, plan, from_budget)
     return plan
 

@@ -1,19 +1,73 @@
-"""One spelling for what a model can say in several ways. Activations keep their names."""
+"""Bring an imported model to the form that is planned: one spelling, with ops fused.
+
+Import must give the same graph in every release, since stored files are tied to it. So whatever
+improves a graph happens here, on a copy. A tensor that stays keeps its name and its values.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
 
 from quantkit.ir import Model, Node, Tensor, make_names_unique
 from quantkit.ir.parameters import Parameters
+from quantkit.passes import FUSIONS, Fusion, fuse
+from quantkit.working.request import Request
+
+FUSION_NAMES = tuple(fusion.name for fusion in FUSIONS)
 
 
-def canonical_copy(model: Model) -> Model:
+@dataclass(frozen=True)
+class Prepared:
+    model: Model
+    # Those that changed it, and why any other that could have was skipped.
+    fusions: tuple[str, ...]
+    notes: list[str]
+
+
+def prepare(
+    model: Model,
+    request: Request,
+    wanted: Collection[str],
+    stats_given: bool = False,
+) -> Prepared:
+    """Layers that a rule picks are left as the rule found them."""
+    copy, applied, notes = _fused(model, request, []), list[Fusion](), []
+    lacking = _lacking_kernels(copy, request)
+    for fusion in (fusion for fusion in FUSIONS if fusion.name in wanted):
+        if not fuse(copy, [fusion], _pinned(copy, request)):
+            continue
+        if new := _lacking_kernels(copy, request) - lacking:
+            reason = f"the {request.target.name} target has no kernel for the {min(new)} it writes"
+        elif fusion.adds_tensors and stats_given:
+            reason = "it adds tensors that the statistics have no range for. Give only --data"
+        else:
+            applied.append(fusion)
+            continue
+        notes.append(f"The fusion of {fusion.name} was skipped: {reason}.")
+        copy = _fused(model, request, applied)
+    # Tied weights become one array here, so that each working copy finds them at a glance.
+    Parameters(copy)
+    return Prepared(copy, tuple(fusion.name for fusion in applied), notes)
+
+
+def _fused(model: Model, request: Request, fusions: list[Fusion]) -> Model:
     model = model.copy()
     transposed: dict[Tensor, Tensor] = {}
     for node in model.nodes():
         if node.op == "BATCH_MATMUL":
             _as_dense(node, transposed)
-    # Tied weights become one array here, so that each working copy finds them at a glance.
-    Parameters(model)
     make_names_unique(model)
+    fuse(model, fusions, _pinned(model, request))
     return model
+
+
+def _pinned(model: Model, request: Request) -> list[Node]:
+    return [node for node in model.nodes() if node.name in request.rules]
+
+
+def _lacking_kernels(model: Model, request: Request) -> set[str]:
+    widest = request.precision.without_narrow_weights
+    real = (node for node in model.nodes() if any(tensor.is_float for tensor in node.outputs))
+    return {node.op for node in real if request.target.refusal(node, widest)}
 
 
 def _as_dense(node: Node, transposed: dict[Tensor, Tensor]) -> None:

@@ -63,9 +63,13 @@ class Invocation:
 
 
 def next_step(
-    verification: Verification, how: Invocation, recipe: str, worst: Sequence[LayerRow]
+    verification: Verification,
+    planned: Model,
+    how: Invocation,
+    recipe: str,
+    worst: Sequence[LayerRow],
 ) -> NextStep:
-    """`worst` holds the layers to blame, if they were looked for."""
+    """`worst` holds the layers of the `planned` float model to blame, if they were looked for."""
     part = verification.worst
     if verification.synthetic or part is None:
         return NextStep("Give samples, so that fidelity is measured.", how.command(recipe))
@@ -75,7 +79,7 @@ def next_step(
         text = "Let quantkit try the methods that --effort fast skips."
         return NextStep(text, how.command(recipe, "--effort", "standard"))
     if sum(row.error.share for row in worst if row.error) >= _WORTH_RULES and (
-        step := _widen(verification.float_model, how, recipe, worst)
+        step := _widen(verification.float_model, planned, how, recipe, worst)
     ):
         return step
     if how.request is None:
@@ -97,11 +101,10 @@ def _when_good(verification: Verification, how: Invocation, recipe: str) -> Next
 
 
 def _widen(
-    model: Model, how: Invocation, recipe: str, worst: Sequence[LayerRow]
+    model: Model, planned: Model, how: Invocation, recipe: str, worst: Sequence[LayerRow]
 ) -> NextStep | None:
     request = how.request
     wide = "float" if request is None else request.wide.name
-    nodes = {node.name: node for node in model.nodes()}
     chosen: dict[str, str] = {}
     for row in worst:
         assert row.error
@@ -111,9 +114,14 @@ def _widen(
         elif row.precision != wide:
             harmed = (*row.error.imposes_on, *row.error.strains)
             # A rounded tensor stays rounded until the ops that read it are widened too.
-            readers = _readers(model, row.name) if cause in ("rounding", "clipping") else []
+            readers = _readers(planned, row.name) if cause in ("rounding", "clipping") else []
             chosen |= dict.fromkeys([*harmed, row.name, *(node.name for node in readers)], wide)
-    rules = [rule_text(name, to, nodes) for name, to in chosen.items() if name in nodes]
+    # Rules match the model as it was imported, where a fused layer is still several.
+    for node in planned.nodes():
+        if node.name in chosen:
+            chosen |= {name: chosen[node.name] for name in node.sources if name not in chosen}
+    imported = {node.name for node in model.nodes()}
+    rules = [rule_text(name, to, imported) for name, to in chosen.items() if name in imported]
     if not 0 < len(rules) <= _MOST_RULES:
         return None
     text = "Give the worst layers more bits"

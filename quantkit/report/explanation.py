@@ -1,5 +1,6 @@
 """Why a layer loses accuracy, in a sentence or two."""
 
+from quantkit.ir.names import joined_names
 from quantkit.report.wording import listed, shortened
 from quantkit.verifier import LayerError
 from quantkit.verifier.diagnosis import UNEVEN, Distribution, QuantizedRange
@@ -57,4 +58,4 @@ def _range(grid: QuantizedRange) -> str:
 
 
 def _first_name(name: str) -> str:
-    return shortened(name.split(";")[0])
+    return shortened(joined_names(name)[0])

@@ -14,6 +14,7 @@ from quantkit.report.advice import Invocation, NextStep, next_step
 from quantkit.report.layers import LayerRow, layer_rows
 from quantkit.targets.compiler import Compiled
 from quantkit.verifier import Analysis, Verification, analyze_layers
+from quantkit.verifier.matching import nearest_form
 
 NOT_MEASURED = "not measured"
 _VERDICTS = {
@@ -47,7 +48,11 @@ class Findings:
         self._warnings = [*verification.warnings, *(plan.warnings if plan else ()), *warnings]
         self._rows: dict[bool, list[LayerRow]] = {}
         # The planned model computes what the imported one does, in the scales of the file.
-        self._reference = plan.model if plan else verification.float_model
+        self._reference = (
+            plan.model
+            if plan
+            else nearest_form(verification.float_model, verification.quantized_model)
+        )
         self.parts: list[Fidelity] = [] if verification.synthetic else verification.fidelity
         self.worst_part = verification.worst if self.parts else None
         self.verdict = str(self.worst_part.grade) if self.worst_part else NOT_MEASURED
@@ -116,7 +121,8 @@ class Findings:
         return [row for share, row in shares[:_MOST_BLAMED] if share > shares[0][0] / 10]
 
     def next_step(self, analyzed: bool) -> NextStep:
-        return next_step(self.verification, self.how, self.recipe, self.worst_layers(analyzed))
+        worst = self.worst_layers(analyzed)
+        return next_step(self.verification, self._reference, self.how, self.recipe, worst)
 
     def exceptions(self) -> dict[tuple[str, str], list[LayerRow]]:
         """The layers that are not in the recipe's precision, by precision and reason."""

@@ -8,7 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from quantkit.ir import Model, Node, Tensor
+from quantkit.ir.names import joined_names
 from quantkit.ir.tensor import same_shape
+from quantkit.passes import FUSIONS, fuse
 
 CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
 
@@ -27,6 +29,20 @@ def match_tensors(float_model: Model, quantized: Model) -> dict[Tensor, Tensor]:
     matcher.by_name(quantized)
     matcher.by_structure()
     return {ours: _as_read(theirs) for ours, theirs in matcher.pairs.items()}
+
+
+def nearest_form(float_model: Model, quantized: Model) -> Model:
+    """The float model, with its ops fused if the file's maker seems to have fused them."""
+    fused = float_model.copy()
+    if not fuse(fused, FUSIONS):
+        return float_model
+
+    def misfits(model: Model) -> int:
+        matched = match_tensors(model, quantized)
+        twins = ((n, matched.get(t)) for n in model.nodes() for t in n.outputs if t.is_float)
+        return sum(not (twin and _same_work(node, twin.producer)) for node, twin in twins)
+
+    return min(float_model, fused, key=misfits)
 
 
 def origin(tensor: Tensor) -> Tensor:
@@ -136,7 +152,7 @@ class _Matcher:
 
 
 def _name_parts(tensors: Iterable[Tensor]) -> set[str]:
-    return {part for tensor in tensors for part in tensor.name.split(";")}
+    return {part for tensor in tensors for part in joined_names(tensor.name)}
 
 
 def _same_work(a: Node | None, b: Node | None) -> bool:

@@ -213,3 +213,23 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite_micro", None)
     with pytest.raises(QuantkitError, match=r'pip install "\.\[micro\]"'):
         Program(MICRO)
+
+
+def test_a_platform_with_no_wheel_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tflite_micro", None)
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    with pytest.raises(
+        QuantkitError, match="only for Linux on x86_64, and this is Darwin on arm64"
+    ):
+        Program(MICRO)
+
+
+def test_a_model_is_loaded_from_a_file_that_is_then_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with Program() as program:
+        program.load(accumulator())
+        program.load(dense())
+        assert len(list(tmp_path.rglob("*.tflite"))) == 1
+        np.testing.assert_allclose(program.run(KEY, {"x": X})["y"], X @ WEIGHTS.T, atol=1e-6)
+    assert list(tmp_path.iterdir()) == []

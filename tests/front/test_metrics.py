@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.api.budgets import Limits
+from quantkit.api.budget_options import Limits
 from quantkit.api.delivery import Delivery
-from quantkit.api.feeding import Feeding
 from quantkit.api.metrics import Top1
+from quantkit.api.run_options import Feeding
 from quantkit.data import Sample
 from quantkit.execution.runtimes.litert import LiteRTSession
 from tests.front import models

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from quantkit.planner.stored.selection import layer_names, named
+from quantkit.planner.stored.selection import named
 from tests.onnx_import.models import agrees, build, converted, normal, ops
 
 
@@ -40,7 +40,7 @@ def test_a_mobile_network_is_only_its_layers():
     ]
     assert model.graphs[0].inputs[0].shape == (-1, 16, 16, 3)
     for layer, op in [("stem", "CONV_2D"), ("norm", "CONV_2D"), ("net/y", "FULLY_CONNECTED")]:
-        assert [node.op for node in named(layer_names(model), [layer])] == [op]
+        assert [node.op for node in named(model.nodes(), [layer])] == [op]
     assert ops(agrees(proto, (2, 3, 16, 16)))["TRANSPOSE"] == 1
 
 

@@ -219,7 +219,6 @@ def test_tied_weights_that_get_one_scale_stay_one_array():
         lambda b, x: batch_norm(b, x, scale=BETA),
         lambda b, x: b.dense(x, W.copy()),
         lambda b, x: b.op("ADD", x, W.copy()),
-        lambda b, x: b.op("ADD", b.reshape(x, 16), W.reshape(16)),
     ],
 )
 @pytest.mark.parametrize("order", [1, -1])

@@ -6,7 +6,9 @@ import pytest
 from quantkit.data import open_dataset
 from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
-from tests.planner.kit import Net, f32, i32, mlp, noise, quantized
+from quantkit.mathematics import compensation
+from quantkit.planner.search.effort import Effort
+from tests.planner.kit import Net, f32, i32, mlp, noise, quantized, request_for
 
 GAINS = np.geomspace(1, 1000, 16, dtype=np.float32)
 
@@ -65,7 +67,13 @@ def test_rare_outliers_are_clipped():
     model = net.model(net.dense(net.op("TANH", net.dense(net.input("x", (1, 32, 16)), 32)), 8))
     data = noise(model, 128)
     data["x"][[5, 70], 3, 3] = 500
-    assert rescued(model, "bias-correction", 27, data).float_ops == []
+    plain, clipped = (quantized(model, data=data, effort=effort) for effort in ("fast", "standard"))
+    reaches = [
+        128 * q.nodes("QUANTIZE")[0].outputs[0].quantization.scale[0] for q in (plain, clipped)
+    ]
+    assert reaches[0] > 250 and reaches[1] < 8
+    assert clipped.float_ops == []
+    assert plain.sqnr() < 21 < 27 < clipped.sqnr()
 
 
 @pytest.mark.parametrize("effort", ["fast", "standard"])
@@ -213,3 +221,25 @@ def test_compensated_rounding_beats_nearest_on_correlated_inputs(recipe):
     mixing = net.normal(8, 64)
     data, test = ({"x": net.normal(n, 4, 8) @ mixing / 3} for n in (256, 64))
     rescued(model, "compensated-rounding", 25, data, test, recipe=recipe)
+
+
+def test_max_effort_tries_more_and_is_no_worse(monkeypatch):
+    model, net = mlp(), Net(seed=3)
+    mixing = net.normal(8, 64)
+    data, test = ({"x": net.normal(n, 4, 8) @ mixing / 3} for n in (256, 64))
+    solve, sweeps = compensation._Problem.solve, []
+
+    def counted(problem, scale, **options):
+        sweeps[-1] += options["sweeps"]
+        return solve(problem, scale, **options)
+
+    monkeypatch.setattr(compensation._Problem, "solve", counted)
+    results = []
+    for effort in "standard", "max":
+        sweeps.append(0)
+        results.append(quantized(model, "w4a8", data, effort))
+    assert sweeps[1] >= 3 * sweeps[0] > 0
+    assert results[1].matrix_types == {("int8", "int4")}
+    assert results[1].sqnr(test) > results[0].sqnr(test) - 0.3
+    usual, most = (Effort(model, request_for(effort=effort)) for effort in ("standard", "max"))
+    assert most.refinements(50) == 4 * usual.refinements(50)

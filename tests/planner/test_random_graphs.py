@@ -10,7 +10,7 @@ from quantkit.methods import METHODS
 from quantkit.plan import Plan
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
-from quantkit.planner.prepare import canonical_copy
+from quantkit.planner.prepare import FUSION_NAMES, prepare
 from quantkit.rewriter import rewrite
 from tests.planner.kit import Net, Quantized, f32, i32, noise, request_for
 
@@ -66,7 +66,8 @@ def test_random_network(seed):
     arrays = noise(model, 24)
     data = open_dataset(arrays, model)
     request = request_for(recipe, integer_only=seed % 12 == 9)
-    builder = PlanBuilder(canonical_copy(model), request, calibrate(model, data), Splits.of(data))
+    fused = prepare(model, request, FUSION_NAMES).model
+    builder = PlanBuilder(fused, request, calibrate(fused, data), Splits.of(data))
     widened = frozenset(name for name in builder.islands if seed % 2 and recipe == "int8")
     choices = Choices(frozenset(METHODS), widened=widened)
 

@@ -59,7 +59,9 @@ def _assert_same_layers(found: list[dict], released: list[dict]) -> None:
     pairs += [(by_name[key], x) for x in released if (key := (x["name"], x["op"])) in by_name]
     for now, then in pairs:
         assert (now["op"], now["precision"]) == (then["op"], then["precision"]), then["name"]
-        assert set(now["methods"]) >= set(then["methods"]), then["name"]
+        # Once a layer's activation is fused into it, no reader is left to limit its range.
+        moot = {"consumer-limits"} if now["name"] != then["name"] else set()
+        assert set(now["methods"]) >= set(then["methods"]) - moot, then["name"]
 
 
 @stored("*/ranges.stats")

@@ -25,5 +25,5 @@ MICRO = Runtime(
     Extra("micro", "tflite_micro", "TFLite Micro", only_on=("Linux", "x86_64")),
     has_arena=True,
     several_signatures=False,
-    slowdown=200.0,
+    slowdown=100.0,
 )

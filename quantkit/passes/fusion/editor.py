@@ -15,6 +15,7 @@ from quantkit.passes.dead_code import live_nodes
 from quantkit.passes.fusion.tied_weights import TiedWeights
 
 ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
+# Not taken from the op table: a new row there must not change what ONNX import gives.
 WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 TAKES_ACTIVATION = (*WEIGHTED, "ADD", "SUB", "MUL", "AVERAGE_POOL_2D", "MAX_POOL_2D")
 

@@ -33,7 +33,7 @@ from quantkit.working.weight_layers import WeightLayer
 WIDENED = "8 bits cannot hold its values accurately enough"
 
 _MOST_NAMED = 8
-# Of all weights, the most that keep 8 bits in a narrow recipe: in depthwise layers, and in the smallest.
+# The shares of all weights that may keep 8 bits: in depthwise layers, and in the smallest.
 _DEPTHWISE_SHARE, _SMALL_SHARE = 0.1, 0.01
 
 

@@ -41,7 +41,7 @@ def ladder(work: WorkingCopy, budget: Budget) -> list[Precision]:
 
 
 class Units:
-    """Weight layers with all that share their weights, or runs of those. Other ops follow their neighbours.
+    """Layers with the same weights, or runs of those. Other ops follow their neighbours.
 
     Tables have a row for each unit, and a column for each precision of the ladder.
     """

@@ -14,6 +14,7 @@ from quantkit.mathematics.ranges import MIN_MAX, RANGE_METHODS
 from quantkit.methods import METHODS
 from quantkit.plan import Plan
 from quantkit.planner.choices import Choices, LayerKey
+from quantkit.planner.prepare import FUSION_NAMES
 from quantkit.precision import PRECISIONS, Precision
 from quantkit.working.request import LayerRule, Request
 
@@ -60,6 +61,7 @@ def describe(
         "effort": request.effort,
         "integer_only": request.integer_only,
         "from_budget": from_budget,
+        "fusions": list(choices.fusions),
         "methods": [method for method in METHODS if method in choices.methods],
         "ranges": choices.ranges,
         "tensor_ranges": dict(choices.tensor_ranges),
@@ -110,6 +112,8 @@ def _parse(path: Path, document: Any) -> SavedPlan:
             f"{VERSION}. Upgrade quantkit."
         )
     layers = _field(document, "layers", list)
+    # A plan with no such key names the layers of the model as it is imported.
+    fusions = _field(document, "fusions", list) if "fusions" in document else []
     choices = Choices(
         frozenset(_one_of(x, METHODS, "method") for x in _field(document, "methods", list)),
         _one_of(_field(document, "ranges", str), _RANGES, "range method"),
@@ -120,6 +124,7 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         frozenset(map(str, _field(document, "widened", list))),
         frozenset(map(str, _field(document, "wide_layers", list))),
         _layer_precisions(layers),
+        fusions=tuple(_one_of(name, FUSION_NAMES, "fusion") for name in fusions),
     )
     return SavedPlan(
         path,

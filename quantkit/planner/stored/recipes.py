@@ -12,9 +12,10 @@ from typing import Any
 
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Node
+from quantkit.ir.names import joined_names
 from quantkit.ir.schema import OP_CODES
-from quantkit.ops import OPS
-from quantkit.planner.stored.selection import descendants, layer_names, named
+from quantkit.ops import WEIGHTS
+from quantkit.planner.stored.selection import descendants, named
 from quantkit.precision import PRECISIONS, Precision
 from quantkit.working.request import LayerRule
 
@@ -57,19 +58,18 @@ def load_recipe(name_or_file: str | PathLike[str]) -> Recipe:
 
 def resolve_rules(recipe: Recipe, model: Model, precision: Precision) -> dict[str, LayerRule]:
     """The last rule that matches each layer, by node name. `precision` is the whole model's."""
-    names = layer_names(model) if recipe.rules else {}
     resolved: dict[str, LayerRule] = {}
     for rule in recipe.rules:
-        nodes = _select(rule, model, names)
-        if fault := _fault(rule, nodes, names, precision):
+        nodes = _select(rule, model)
+        if fault := _fault(rule, nodes, model, precision):
             raise QuantkitError(f"Recipe {recipe.source}: {rule.setting.origin} {fault}")
-        resolved.update({node.name: rule.setting for node in names if node in nodes})
+        resolved.update({node.name: rule.setting for node in model.nodes() if node in nodes})
     return resolved
 
 
 def rule_text(layer_name: str, precision: str = "float", among: Iterable[str] = ()) -> str:
     """A rule for one layer, to paste. Given the model's layer names, it may use a shorter name."""
-    first = layer_name.split(";")[0]
+    first = joined_names(layer_name)[0]
     others = [name for name in among if name != layer_name]
     unique = bool(first and others) and not any(first in name for name in others)
     literal = re.sub(r"[*?\[]", r"[\g<0>]", first if unique else layer_name)
@@ -181,20 +181,22 @@ def _flag(table: Mapping[str, Any], key: str, where: str) -> bool:
     return value
 
 
-def _select(rule: Rule, model: Model, names: dict[Node, list[str]]) -> set[Node]:
-    nodes = {node for node in names if not rule.op or node.op in rule.op}
+def _select(rule: Rule, model: Model) -> set[Node]:
+    nodes = {node for node in model.nodes() if not rule.op or node.op in rule.op}
     if rule.layer:
-        nodes &= named(names, rule.layer)
+        nodes &= named(model.nodes(), rule.layer)
     if rule.descendants_of:
-        nodes &= descendants(model, named(names, rule.descendants_of))
+        nodes &= descendants(model, named(model.nodes(), rule.descendants_of))
     return nodes
 
 
-def _fault(rule: Rule, nodes: set[Node], names: dict[Node, list[str]], default: Precision) -> str:
+def _fault(rule: Rule, nodes: set[Node], model: Model, default: Precision) -> str:
     """Why a rule would be ignored, in whole or in part; empty if it applies."""
     for glob in (*rule.layer, *rule.descendants_of):
-        if not named(names, [glob]):
-            steps = {step for found in names.values() for name in found for step in name.split("/")}
+        if not named(model.nodes(), [glob]):
+            steps = {
+                step for node in model.nodes() for name in node.sources for step in name.split("/")
+            }
             return (
                 f"matches no layer called {glob!r}.{_hint(glob, sorted(steps))} "
                 "`quantkit inspect MODEL` lists the layers' names."
@@ -205,7 +207,7 @@ def _fault(rule: Rule, nodes: set[Node], names: dict[Node, list[str]], default: 
     precision = setting.precision or default
     if (setting.output_range or setting.symmetric_activations) and not precision.static:
         return f"is about activation ranges, which {precision.name} lacks. Give it a `precision`."
-    if setting.per_tensor_weights and not any(n.op in OPS and OPS[n.op].weights for n in nodes):
+    if setting.per_tensor_weights and not any(node.op in WEIGHTS for node in nodes):
         return "asks for per-tensor weights, but none of its layers has weights."
     return ""
 

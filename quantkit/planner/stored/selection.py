@@ -8,18 +8,14 @@ from quantkit.ir import Model, Node
 from quantkit.ir.flow import CARRIERS, Dependencies
 
 
-def layer_names(model: Model) -> dict[Node, list[str]]:
-    return {node: node.sources for node in model.nodes()}
-
-
-def named(names: dict[Node, list[str]], globs: Sequence[str]) -> set[Node]:
+def named(nodes: Iterable[Node], globs: Sequence[str]) -> set[Node]:
     """The layers with a name in which a glob matches a run of whole "/"-separated steps."""
     forms = [form.format(g) for g in globs for form in ("{}", "{}/*", "*/{}", "*/{}/*")]
     pattern = re.compile("|".join(map(translate, forms)))
     return {
         node
-        for node, found in names.items()
-        if any(name in globs or pattern.match(name) for name in (*found, node.name))
+        for node in nodes
+        if any(name in globs or pattern.match(name) for name in (*node.sources, node.name))
     }
 
 

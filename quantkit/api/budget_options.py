@@ -9,9 +9,9 @@ from numbers import Real
 from pathlib import Path
 
 from quantkit.api.delivery import Delivery
-from quantkit.api.feeding import Feeding
 from quantkit.api.metrics import Evaluation, Metric, Top1, as_score, halves_of
 from quantkit.api.option_values import GOALS
+from quantkit.api.run_options import RunOptions
 from quantkit.errors import QuantkitError, check_choice
 from quantkit.execution import Program
 from quantkit.ir import Model
@@ -25,7 +25,7 @@ _SAME_DATA = (
 
 
 @dataclass
-class Limits:
+class BudgetOptions:
     min_sqnr: float | None
     max_drop: float | None
     eval_data: object
@@ -79,7 +79,9 @@ class Limits:
                 raise QuantkitError(message)
 
     @contextmanager
-    def budget(self, model: Model, feeding: Feeding, delivery: Delivery) -> Iterator[Budget | None]:
+    def budget(
+        self, model: Model, running: RunOptions, delivery: Delivery
+    ) -> Iterator[Budget | None]:
         """Its metric and arena are measured in a worker that ends with the block."""
         if not self.given:
             yield None
@@ -89,7 +91,7 @@ class Limits:
             yield Budget(
                 min_sqnr=self.min_sqnr,
                 max_drop=self.max_drop,
-                metric=self._metric(model, feeding, program),
+                metric=self._metric(model, running, program),
                 max_size=self.max_size and int(self.max_size),
                 max_arena=self.max_arena and int(self.max_arena),
                 arena=partial(_arena_bytes, program, delivery),
@@ -112,13 +114,13 @@ class Limits:
         return [_SAME_DATA] if self.evaluate else []
 
     def _metric(
-        self, model: Model, feeding: Feeding, program: Program
+        self, model: Model, running: RunOptions, program: Program
     ) -> Callable[[Path, str], float] | None:
         if evaluate := self.evaluate:
             return lambda path, half: as_score(evaluate(path))
         if self.eval_data is None:
             return None
-        whole = replace(feeding, options=replace(feeding.options, max_samples=None))
+        whole = replace(running, options=replace(running.options, max_samples=None))
         samples = whole.open(self.eval_data, model)
         halves = halves_of(samples)
         metric: Metric | Top1 | None = self.metric

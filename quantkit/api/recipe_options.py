@@ -18,7 +18,7 @@ from quantkit.working.request import Request
 
 
 @dataclass(frozen=True)
-class Settings:
+class RecipeOptions:
     target: Target
     recipe: Recipe
     saved: SavedPlan | None

@@ -1,11 +1,11 @@
-"""How samples reach a model, and which of them are kept back to judge the result."""
+"""How samples are read, and how a model is run on them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from os import PathLike
 from pathlib import Path
 
 from quantkit import progress
+from quantkit.api.outputs import paths_in
 from quantkit.api.source import PathArgument
 from quantkit.data import DataOptions, Dataset, open_dataset
 from quantkit.errors import QuantkitError
@@ -14,7 +14,7 @@ from quantkit.ir.running import M, check_state_fits, checked_libraries, checked_
 
 
 @dataclass(frozen=True)
-class Feeding:
+class RunOptions:
     options: DataOptions
     state_pairs: Mapping[str, str]
     custom_op_libraries: tuple[Path, ...]
@@ -25,14 +25,14 @@ class Feeding:
         options: DataOptions | None,
         state_pairs: Mapping[str, str] | None,
         libraries: Sequence[PathArgument],
-    ) -> "Feeding":
+    ) -> "RunOptions":
         if not isinstance(options, DataOptions | None):
             raise QuantkitError("data_options must be a quantkit.DataOptions.")
         return cls(
             options or DataOptions(), checked_pairs(state_pairs), checked_libraries(libraries)
         )
 
-    def check(self, model: M) -> M:
+    def applied_to(self, model: M) -> M:
         model = run_with(model, self.state_pairs, self.custom_op_libraries)
         check_state_fits(model)
         return model
@@ -53,12 +53,6 @@ class Feeding:
             if option.name != "names" and value != option.default:
                 text = ",".join(map(str, value)) if isinstance(value, tuple) else value
                 yield flag if value is True else f"{flag}={text}"
-
-
-def paths_in(*arguments: object) -> list[Path]:
-    """The paths among arguments that may also be lists, arrays or None."""
-    items = (item for x in arguments for item in (x if isinstance(x, list | tuple) else [x]))
-    return [Path(item) for item in items if isinstance(item, str | PathLike)]
 
 
 def data_for_advice(data: object) -> tuple[str | None, list[str]]:
