@@ -11,13 +11,10 @@ from quantkit import numerics
 from quantkit.execution.failure import RuntimeFailure
 from quantkit.execution.ports import Port, Ports
 from quantkit.ir import Quantization
-from quantkit.ir.schema import OP_CODES, TYPE_CODES, numpy_type
+from quantkit.ir.schema import OP_NAMES, TYPE_NAMES, numpy_type
 
 # The key under which a file with no signatures is run, by the names of its tensors.
 DEFAULT_SIGNATURE = "serving_default"
-
-OP_NAMES = {code: name for name, code in OP_CODES.items()}
-TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
 
 
 @dataclass(frozen=True)

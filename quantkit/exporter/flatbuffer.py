@@ -14,8 +14,7 @@ from ai_edge_litert import schema_py_generated as fb
 
 from quantkit.exporter.buffers import BufferPool, raw_bytes
 from quantkit.exporter.metadata import fresh_metadata
-from quantkit.exporter.op_versions import op_version
-from quantkit.exporter.runtime_versions import min_runtime_version
+from quantkit.exporter.op_versions import min_runtime_version, op_version
 from quantkit.ir import Array, Graph, Model, Node, Quantization, Signature, Tensor, schema
 
 EXTERNAL_ALIGNMENT = 64

@@ -1,4 +1,4 @@
-"""How the IR's names map to the TFLite schema. Shared by the reader and the writer."""
+"""How the IR's names map to the TFLite schema. Shared by all that read or write a file."""
 
 import re
 from functools import cache
@@ -12,8 +12,13 @@ def _members(enum: type) -> dict[str, int]:
     return {name: value for name, value in vars(enum).items() if not name.startswith("_")}
 
 
+def by_code(codes: dict[str, int]) -> dict[int, str]:
+    return {code: name for name, code in codes.items()}
+
+
 OP_CODES = _members(fb.BuiltinOperator)
 TYPE_CODES = {name.lower(): code for name, code in _members(fb.TensorType).items()}
+OP_NAMES, TYPE_NAMES = by_code(OP_CODES), by_code(TYPE_CODES)
 OPTION_TABLES = _members(fb.BuiltinOptions)
 OPTION_TABLES_2 = _members(fb.BuiltinOptions2)
 ENUM_OPTIONS = {

@@ -14,9 +14,9 @@ from ai_edge_litert import schema_py_generated as fb
 
 from quantkit.errors import QuantkitError
 from quantkit.execution.failure import RuntimeFailure, one_line
-from quantkit.execution.header import OP_NAMES, TYPE_NAMES
 from quantkit.execution.worker import child_environment, describe_exit
 from quantkit.extras import Extra
+from quantkit.ir.schema import OP_NAMES, TYPE_NAMES
 from quantkit.targets.compiler import Compiled, CpuOp
 
 VELA = Extra("ethos-u", "ethosu", "Arm's Vela compiler")

@@ -5,8 +5,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from quantkit.exporter import export
-from quantkit.exporter.op_versions import op_version
-from quantkit.exporter.runtime_versions import RELEASES, min_runtime_version
+from quantkit.exporter.op_versions import RELEASES, min_runtime_version, op_version
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model, Node, Quantization, Tensor, schema
 from tests.formats.graphs import dense_model, pack, unpack

@@ -11,14 +11,8 @@ from quantkit.importer.tflite.storage import CorruptFileError
 from quantkit.importer.tflite.tensors import UnsupportedFeatureError
 from quantkit.ir import Node, schema
 
-_TABLE_NAMES = [
-    {code: name for name, code in union.items()}
-    for union in (schema.OPTION_TABLES, schema.OPTION_TABLES_2)
-]
-_ENUM_NAMES = {
-    option: {code: name for name, code in members.items()}
-    for option, members in schema.ENUM_OPTIONS.items()
-}
+_TABLE_NAMES = schema.by_code(schema.OPTION_TABLES), schema.by_code(schema.OPTION_TABLES_2)
+_ENUM_NAMES = {option: schema.by_code(members) for option, members in schema.ENUM_OPTIONS.items()}
 
 
 def read_options(operator: Any, node: Node) -> dict[str, Any] | None:

@@ -12,7 +12,6 @@ from ai_edge_litert import schema_py_generated as fb
 from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.importer.refusals import corrupt_error
-from quantkit.importer.tflite.nesting import check_nesting
 from quantkit.importer.tflite.options import read_options
 from quantkit.importer.tflite.storage import CorruptFileError, Storage, attachments, map_file, span
 from quantkit.importer.tflite.tensors import (
@@ -24,8 +23,6 @@ from quantkit.importer.tflite.tensors import (
 from quantkit.ir import Array, Graph, Model, Names, Node, Signature, Tensor, schema
 
 T = TypeVar("T")
-_OP_NAMES = {code: name for name, code in schema.OP_CODES.items()}
-_TYPE_NAMES = {code: name for name, code in schema.TYPE_CODES.items()}
 _SLACK = 1 << 20
 # The flatbuffers package checks nothing itself. These are what a wild offset makes it raise.
 _WILD_OFFSET = (struct.error, ValueError, TypeError, IndexError, AttributeError, OverflowError)
@@ -50,7 +47,7 @@ def read_tflite(source: Path | bytes, label: object = None) -> Model:
     except _WILD_OFFSET as error:
         cause = str(error) if isinstance(error, CorruptFileError) else "it points past its own end"
         raise corrupt_error(label, cause) from error
-    check_nesting(model, label)
+    _check_nesting(model, label)
     return model
 
 
@@ -135,7 +132,7 @@ class _Reader:
         return tensors
 
     def tensor(self, source: Any) -> Tensor:
-        name, dtype = self.text(source.Name()), _TYPE_NAMES.get(source.Type())
+        name, dtype = self.text(source.Name()), schema.TYPE_NAMES.get(source.Type())
         if dtype is None:
             raise UnsupportedFeatureError(f"tensor {name!r} has the unknown type {source.Type()}")
         external = source.ExternalBuffer()
@@ -176,10 +173,10 @@ class _Reader:
 
     def node(self, source: Any, tensors: list[Tensor]) -> Node:
         number, custom_code, version = _pick(self.codes, source.OpcodeIndex(), "op code")
-        if number not in _OP_NAMES:
+        if number not in schema.OP_NAMES:
             raise UnsupportedFeatureError(f"builtin op {number} is not in the installed schema")
         node = Node(
-            _OP_NAMES[number],
+            schema.OP_NAMES[number],
             [None if i == -1 else _pick(tensors, i, "tensor") for i in self.ints(source, "Inputs")],
             self.tensor_list(source, "Outputs", tensors),
         )
@@ -262,3 +259,31 @@ def _signature_for(graph: Graph, keys: Names) -> Signature:
         names = Names()
         sides.append({names.fresh(t.name or default): index for index, t in enumerate(edge)})
     return Signature(keys.fresh("serving_default"), graph, *sides)
+
+
+def _check_nesting(model: Model, source: object) -> None:
+    """Refuse recursion, deep nesting and calls that multiply, so that every later walk ends."""
+    measured: dict[Graph, tuple[int, int]] = {}
+
+    def measure(graph: Graph, callers: tuple[Graph, ...]) -> tuple[int, int]:
+        """The levels below a graph, and its ops with each call counted in full."""
+        if graph in callers:
+            raise QuantkitError(
+                f"In {source}, subgraph {graph.name!r} calls itself. Recursion is not supported: "
+                "write it as a loop."
+            )
+        depth = len(callers) + measured.get(graph, (0, 0))[0]
+        limits.enforce(source, "levels of nested subgraphs", depth, limits.MAX_NESTING_DEPTH)
+        if graph not in measured:
+            called = [measure(g, (*callers, graph)) for node in graph.nodes for g in node.subgraphs]
+            measured[graph] = (
+                max((levels + 1 for levels, _ in called), default=0),
+                len(graph.nodes) + sum(ops for _, ops in called),
+            )
+        return measured[graph]
+
+    for signature in model.signatures:
+        _, ops = measure(signature.graph, ())
+        limits.enforce(
+            source, "ops, counting each call of a subgraph", ops, limits.MAX_EXPANDED_OPS
+        )
