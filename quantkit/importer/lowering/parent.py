@@ -23,7 +23,7 @@ from quantkit.importer.lowering.job import (
     Job,
 )
 from quantkit.importer.tflite import read_tflite
-from quantkit.ir import Graph, Model, Signature, Tensor
+from quantkit.ir import Graph, Model, Signature
 from quantkit.passes import propagate_shapes
 
 _NOTES = "quantkit_import_notes"
@@ -108,7 +108,6 @@ def _ask(job: Job, folder: Path) -> Answer:
             stdout=log,
             stderr=log,
             env=child_environment() | _CHILD_SETTINGS | dict.fromkeys(_TEMPORARY, str(folder)),
-            check=False,
         ).returncode
         log.seek(max(0, log.seek(0, 2) - 4000))
         lines = log.read().decode(errors="replace").splitlines()
@@ -136,8 +135,6 @@ def _restore(signature: Signature, inputs: dict[str, str], outputs: dict[str, st
 
 def _remove_markers(graph: Graph) -> None:
     markers = [node for node in graph.nodes if node.custom_code in (MARKER, f"Flex{MARKER}")]
-    sources: dict[Tensor, Tensor] = {}
     for node in markers:
-        sources[node.outputs[0]] = sources.get(node.input(0), node.input(0))
+        graph.replace_uses({node.outputs[0]: node.input(0)})
     graph.nodes = [node for node in graph.nodes if node not in markers]
-    graph.replace_uses(sources)

@@ -1,6 +1,7 @@
 """Read a SavedModel's graph, and write an edited copy of it for the converter."""
 
 import math
+import shutil
 import struct
 from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
@@ -15,7 +16,6 @@ from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.importer.input_shapes import Shape, Shapes
 from quantkit.importer.lowering.job import MARKER
-from quantkit.importer.lowering.links import link_or_copy
 from quantkit.importer.lowering.lost_activations import keep_apart
 from quantkit.importer.refusals import corrupt_error, fake_quant_error, tensorflow_ops_error
 
@@ -188,3 +188,12 @@ def _mark_output(graph_def: Any, info: Any) -> None:
     )
     marker.attr["T"].type = info.dtype
     info.name = f"{marker.name}:0"
+
+
+def link_or_copy(source: Path, link: Path) -> None:
+    """Show TensorFlow a user's file or folder under another name."""
+    try:
+        link.symlink_to(source.resolve(), target_is_directory=source.is_dir())
+    except OSError:
+        # Windows makes links only with a privilege, and some file systems have none.
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, link)

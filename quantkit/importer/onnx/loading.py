@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 
 from quantkit import limits
 from quantkit.errors import QuantkitError
-from quantkit.escaping import printable
+from quantkit.execution.failure import one_line
 from quantkit.ir import Array
 
 OLDEST_OPSET = 11
@@ -85,10 +85,9 @@ def prepare(proto: onnx.ModelProto, path: Path) -> OnnxModel:
         TypeError,
         ValueError,
     ) as error:
-        reason = printable(" ".join(str(error).split()))
         raise QuantkitError(
             f"{path} is not a valid ONNX model of opset {OLDEST_OPSET} or later, and cannot be "
-            f"converted to one: {reason}. Export it again."
+            f"converted to one: {one_line(str(error))}. Export it again."
         ) from error
     # A fresh copy, as protobuf keeps the memory of removed weights until the message goes.
     return OnnxModel(str(path), onnx.load_model_from_string(proto.SerializeToString()), weights)
@@ -152,11 +151,8 @@ def _take_weights(graph: onnx.GraphProto, path: Path) -> dict[str, Array]:
             tensor = graph.initializer.pop(index)
             taken[tensor.name] = tensor
     for index, node in reversed(list(enumerate(graph.node))):
-        if (
-            node.op_type == "Constant"
-            and node.output
-            and any(is_large(a.t) for a in node.attribute)
-        ):
+        is_constant = node.op_type == "Constant" and node.output
+        if is_constant and any(is_large(a.t) for a in node.attribute):
             taken[node.output[0]] = graph.node.pop(index).attribute[0].t
     declared = {info.name for info in graph.input}
     for name in sorted(taken.keys() - declared):

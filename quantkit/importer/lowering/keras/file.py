@@ -111,9 +111,8 @@ def _read_h5(path: Path) -> tuple[str | bytes, str]:
                 f"{path} holds weights but no model. Save the whole model with model.save()."
             )
         version = file.attrs.get("keras_version", "2")
-        return file.attrs["model_config"], version.decode() if isinstance(
-            version, bytes
-        ) else version
+        version = version.decode() if isinstance(version, bytes) else version
+        return file.attrs["model_config"], version
 
 
 def _vet(path: Path, item: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from quantkit.importer.input_shapes import Shape
 from quantkit.importer.lowering.keras.file import EXPORT_ADVICE, KerasFile
 from quantkit.importer.lowering.keras2.model import Keras2Model
 from quantkit.importer.lowering.keras2.weights import load_weights
-from quantkit.importer.lowering.links import link_or_copy
+from quantkit.importer.lowering.saved_model import link_or_copy
 
 
 @dataclass(frozen=True)

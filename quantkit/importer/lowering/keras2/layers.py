@@ -99,9 +99,8 @@ def _activation(value: Any, path: Path) -> Any:
     name = value["config"] if isinstance(value, dict) else value
     if name == "hard_sigmoid":
         return _hard_sigmoid
-    if name in ("deserialize", "get", "serialize") or not callable(
-        vars(keras.activations).get(name)
-    ):
+    is_function = callable(vars(keras.activations).get(name))
+    if not is_function or name in ("deserialize", "get", "serialize"):
         raise _unsupported(path, f"the activation {name!r}")
     return name
 

@@ -103,9 +103,8 @@ class _Comparison:
         """The result of every ONNX node that fusion left in the main graph, in order."""
         signature, values = self._conversion.model.signatures[0], self._conversion.values
         graph = signature.graph
-        written = {tensor for node in graph.nodes for tensor in node.outputs}
         names = [name for node in self._source.proto.graph.node for name in node.output]
-        kept = {n: t for n in names if n in values and (t := values[n].tensor) and t in written}
+        kept = {n: t for n in names if n in values and (t := values[n].tensor) and t.producer}
         positions = {tensor: index for index, tensor in enumerate(dict.fromkeys(kept.values()))}
         graph = Graph.excerpt(graph.inputs, list(positions), graph.nodes)
         outputs = {name: positions[tensor] for name, tensor in kept.items()}

@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and casts."""
 
 import math
+from collections.abc import Callable
 from functools import partial, reduce
 
 import numpy as np
@@ -58,6 +59,22 @@ _ERF = (
 )
 
 exp, log, sqrt = (partial(elementwise, op) for op in ("EXP", "LOG", "SQRT"))
+# Ops with no attributes that are one formula of their inputs.
+_FORMULAS: dict[str, Callable[..., Value]] = {
+    "Acosh": lambda x: log(add(x, mul(sqrt(sub(x, 1)), sqrt(add(x, 1))))),
+    "Atanh": lambda x: mul(sub(log1p(x), log1p(mul(x, -1))), 0.5),
+    "Div": div,
+    "Expm1": lambda x: mul(elementwise("TANH", mul(x, 0.5)), add(exp(x), 1)),
+    "IsNaN": lambda x: elementwise("NOT_EQUAL", x, x),
+    "Reciprocal": lambda x: div(1, x),
+    "Tan": lambda x: div(elementwise("SIN", x), elementwise("COS", x)),
+    "Where": where,
+}
+
+
+@translates(*_FORMULAS)
+def _formula(call: OnnxCall) -> Value:
+    return _FORMULAS[call.op](*(call[index] for index in range(len(call.schema.inputs))))
 
 
 @translates(*_SAME_MEANING)
@@ -68,12 +85,8 @@ def _direct(call: OnnxCall) -> Value:
 @translates(*_FOLDS)
 def _fold(call: OnnxCall) -> Value:
     x, *rest = sorted(call.operands, key=lambda value: value.is_constant)
-    if (
-        call.op == "Max"
-        and len(rest) == 1
-        and rest[0].scalar is not None
-        and rest[0].rank <= x.rank
-    ):
+    one_bound = len(rest) == 1 and rest[0].scalar is not None and rest[0].rank <= x.rank
+    if call.op == "Max" and one_bound:
         return clip(x, rest[0], None)
     return reduce(partial(elementwise, _FOLDS[call.op]), call.operands)
 
@@ -81,16 +94,6 @@ def _fold(call: OnnxCall) -> Value:
 @translates("Mean")
 def _mean(call: OnnxCall) -> Value:
     return div(reduce(add, call.operands), len(call.operands))
-
-
-@translates("Div")
-def _div(call: OnnxCall) -> Value:
-    return div(call[0], call[1])
-
-
-@translates("Reciprocal")
-def _reciprocal(call: OnnxCall) -> Value:
-    return div(1, call[0])
 
 
 @translates("Mod")
@@ -124,11 +127,6 @@ def _erf(call: OnnxCall) -> Value:
     return elementwise("TANH", mul(x, series))
 
 
-@translates("Tan")
-def _tan(call: OnnxCall) -> Value:
-    return div(elementwise("SIN", call[0]), elementwise("COS", call[0]))
-
-
 @translates("Atan")
 def _atan(call: OnnxCall) -> Value:
     # ATAN2 does not broadcast, so the ones are made in the shape and layout of the input.
@@ -149,25 +147,10 @@ def _hyperbolic(call: OnnxCall) -> Value:
     return cosh if call.op == "Cosh" else mul(elementwise("TANH", call[0]), cosh)
 
 
-@translates("Expm1")
-def _expm1(call: OnnxCall) -> Value:
-    return mul(elementwise("TANH", mul(call[0], 0.5)), add(exp(call[0]), 1))
-
-
 def log1p(x: Value) -> Value:
     """Rounding 1 + x loses a small x, but the result is certain to lie in a narrow interval."""
     total = add(x, 1)
     return clip(log(total), div(x, total), x)
-
-
-@translates("Atanh")
-def _atanh(call: OnnxCall) -> Value:
-    return mul(sub(log1p(call[0]), log1p(mul(call[0], -1))), 0.5)
-
-
-@translates("Acosh")
-def _acosh(call: OnnxCall) -> Value:
-    return log(add(call[0], mul(sqrt(sub(call[0], 1)), sqrt(add(call[0], 1)))))
 
 
 @translates("Asinh")
@@ -177,22 +160,12 @@ def _asinh(call: OnnxCall) -> Value:
     return mul(log1p(add(size, excess)), elementwise("SIGN", call[0]))
 
 
-@translates("IsNaN")
-def _is_nan(call: OnnxCall) -> Value:
-    return elementwise("NOT_EQUAL", call[0], call[0])
-
-
 @translates("IsInf")
 def _is_inf(call: OnnxCall) -> Value:
     # Nothing equals NaN.
     high = np.inf if call.attribute("detect_positive") else np.nan
     low = -np.inf if call.attribute("detect_negative") else np.nan
     return elementwise("LOGICAL_OR", *(elementwise("EQUAL", call[0], end) for end in (high, low)))
-
-
-@translates("Where")
-def _where(call: OnnxCall) -> Value:
-    return where(call[0], call[1], call[2])
 
 
 @translates("Clip")

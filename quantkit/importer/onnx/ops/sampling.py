@@ -74,12 +74,8 @@ def _non_max_suppression(call: OnnxCall) -> Value:
     for image, label in product(range(images), range(classes)):
         own = gather(gather(scores, known(image), 0), known(label), 0)
         kept = _suppress(call, gather(boxes, known(image), 0), own)
-        rows.append(
-            add(
-                mul(unsqueeze(kept, [1]), known([0, 0, 1], "int32")),
-                known([image, label, 0], "int32"),
-            )
-        )
+        last_column = mul(unsqueeze(kept, [1]), known([0, 0, 1], "int32"))
+        rows.append(add(last_column, known([image, label, 0], "int32")))
     return cast(concatenate(rows, 0), "int64")
 
 

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -176,13 +176,9 @@ def _sum(terms: Iterable[tuple[Factors, int]]) -> Size:
     totals: Counter[Factors] = Counter()
     for factors, coefficient in terms:
         totals[tuple(sorted(factors, key=lambda factor: factor.serial))] += coefficient
-    return _normalized(totals)
-
-
-def _normalized(totals: Mapping[Factors, int]) -> Size:
     kept = [term for term in totals.items() if term[1]]
     if not any(factors for factors, _ in kept):
-        return totals.get((), 0)
+        return totals[()]
     return Symbolic(tuple(sorted(kept, key=lambda term: [factor.serial for factor in term[0]])))
 
 
@@ -194,12 +190,8 @@ def _floor_divide(a: Size, b: Size) -> Size:
             return whole
         offset = dict(rest.terms).get((), 0)
         inner = as_unknown(rest - offset)
-        if (
-            inner
-            and inner.op == "FLOOR_DIV"
-            and isinstance(step := inner.operands[1], int)
-            and step > 0
-        ):
+        step = inner.operands[1] if inner and inner.op == "FLOOR_DIV" else None
+        if inner and isinstance(step, int) and step > 0:
             # One division for a whole chain of strided layers.
             return whole + (inner.operands[0] + offset * step) // (step * b)
         bound = lower_bound(rest)
