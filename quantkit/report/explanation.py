@@ -3,7 +3,7 @@
 from quantkit.ir.names import joined_names
 from quantkit.report.wording import listed, shortened
 from quantkit.verifier import LayerError
-from quantkit.verifier.diagnosis import UNEVEN, Distribution, QuantizedRange
+from quantkit.verifier.layers.diagnosis import UNEVEN, Distribution, QuantizedRange
 
 _NEGLIGIBLE_DB = 90
 _MANY_FLUSHED = 0.2

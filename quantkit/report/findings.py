@@ -14,7 +14,7 @@ from quantkit.report.advice import Invocation, NextStep, next_step
 from quantkit.report.layers import LayerRow, layer_rows
 from quantkit.targets.compiler import Compiled
 from quantkit.verifier import Analysis, Verification, analyze_layers
-from quantkit.verifier.matching import nearest_form
+from quantkit.verifier.layers.matching import nearest_form
 
 NOT_MEASURED = "not measured"
 _VERDICTS = {

@@ -10,7 +10,7 @@ from quantkit.plan import Layer
 from quantkit.precision import FLOAT, INT8, INT16X8, PRECISIONS
 from quantkit.report.storage import stored_bytes, stored_constants
 from quantkit.verifier import LayerError
-from quantkit.verifier.matching import constants, match_tensors
+from quantkit.verifier.layers.matching import constants, match_tensors
 
 # Names that lowering makes up for a signature's outputs.
 _ANONYMOUS = ("StatefulPartitionedCall", "PartitionedCall", "Identity")

@@ -1,8 +1,7 @@
 """Measure a quantized model against the float one."""
 
-from quantkit.verifier.layers import effects
 from quantkit.verifier.layers.analysis import Analysis, analyze_layers
 from quantkit.verifier.layers.blame import LayerError
 from quantkit.verifier.verification import Verification, verify
 
-__all__ = ["Analysis", "LayerError", "Verification", "analyze_layers", "effects", "verify"]
+__all__ = ["Analysis", "LayerError", "Verification", "analyze_layers", "verify"]

@@ -8,7 +8,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from quantkit.report import build_report
-from quantkit.verifier import effects, verify
+from quantkit.verifier import verify
+from quantkit.verifier.layers import effects
 from tests.report.conftest import HOSTILE, planned
 from tests.verifier import models
 

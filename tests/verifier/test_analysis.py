@@ -6,7 +6,7 @@ from quantkit.ir import GraphBuilder, Model
 from quantkit.ir.running import run_with
 from quantkit.verifier import analyze_layers
 from quantkit.verifier.layers.effects import search_effects
-from quantkit.verifier.matching import match_tensors
+from quantkit.verifier.layers.matching import match_tensors
 from tests.calibrator.models import fused_lstm, running_sum
 from tests.verifier import models
 from tests.verifier.models import chain, dense, edited, min_max, nameless, normal, samples

@@ -14,13 +14,19 @@ from quantkit.execution.threads import threads_for
 from quantkit.fidelity import decibels, energy
 from quantkit.ir import Array, Model
 from quantkit.ir.model import reached_graphs
-from quantkit.verifier.diagnosis import UNEVEN, QuantizedRange, cause, channel_spread, distribution
 from quantkit.verifier.layers import twins
 from quantkit.verifier.layers.blame import LayerError, with_blame
+from quantkit.verifier.layers.diagnosis import (
+    UNEVEN,
+    QuantizedRange,
+    cause,
+    channel_spread,
+    distribution,
+)
 from quantkit.verifier.layers.effects import Disturbance, Effect, search_effects, share_out
+from quantkit.verifier.layers.matching import activations
 from quantkit.verifier.layers.recordings import Recordings
 from quantkit.verifier.layers.rescaling import weight_sqnr
-from quantkit.verifier.matching import activations
 
 # Noise over signal that float arithmetic alone can cause.
 _ROUND_OFF = 1e-10

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from quantkit.fidelity import LIMIT_DB, decibels
 from quantkit.ir import Tensor
-from quantkit.verifier.diagnosis import Cause, Distribution
+from quantkit.verifier.layers.diagnosis import Cause, Distribution
 from quantkit.verifier.layers.effects import Effect
-from quantkit.verifier.matching import activations
+from quantkit.verifier.layers.matching import activations
 
 # A tensor that reaches no further than this into its range did not choose it.
 _UNUSED_RANGE = 1 / 8

@@ -16,8 +16,8 @@ from quantkit.execution.stepping import Probe
 from quantkit.ir import Array, Model, Tensor, make_names_unique
 from quantkit.ops import weight_tensor
 from quantkit.verifier.layers import twins
+from quantkit.verifier.layers.matching import constants, match_tensors
 from quantkit.verifier.layers.rescaling import Rescaling, fit_rescaling, weights_were_rescaled
-from quantkit.verifier.matching import constants, match_tensors
 
 _STAGE = "Analyzing layers"
 _MOST_SAMPLES = 32

@@ -7,6 +7,7 @@ import numpy as np
 
 from quantkit.errors import QuantkitError
 from quantkit.execution import Program, RuntimeFailure
+from quantkit.fidelity import decibels, energy
 from quantkit.importer.onnx.check.reference import NoReference, Reference, reference_run
 from quantkit.importer.onnx.conversion import Conversion
 from quantkit.importer.onnx.loading import OnnxModel
@@ -151,10 +152,9 @@ def _difference(expected: Array, found: Array, least_db: float) -> str | None:
     expected, found = expected.astype(np.float64), found.astype(np.float64)
     # Made-up inputs can lead to NaN, and masks hold values that would drown out all others.
     ordinary = np.abs(expected) < 1e30
-    signal = float(np.sum(expected[ordinary] ** 2))
-    noise = float(np.sum((expected[ordinary] - found[ordinary]) ** 2))
+    signal, noise = energy(expected[ordinary]), energy(expected[ordinary] - found[ordinary])
     if noise <= signal * 10 ** (-least_db / 10) + 1e-12 * found.size:
         return None
     if not math.isfinite(noise):
         return "it holds NaN or infinity"
-    return f"its SQNR is {10 * math.log10(max(signal, 1e-300) / noise):.1f} dB"
+    return f"its SQNR is {decibels(signal, noise):.1f} dB"
