@@ -1,5 +1,6 @@
 """`import_onnx` on files: external data, refusals, and the check against ONNX Runtime."""
 
+import os
 import subprocess
 import sys
 
@@ -204,3 +205,29 @@ def test_tensorflow_is_not_imported(tmp_path):
         "sys.exit('tensorflow' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, saved(network(), tmp_path)], check=True)
+
+
+@pytest.mark.parametrize("setting", [None, "0"])
+def test_onnx_runtime_is_imported_with_its_telemetry_off(tmp_path, setting):
+    # The guard stops the import, so that a failing test sends nothing either.
+    script = """
+import os, sys
+
+class Guard:
+    def find_spec(name, path, target):
+        assert name != "onnxruntime" or os.environ.get("ORT_DISABLE_TELEMETRY") == "1"
+
+sys.meta_path.insert(0, Guard)
+before = dict(os.environ)
+from quantkit.importer.onnx import import_onnx
+assert import_onnx(sys.argv[1]).notes == []
+assert "onnxruntime" in sys.modules and os.environ == before
+"""
+    home = tmp_path / "home"
+    home.mkdir()
+    given = {"HOME": str(home), "XDG_CACHE_HOME": str(home), "ORT_DISABLE_TELEMETRY": setting}
+    environment = {name: text for name, text in (os.environ | given).items() if text is not None}
+    command = [sys.executable, "-c", script, saved(network(), tmp_path)]
+    subprocess.run(command, env=environment, check=True)
+    # With telemetry on, it keeps a device identifier and a queue of events there.
+    assert not list(home.rglob(".onnxruntime"))

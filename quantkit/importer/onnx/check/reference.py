@@ -1,11 +1,14 @@
 """Run an ONNX model on ONNX Runtime, with made-up inputs."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from quantkit.importer.onnx.conversion import Conversion
 from quantkit.importer.onnx.loading import OnnxModel
@@ -15,6 +18,7 @@ from quantkit.ir import Array
 # What unknown sizes are tried as, until the model accepts them: the batch size, and the others.
 _TRIAL_SIZES = ((2, 32), (1, 32), (1, 64), (1, 224), (1, 1), (1, 1024), (1, 16000))
 _MOST_TRIAL_ELEMENTS = 2**24
+_TELEMETRY_SWITCH = "ORT_DISABLE_TELEMETRY"
 
 
 class NoReference(Exception):
@@ -28,6 +32,7 @@ class Reference:
         self, source: OnnxModel, outputs: Sequence[str], forced: Mapping[str, Array] | None = None
     ) -> None:
         self._given, self._outputs = {**source.weights, **(forced or {})}, outputs
+        onnxruntime = _runtime_without_telemetry()
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
@@ -45,6 +50,23 @@ class Reference:
         except Exception as error:
             raise NoReference(_reason(error)) from error
         return dict(zip(self._outputs, results, strict=True))
+
+
+@cache
+def _runtime_without_telemetry() -> ModuleType:
+    """ONNX Runtime reports to Microsoft unless the switch is set while it is imported."""
+    before = os.environ.get(_TELEMETRY_SWITCH)
+    os.environ[_TELEMETRY_SWITCH] = "1"
+    try:
+        onnxruntime = import_module("onnxruntime")
+    finally:
+        if before is None:
+            del os.environ[_TELEMETRY_SWITCH]
+        else:
+            os.environ[_TELEMETRY_SWITCH] = before
+    # The switch comes too late if the caller's program imported it first.
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
 
 
 def _rewired(
