@@ -38,6 +38,15 @@ def test_numbered_subfolders_keep_their_numbers(tmp_path):
     assert labels(open_dataset(tmp_path, MODEL)) == [10, 2]
 
 
+def test_avif_images_are_read_among_the_others(tmp_path):
+    pixels = np.broadcast_to(np.uint8([200, 100, 50]), PIXELS.shape)
+    for name in ("cat/a.avif", "dog/b.png", "dog/c.AVIF"):
+        save(tmp_path / name, pixels)
+    dataset = open_dataset(tmp_path, MODEL)
+    assert labels(dataset) == [0, 1, 1]
+    assert_allclose(fed(dataset), [pixels] * 3, atol=3)
+
+
 def test_grey_alpha_deep_and_rotated_images(tmp_path):
     grey = PIXELS[..., 0]
     exif = Image.Exif()

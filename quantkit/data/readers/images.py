@@ -20,7 +20,7 @@ from quantkit.ir import Array
 
 MAX_IMAGE_PIXELS = 128_000_000
 # Pillow knows others, and hands one of them to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "AVIF", "TIFF", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 

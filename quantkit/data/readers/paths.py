@@ -15,7 +15,10 @@ from quantkit.errors import QuantkitError
 
 # In a folder, the kind with the most files is the data, and the first here wins a tie.
 _SUFFIXES = {
-    "image": ("jpg", "jpeg", "jfif", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm"),
+    "image": (
+        *("jpg", "jpeg", "jfif", "png", "bmp", "gif", "webp", "avif"),
+        *("tif", "tiff", "ppm", "pgm"),
+    ),
     "WAV": ("wav", "wave"),
     "numpy": ("npz", "npy"),
     "TFRecord": ("tfrecord", "tfrecords", "tfrec", "record"),
