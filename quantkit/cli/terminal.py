@@ -19,6 +19,10 @@ from quantkit.escaping import printable
 _REDRAW_S = 0.1
 # In a log, a long stage shows that it is alive this often.
 _LOG_S = 30.0
+# Those that ask a process to end. A closed terminal sends SIGHUP, and Windows has SIGBREAK.
+_ENDING_SIGNALS = [
+    getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)
+]
 
 
 class ErrorReportingGroup(click.Group):
@@ -29,9 +33,9 @@ class ErrorReportingGroup(click.Group):
         if isinstance(sys.stdout, io.TextIOWrapper):
             # On Windows a pipe gets a code page, which may lack the letters of a name.
             sys.stdout.reconfigure(errors="backslashreplace")
-        before = signal.signal(signal.SIGTERM, _terminate)
         try:
-            status: int | None = super().main(args, *more, **options)
+            with _signals_as_exits():
+                status: int | None = super().main(args, *more, **options)
         except click.exceptions.NoArgsIsHelpError as error:
             error.show()
             status = error.exit_code
@@ -45,8 +49,6 @@ class ErrorReportingGroup(click.Group):
             if os.environ.get("QUANTKIT_DEBUG"):
                 raise
             _fail(_explain(error), 1)
-        finally:
-            signal.signal(signal.SIGTERM, before)
         sys.exit(status or 0)
 
     def invoke(self, context: click.Context) -> Any:
@@ -72,9 +74,24 @@ def _explain(error: Exception) -> str:
     )
 
 
-def _terminate(number: int, frame: object) -> NoReturn:
-    # As an exception, so that temporary files are removed and child processes stopped.
-    raise SystemExit(128 + number)
+@contextmanager
+def _signals_as_exits() -> Iterator[None]:
+    """As exceptions, so that temporary files are removed and child processes stopped."""
+    # One that is ignored, as under nohup, stays so.
+    heeded = [number for number in _ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+
+    def end(number: int, frame: object) -> NoReturn:
+        # A hangup often comes twice, and the second must not cut the cleaning short.
+        for other in heeded:
+            signal.signal(other, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    before = {number: signal.signal(number, end) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _fail(message: str, status: int) -> NoReturn:
@@ -135,7 +152,9 @@ class _ProgressDisplay:
 
     def close(self) -> None:
         if self._live and self._line:
-            self._redraw("")
+            # After a hangup the terminal is gone.
+            with suppress(OSError):
+                self._redraw("")
 
     def _redraw(self, text: str) -> None:
         # Erased with spaces, since not every Windows console reads escape codes.

@@ -71,15 +71,17 @@ module.rewrite = noisy
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these to a process.")
 @pytest.mark.parametrize(
-    ("number", "said"), [(signal.SIGINT, "Error: Interrupted.\n"), (signal.SIGTERM, "")]
+    ("name", "said"), [("SIGINT", "Error: Interrupted.\n"), ("SIGTERM", ""), ("SIGHUP", "")]
 )
-def test_a_signal_leaves_the_old_output_and_no_temporary_files(folder, number, said):
+def test_a_signal_leaves_the_old_output_and_no_temporary_files(folder, name, said):
+    number = getattr(signal, name)
     (folder / "q.tflite").write_bytes(b"earlier output")
     (folder / "tmp").mkdir()
     # The signal comes while the child processes run, with the new file on disk.
     stall = """
 import signal, sys, time, quantkit.execution as runtime
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 def wait(*arguments):
     print("stalled", file=sys.stderr, flush=True)
     time.sleep(60)
@@ -96,6 +98,17 @@ runtime.Program.latency_ms = wait
     assert process.returncode == 128 + number
     assert (folder / "q.tflite").read_bytes() == b"earlier output"
     assert not list((folder / "tmp").iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGHUP.")
+def test_under_nohup_a_hangup_changes_nothing(folder):
+    hang_up = """
+import signal, quantkit.execution as runtime
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
+runtime.Program.latency_ms = lambda *arguments: signal.raise_signal(signal.SIGHUP) or 1.0
+"""
+    subprocess.run(command(*QUANTIZE, before=hang_up), check=True, capture_output=True)
+    assert (folder / "q.tflite").exists()
 
 
 def test_a_terminal_gets_one_line_that_is_redrawn_and_cleared(folder):
