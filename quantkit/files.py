@@ -1,6 +1,8 @@
-"""Write outputs so that a failure leaves what was there."""
+"""Write outputs so that a failure leaves what was there, and say when TMPDIR is full."""
 
+import errno
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -41,3 +43,35 @@ def check_writable(path: Path) -> None:
 
 def _cannot_write(path: Path, cause: str) -> QuantkitError:
     return QuantkitError(f"Cannot write {path}: {cause}. Choose another output path.")
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with needing_room():
+        folder = tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True)
+    with folder as name:
+        yield Path(name)
+
+
+@contextmanager
+def needing_room() -> Iterator[None]:
+    """For a block that writes in the temporary folder, and to nothing else."""
+    try:
+        yield
+    except OSError as error:
+        raise no_room(error) from error
+
+
+def no_room(error: OSError) -> QuantkitError:
+    # If no folder is usable, asking for one fails again, and the error lists those tried.
+    where = f" in {tempfile.tempdir}" if tempfile.tempdir else ""
+    return QuantkitError(
+        f"Cannot write a temporary file{where}: {error.strerror or error}. "
+        "Set TMPDIR to a folder with more room."
+    )
+
+
+def full_disk_in(message: str) -> OSError | None:
+    """The lack of room that another program's message tells of, if it does."""
+    codes = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+    return next((OSError(n, os.strerror(n)) for n in codes if os.strerror(n) in message), None)

@@ -14,7 +14,8 @@ from quantkit.ir import Model, Node, Tensor
 
 def describe(source: ModelSource) -> dict[str, Any]:
     """A float model as quantkit imports it, so with the names that rules match."""
-    model = _open(source)
+    model, imported = _open(source)
+    names = {node.name: node.sources for node in (imported or model).nodes()}
     constants = {t.data.ctypes.data: t for t in model.tensors() if t.data is not None}
     weights: Counter[str] = Counter()
     for tensor in filter(_is_weight, constants.values()):
@@ -35,26 +36,36 @@ def describe(source: ModelSource) -> dict[str, Any]:
             }
             for signature in model.signatures
         ],
-        "layers": [_layer(node) for node in model.nodes()],
+        "layers": [
+            _layer(node, node.sources if imported in (model, None) else names.get(node.name, []))
+            for node in model.nodes()
+        ],
+        "takes_rules": imported is not None,
         "notes": model.notes,
     }
 
 
-def _open(source: ModelSource) -> Model:
-    """A .tflite that is quantized, or that cannot be imported, is shown as it is."""
+def _open(source: ModelSource) -> tuple[Model, Model | None]:
+    """The model to show, and the one that rules would apply to.
+
+    A .tflite that is quantized, or that cannot be imported, is shown as it is. So is one with
+    float16 weights, though import folds their DEQUANTIZE ops away.
+    """
     as_written = None
     if source.path.is_file():
         with suppress(QuantkitError):
             as_written = read_tflite(source.path)
     if as_written is None or any(source.flags()):
-        return source.load(static=False)
-    if not _is_quantized(as_written):
+        imported = source.load(static=False)
+        return imported, imported
+    if not any(tensor.quantization for tensor in as_written.tensors()):
         try:
-            return source.load(static=False)
+            imported = source.load(static=False)
+            return as_written if _is_quantized(as_written) else imported, imported
         except QuantkitError as refusal:
             as_written.notes.append(f"It cannot be quantized: {refusal}")
     name_sources(as_written)
-    return as_written
+    return as_written, None
 
 
 def _is_quantized(model: Model) -> bool:
@@ -82,12 +93,12 @@ def _tensor(tensor: Tensor) -> dict[str, Any]:
     }
 
 
-def _layer(node: Node) -> dict[str, Any]:
+def _layer(node: Node, names: list[str]) -> dict[str, Any]:
     weights = [tensor for tensor in node.operands if _is_weight(tensor)]
     largest = max(weights, key=lambda tensor: math.prod(tensor.shape or ()), default=None)
     return {
         "name": node.name,
-        "names": node.sources,
+        "names": names,
         "op": node.custom_code or node.op,
         "graph": node.graph.name,
         "output": _tensor(node.outputs[0]) if node.outputs else None,

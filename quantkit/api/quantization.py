@@ -104,6 +104,8 @@ def quantize(
     with limits.budget(loaded, running, delivery) as budget:
         request = replace(request, budget=budget)
         decided = make_plan(loaded, request, splits, statistics, settings.saved)
+    if settings.saved:
+        warnings += settings.saved.warnings(loaded, decided.model)
 
     progress.report("Writing")
     exported = delivery.export(rewrite(decided))

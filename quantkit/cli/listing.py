@@ -28,7 +28,8 @@ def listing(description: dict[str, Any]) -> str:
         lines += ["", printable(f"Signature {signature['key']}"), *table(ports, indent="  ")]
     for graph, layers in groupby(description["layers"], lambda layer: layer["graph"]):
         rows = [[x["op"], _type(x["output"]), _type(x["weights"]), _names(x)] for x in layers]
-        header = ["op", "output", "weights", "names, as rules match them"]
+        names = "names, as rules match them" if description["takes_rules"] else "names"
+        header = ["op", "output", "weights", names]
         lines += ["", printable(f"Graph {graph}"), *table([header, *rows], indent="  ")]
     return "\n".join(lines)
 

@@ -1,18 +1,17 @@
 """A model loaded on a runtime, in a worker process: an illegal graph may abort the runtime."""
 
-import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from quantkit.errors import QuantkitError
 from quantkit.execution.failure import HostFailure, RuntimeFailure, one_line
 from quantkit.execution.runtimes import LITERT, Runtime
 from quantkit.execution.stream import run_stream
 from quantkit.execution.worker import Worker
 from quantkit.exporter import Exported, export
+from quantkit.files import needing_room, scratch_folder
 from quantkit.ir import Array, Model
 
 if TYPE_CHECKING:
@@ -165,16 +164,7 @@ class Program:
 @contextmanager
 def scratch_file(exported: Exported, name: str) -> Iterator[Path]:
     """Runtimes map a file, where bytes would be one more copy of the model in memory."""
-    with tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as folder:
-        try:
-            exported.write(Path(folder, name))
-        except OSError as error:
-            raise no_room(error) from error
-        yield Path(folder, name)
-
-
-def no_room(error: OSError) -> QuantkitError:
-    return QuantkitError(
-        f"Cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}. "
-        "Set TMPDIR to a folder with more room."
-    )
+    with scratch_folder() as folder:
+        with needing_room():
+            exported.write(folder / name)
+        yield folder / name

@@ -15,6 +15,8 @@ from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any, Literal
 
+from quantkit.files import needing_room
+
 Outcome = Literal["result", "explained", "failed", "crashed", "killed", "hung"]
 
 # The status that the kernel leaves, on POSIX, when it ends a process for want of memory.
@@ -23,7 +25,8 @@ _KILLED = -9
 
 class Worker:
     def __init__(self) -> None:
-        self._log = tempfile.TemporaryFile("ab+")  # noqa: SIM115
+        with needing_room():
+            self._log = tempfile.TemporaryFile("ab+")  # noqa: SIM115
         self._connection, theirs = Pipe()
         thread = "main" if threading.current_thread() is threading.main_thread() else "other"
         arguments = [str(theirs.fileno()), str(os.getpid()), thread]

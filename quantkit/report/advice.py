@@ -1,10 +1,10 @@
 """The next thing to try, as a command or rules to paste."""
 
 import math
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from quantkit.escaping import path_word, shell_word
 from quantkit.execution import LITERT
 from quantkit.fidelity import Grade
 from quantkit.ir import Model, Node
@@ -53,13 +53,13 @@ class Invocation:
     options: Sequence[str] = ()
 
     def command(self, recipe: str | None, *extra: str, data: bool = True) -> str:
-        words = ["quantkit", "quantize", self.source or "MODEL", "-o", "retry.tflite"]
+        words = ["quantkit", "quantize", path_word(self.source or "MODEL"), "-o", "retry.tflite"]
         words += ["--data", self.data or "SAMPLES"] if data else []
         words += ["--recipe", recipe] if recipe else []
         if request := self.request:
             words += ["--target", request.target.name] if request.target.name != "cpu" else []
             words += ["--integer-only"] if request.integer_only else []
-        return shlex.join([*words, *self.options, *extra])
+        return " ".join(map(shell_word, [*words, *self.options, *extra]))
 
 
 def next_step(

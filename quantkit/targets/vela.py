@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from quantkit.errors import QuantkitError
 from quantkit.execution.failure import RuntimeFailure, one_line
 from quantkit.execution.worker import child_environment, describe_exit
 from quantkit.extras import Extra
+from quantkit.files import full_disk_in, needing_room, no_room, scratch_folder
 from quantkit.ir.schema import OP_NAMES, TYPE_NAMES
 from quantkit.targets.compiler import Compiled, CpuOp
 
@@ -47,9 +47,10 @@ def accelerator_name(wanted: str | None) -> str:
 def compile_for_npu(path: Path, accelerator: str | None = None) -> Compiled:
     accelerator = accelerator_name(accelerator)
     VELA.require()
-    with tempfile.TemporaryDirectory(prefix="quantkit-") as folder:
+    with scratch_folder() as folder:
         # Vela picks its reader by the suffix, and names its output after the input.
-        shutil.copyfile(path, Path(folder, "model.tflite"))
+        with needing_room():
+            shutil.copyfile(path, folder / "model.tflite")
         options = ["--accelerator-config", accelerator, "--output-dir", "."]
         process = subprocess.run(
             [sys.executable, "-P", "-m", "ethosu.vela", "model.tflite", *options],
@@ -59,8 +60,10 @@ def compile_for_npu(path: Path, accelerator: str | None = None) -> Compiled:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        log, output = process.stdout.decode(errors="replace"), Path(folder) / "model_vela.tflite"
+        log, output = process.stdout.decode(errors="replace"), folder / "model_vela.tflite"
         if process.returncode or not output.exists():
+            if full := full_disk_in(log):
+                raise no_room(full)
             said = _ERROR.search(log)
             cause = one_line(said[0])[:400] if said else describe_exit(process.returncode)
             raise RuntimeFailure(f"Vela could not compile {path.name} for {accelerator}: {cause}")

@@ -18,11 +18,11 @@ from quantkit.data import BoundedSamples, Dataset, Sample, synthetic_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure, scratch_file
 from quantkit.execution.header import read_header
-from quantkit.execution.program import no_room
 from quantkit.exporter import export, weights_path
 from quantkit.fidelity import Fidelity, Tally
 from quantkit.fidelity.classes import kl_divergence
 from quantkit.fidelity.parts import all_parts
+from quantkit.files import no_room
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Array, Model
 from quantkit.verifier.interface import with_names_of

@@ -1,6 +1,7 @@
 """LiteRT's CompiledModel: the only runtime that loads constants from a separate file."""
 
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ class CompiledSession(Session):
     def _load(self) -> None:
         self._model: Any = None
         options = Options(cpu_options=CpuOptions(num_threads=self._threads))
-        self._model = CompiledModel.from_file(str(self.source), options=options)
+        # As text, LiteRT takes only a name that is valid UTF-8.
+        self._model = CompiledModel.from_file(os.fsencode(self.source), options=options)
         self._shapes = {
             (key, name): port.shape
             for key, ports in self.header.signatures.items()

@@ -1,5 +1,6 @@
 """LiteRT in this process."""
 
+import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -83,7 +84,11 @@ def open_interpreter(
 ) -> Any:
     """LiteRT's Interpreter, with the user's custom ops. `options` are its own keywords."""
     _discard_banner()
-    options |= {"model_content": source} if isinstance(source, bytes) else {"model_path": source}
+    if isinstance(source, bytes):
+        options["model_content"] = source
+    else:
+        # As text, LiteRT takes only a name that is valid UTF-8.
+        options["model_path"] = os.fsencode(source)
     registerers, delegates = load_custom_ops(custom_op_libraries)
     return InterpreterWithCustomOps(
         registerers, experimental_delegates=delegates, num_threads=threads, **options

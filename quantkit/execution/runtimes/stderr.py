@@ -4,10 +4,14 @@ import os
 import tempfile
 from collections.abc import Callable
 
+from quantkit.files import needing_room
+
 
 def captured_stderr(action: Callable[[], object]) -> str:
     """Run `action`, and return what the process wrote to its standard error meanwhile."""
-    with tempfile.TemporaryFile() as capture:
+    with needing_room():
+        capture = tempfile.TemporaryFile()  # noqa: SIM115
+    with capture:
         original = os.dup(2)
         try:
             os.dup2(capture.fileno(), 2)

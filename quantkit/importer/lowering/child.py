@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from quantkit.errors import QuantkitError
 from quantkit.escaping import printable
+from quantkit.files import full_disk_in
 from quantkit.importer import input_shapes
 from quantkit.importer.input_shapes import Shapes
 from quantkit.importer.lowering import converter
@@ -128,6 +129,13 @@ def _explain(job: Job, error: Exception, folder: Path) -> str:
     """One line from a message that may run to pages of stack traces and MLIR."""
     text = re.sub(r"\x1b\[\d*m", "", str(error))
     text = re.sub(rf"{re.escape(str(folder))}[/\\]\w+[/\\]model", lambda _: job.path, text)
+    if full := full_disk_in(text):
+        return str(full)
+    if isinstance(error, UnicodeEncodeError) and str(folder) in error.object:
+        return (
+            f"TensorFlow cannot work in {folder.parent}, since that name is not UTF-8. "
+            "Set TMPDIR to another folder."
+        )
     if unknown := re.search(r"Op type not registered '(\w+)'", text):
         return (
             f"{job.path} needs the op {unknown[1]!r}, which neither TensorFlow nor TFLite has. "

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from quantkit.errors import QuantkitError
 from quantkit.execution import RuntimeFailure
 from quantkit.execution.worker import child_environment, describe_exit
 from quantkit.exporter import export
+from quantkit.files import full_disk_in, no_room, scratch_folder
 from quantkit.importer.lowering import cache
 from quantkit.importer.lowering.job import (
     ANSWER_FILE,
@@ -29,6 +29,7 @@ from quantkit.passes import propagate_shapes
 _NOTES = "quantkit_import_notes"
 # The variables that name the temporary folder, on any system.
 _TEMPORARY = ("TMPDIR", "TEMP", "TMP")
+_ROOM_FOR_AN_ANSWER = 1 << 16
 _CHILD_SETTINGS = {
     # With a GPU in sight, Keras would trace cuDNN's recurrent ops, which TFLite lacks.
     "CUDA_VISIBLE_DEVICES": "-1",
@@ -43,9 +44,10 @@ def lower(job: Job) -> Model:
     try:
         model = _cached_or_lowered(job)
     except OSError as error:
+        if full_disk_in(str(error)):
+            raise no_room(error) from error
         raise QuantkitError(
-            f"Cannot lower {job.path}: {error}. Check that it is readable, and that the temporary "
-            "folder (TMPDIR) has room."
+            f"Cannot lower {job.path}: {error}. Check that it is readable."
         ) from error
     model.notes = json.loads(model.metadata[_NOTES])
     # A SavedModel or Keras file has no metadata of the user's.
@@ -74,12 +76,13 @@ def _source_files(path: Path) -> list[Path]:
 
 
 def _lower_in_child(job: Job) -> Model:
-    with tempfile.TemporaryDirectory(prefix="quantkit-") as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         answer = _ask(job, folder)
         if answer.needs_public_api:
             return _lower_in_child(replace(job, public_api=True))
         if answer.error:
+            if full := full_disk_in(answer.error):
+                raise no_room(full)
             raise QuantkitError(answer.error)
         # A mapping outlives its file, but Windows will not delete a file that is mapped.
         lowered = folder / FLATBUFFER_FILE
@@ -113,6 +116,8 @@ def _ask(job: Job, folder: Path) -> Answer:
         lines = log.read().decode(errors="replace").splitlines()
     if status == 0:
         return Answer(**json.loads((folder / ANSWER_FILE).read_text()))
+    # On a full disk the child cannot even write why it failed, and neither can we write this.
+    (folder / "room").write_bytes(bytes(_ROOM_FOR_AN_ANSWER))
     said = next((line for line in reversed(lines) if "Check failed" in line or "Error" in line), "")
     raise QuantkitError(
         f"TensorFlow crashed while lowering {job.path}: {describe_exit(status)} "

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from quantkit.working.request import LayerRule, Request
 FORMAT, VERSION = "quantkit-plan", 1
 _LARGEST_FILE = 64 << 20
 _RANGES = (MIN_MAX, *RANGE_METHODS)
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class SavedPlan:
     from_budget: bool
     rules: Mapping[str, LayerRule]
     choices: Choices
+    unread_keys: Sequence[str] = ()
 
     def applied_to(self, model: Model, request: Request) -> Request:
         if fingerprint(model) != self.model:
@@ -48,6 +50,35 @@ class SavedPlan:
             integer_only=self.integer_only or request.integer_only,
             rules=self.rules,
         )
+
+    def warnings(self, imported: Model, planned: Model) -> list[str]:
+        """For whatever in the file had no effect, since nothing goes by that name."""
+        models = imported, planned
+        layers = {node.name for model in models for node in model.nodes()}
+        tensors = {tensor.name for model in models for tensor in model.tensors()}
+        ignored = {
+            "keys that quantkit does not know": set(self.unread_keys),
+            "tensor_ranges for no tensor": self.choices.tensor_ranges.keys() - tensors,
+            "wide_layers that are no layer": self.choices.wide_layers - layers,
+            "rules for no layer": self.rules.keys() - layers,
+        }
+        return [
+            f"The plan {self.path} has {what}, which were ignored: {_listed(names)}."
+            for what, names in ignored.items()
+            if names
+        ]
+
+
+class _Table(dict[str, Any]):
+    """A JSON object that knows which of its keys the parser has not asked for."""
+
+    def __init__(self, items: dict[str, Any]) -> None:
+        super().__init__(items)
+        self.unread = set(items)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.unread.discard(key)
+        return super().get(key, default)
 
 
 def describe(
@@ -94,7 +125,7 @@ def load_plan(path: Path) -> SavedPlan:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MiB")
-        return _parse(path, json.loads(path.read_bytes()))
+        return _parse(path, json.loads(path.read_bytes(), object_hook=_Table))
     except OSError as error:
         raise QuantkitError(f"Cannot read the plan {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
@@ -126,7 +157,7 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         _layer_precisions(layers),
         fusions=tuple(_one_of(name, FUSION_NAMES, "fusion") for name in fusions),
     )
-    return SavedPlan(
+    saved = SavedPlan(
         path,
         _field(document, "model", str),
         _precision(_field(document, "recipe", str)),
@@ -136,6 +167,22 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         {name: _rule(rule) for name, rule in _field(document, "rules", dict).items()},
         choices,
     )
+    return replace(saved, unread_keys=list(_unread_keys(document)))
+
+
+def _unread_keys(document: Any) -> Iterator[str]:
+    yield from document.unread
+    for rule in document["rules"].values():
+        yield from (f"rules.{key}" for key in rule.unread)
+    for layer in document["layers"]:
+        # These two are written for people.
+        yield from (f"layers.{key}" for key in layer.unread - {"op", "reason"})
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - _MOST_NAMED} more" if len(ordered) > _MOST_NAMED else ""
+    return ", ".join(map(repr, ordered[:_MOST_NAMED])) + rest
 
 
 def _layer_precisions(layers: list[Any]) -> dict[LayerKey, Precision]:
