@@ -51,6 +51,8 @@ class Distribution:
     flushed: float
     # The widest channel's largest magnitude, over the narrowest live channel's.
     channel_spread: float
+    # The part of each of `counts` that is clipped, or empty if nothing is.
+    clipped_counts: list[int]
 
 
 def distribution(runs: list[Array], grid: QuantizedRange | None) -> Distribution | None:
@@ -59,18 +61,19 @@ def distribution(runs: list[Array], grid: QuantizedRange | None) -> Distribution
     if not values.size:
         return None
     low, high = float(values.min()), float(values.max())
-    peak, clipped, flushed = max(-low, high), 0.0, 0.0
+    peak, outside, flushed = max(-low, high), values[:0], 0.0
     if grid:
         half = grid.step / 2
-        clipped = float(np.mean((values < grid.low - half) | (values > grid.high + half)))
+        outside = values[(values < grid.low - half) | (values > grid.high + half)]
         live = values[values != 0]
         flushed = float(np.mean(np.abs(live) < half)) if live.size else 0.0
         low, high = min(low, grid.low), max(high, grid.high)
     margin = max(abs(low), 1.0) / 2 if high - low <= 1e-6 * abs(low) else 0.0
     low, high = low - margin, high + margin
-    counts, _ = np.histogram(values, _BINS, (low, high))
+    counts, cut = (np.histogram(v, _BINS, (low, high))[0].tolist() for v in (values, outside))
+    clipped, spread = outside.size / values.size, channel_spread(runs)
     return Distribution(
-        low, high, counts.tolist(), peak, grid, clipped, flushed, channel_spread(runs)
+        low, high, counts, peak, grid, clipped, flushed, spread, cut if clipped else []
     )
 
 
