@@ -7,6 +7,8 @@ from typing import Any
 from quantkit.ir import Array, Model, Node, Quantization, Tensor, Use
 from quantkit.precision import Precision
 
+FOR_THE_BUDGET = "chosen to meet the budget"
+
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
@@ -28,6 +30,23 @@ class Encoding:
         return int(self.quantization.zero_point.item())
 
 
+@dataclass(frozen=True)
+class Weighing:
+    """What a budget search knew of a layer when it chose the precision."""
+
+    # The layers that were measured and moved as one. The figures are theirs together.
+    layer_count: int
+    # Its part of the noise when every layer is in `noisy`. None if that was not measured.
+    noise_share: float | None
+    noisy: Precision
+    # The recipe's precision if the layer left it, or else the next one that it could have taken.
+    alternative: Precision
+    moved: bool
+    # What the alternative would add: bytes of weights, and a share of the estimated latency.
+    extra_bytes: float
+    extra_latency: float
+
+
 @dataclass
 class Layer:
     """The account of one op that computes on real numbers."""
@@ -39,17 +58,40 @@ class Layer:
     # Why the precision is not the recipe's own.
     reason: str = ""
     methods: list[str] = field(default_factory=list)
+    # After a budget search, a layer was either weighed or left to follow its neighbours.
+    weighing: Weighing | None = None
+    follows_neighbours: bool = False
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A plan on one set of samples. None where the budget does not ask, or there are no samples."""
+
+    sqnr_db: float | None
+    drop: float | None = None
+
+
+def worse(search: Scores, confirmation: Scores | None) -> Scores:
+    """The figures that are held against the budget."""
+    both = [search, confirmation or search]
+    return Scores(
+        min((scores.sqnr_db for scores in both if scores.sqnr_db is not None), default=None),
+        max((scores.drop for scores in both if scores.drop is not None), default=None),
+    )
 
 
 @dataclass(frozen=True)
 class TradeOff:
-    """One candidate that a budget search measured."""
+    """One plan that a budget search tried."""
 
     size: int
-    sqnr_db: float
     # The target's estimate of latency, with the float model at 1.
     cost: float
     meets_budget: bool
+    # On the samples that every plan was tried on, and on those that nothing was fitted to.
+    search: Scores
+    confirmation: Scores | None = None
+    arena_bytes: int | None = None
     chosen: bool = False
 
 

@@ -1,14 +1,17 @@
 """The report as plain data, for JSON."""
 
+import math
 from dataclasses import asdict
 from typing import Any
 
 from quantkit.ir import Tensor
+from quantkit.plan import Scores, TradeOff, worse
 from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
 from quantkit.report.layers import LayerRow
 from quantkit.report.storage import bytes_by_kind
 from quantkit.targets.compiler import Compiled
+from quantkit.working.request import Budget
 
 VERSION = 1
 
@@ -41,7 +44,8 @@ def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
         "bytes": bytes_by_kind(measured.quantized_model, measured.size),
         "layers": layers,
         "worst_layers": [row.name for row in findings.worst_layers(analyzed)],
-        "trade_offs": [asdict(t) for t in findings.plan.trade_offs] if findings.plan else [],
+        "budget": _budget(request.budget) if request and request.budget else None,
+        "trade_offs": [plan for plan in plans_tried(findings) if plan["sqnr_db"] is not None],
         "notes": findings.notes(),
         "warnings": findings.warnings(),
         "next_step": asdict(findings.next_step(analyzed)),
@@ -59,6 +63,38 @@ def ports(findings: Findings) -> list[dict[str, Any]]:
         )
         for name, tensor in tensors.items()
     ]
+
+
+def plans_tried(findings: Findings) -> list[dict[str, Any]]:
+    """With those that have no SQNR, for lack of samples or because they did not run."""
+    return list(map(_trade_off, findings.plan.trade_offs)) if findings.plan else []
+
+
+def _trade_off(plan: TradeOff) -> dict[str, Any]:
+    return asdict(plan) | {
+        "sqnr_db": _scores(worse(plan.search, plan.confirmation))["sqnr_db"],
+        "search": _scores(plan.search),
+        "confirmation": plan.confirmation and _scores(plan.confirmation),
+    }
+
+
+def _scores(scores: Scores) -> dict[str, float | None]:
+    return {name: _finite(figure) for name, figure in asdict(scores).items()}
+
+
+def _budget(budget: Budget) -> dict[str, Any]:
+    return {
+        "min_sqnr": _finite(budget.min_sqnr),
+        "max_drop": _finite(budget.max_drop),
+        "max_size": budget.max_size,
+        "max_arena": budget.max_arena,
+        "optimize": budget.optimize,
+    }
+
+
+def _finite(figure: float | None) -> float | None:
+    """JSON has no infinity, and no NumPy numbers."""
+    return float(figure) if figure is not None and math.isfinite(figure) else None
 
 
 def _port(tensor: Tensor) -> dict[str, Any]:

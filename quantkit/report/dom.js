@@ -39,6 +39,19 @@ function legend(entries) {
   return el("div.legend", entries.map(([colour, text]) => el("span", el("i", { style: paint(colour) }), text)));
 }
 
+function facts(entries) {
+  return el("dl", entries.filter(([, value]) => value).map(([name, value]) => [el("dt", name), el("dd", value)]));
+}
+
+// Figures side by side. They wrap one by one, so none is ever cut off.
+function figureList(texts) {
+  return el("div.figures", texts.filter(Boolean).map((text) => [el("span", text), " "]));
+}
+
+const card = (id, title, ...content) => el("section.card", { id }, el("h2", title), content);
+const layerLink = (layer, open) => el("button.link.name", { onclick: () => open(layer) }, layer.label);
+const countText = (count) => count.toLocaleString("en");
+
 function bytesText(size) {
   for (const [unit, scale] of [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]]) {
     if (size >= 0.9995 * scale) return `${+(size / scale).toPrecision(3)} ${unit}`;
@@ -56,7 +69,7 @@ function percentText(share, digits = 0) {
   return share > 0 && share * 100 < least / 2 ? `<${least}%` : `${(share * 100).toFixed(digits)}%`;
 }
 
-function valueText(value) {
+function valueText(value, digits = 3) {
   const size = Math.abs(value);
-  return size >= 1e5 || (size > 0 && size < 1e-3) ? value.toExponential(1) : String(+value.toPrecision(3));
+  return size >= 1e5 || (size > 0 && size < 1e-3) ? value.toExponential(digits - 2) : String(+value.toPrecision(digits));
 }

@@ -8,6 +8,7 @@ from itertools import chain
 from quantkit.ir import Model, Node, Tensor
 from quantkit.plan import Layer
 from quantkit.precision import FLOAT, INT8, INT16X8, PRECISIONS
+from quantkit.report.explanation import rationale
 from quantkit.report.storage import stored_bytes, stored_constants
 from quantkit.verifier import LayerError
 from quantkit.verifier.layers.matching import constants, match_tensors
@@ -34,6 +35,8 @@ class LayerRow:
     # Of the constants that no earlier layer reads.
     bytes: int = 0
     error: LayerError | None = None
+    # After a budget search: its share of the noise, and what its precision costs or saves.
+    rationale: str = ""
 
 
 def layer_rows(
@@ -67,6 +70,7 @@ def layer_rows(
                 list(layer.methods) if layer else [],
                 sum(map(stored_bytes, own)),
                 min(found, key=lambda error: (error.effect_db, error.added_db), default=None),
+                rationale(layer) if layer else "",
             )
         )
     return rows

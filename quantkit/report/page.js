@@ -1,6 +1,5 @@
 // The page, from top to bottom.
 
-const card = (id, title, ...content) => el("section.card", { id }, el("h2", title), content);
 const runtimeName = (report) => (report.runtime === "micro" ? "TFLite Micro" : "LiteRT");
 
 function pageHeader({ words, recipe, target }) {
@@ -23,12 +22,12 @@ function fidelityCard({ words, verdict, fidelity }) {
   }
   const [name, first, ...others] = words.worst_part;
   return el("section.card.stat", title,
-    el(`div.figure.${verdict}`, el("b", first), el("span.soft", others[0])),
+    el(`div.figure.${verdict}`, el("b", first), figureList(others)),
     el("p.soft", fidelity.length > 1 ? `Worst of ${fidelity.length} parts, ` : "Output ", el("span.name", name), `, on ${words.basis}.`));
 }
 
 function toPaste(text) {
-  const content = el("pre");
+  const content = el("pre", { tabindex: 0 });
   // A box for each word keeps a line from breaking inside "--data".
   const pieces = text.trimEnd().split(/([ \n])/);
   content.append(...pieces.map((piece, i) => (i % 2 ? piece : el("span", piece))));
@@ -48,7 +47,7 @@ function nextCard({ text, command, recipe_file }) {
 function culpritsCard(report, open) {
   const entry = (layer) =>
     el("div.culprit", el("b", percentText(layer.error.share)),
-      el("div", el("button.link.name", { onclick: () => open(layer) }, layer.label), " ", el("span.soft", layer.op.toLowerCase())),
+      el("div", layerLink(layer, open), " ", el("span.soft", layer.op.toLowerCase())),
       el("p.soft", layer.error.explanation));
   const worst = report.worst_layers.map((name) => report.layers.find((layer) => layer.name === name));
   return worst.length > 0 && card("culprits", "Where the error comes from", worst.map(entry));
@@ -59,14 +58,14 @@ function errorCard(report, open) {
   const key = legend([["inherited", "inherited"], ["added", "added by the layer"], ["accent", "together"]]);
   return layers.length > 0 && el("section.card", { id: "errors" },
     el("div.heading", el("h2", "Error along the network"), key), errorChart(layers, open),
-    el("p.soft", `SQNR of each layer's output on ${report.words.analysis_basis}; taller is worse. Click a layer to open its row.`));
+    el("p.soft", `SQNR of each layer's output on ${report.words.analysis_basis}; taller is worse. Point at a layer or use the arrow keys to mark it; click or press Enter to open its row.`));
 }
 
 function bytesCard(report, open) {
   const kinds = Object.entries(report.bytes).map(([kind, size], i) => ({ kind, size, colour: `kind-${Math.min(i, 5)}` }));
   const heaviest = report.layers.filter((layer) => layer.bytes).sort((a, b) => b.bytes - a.bytes).slice(0, 6);
   const line = (layer) => [
-    el("button.link.name", { onclick: () => open(layer) }, layer.label),
+    layerLink(layer, open),
     bar(layer.bytes / heaviest[0].bytes), el("span", bytesText(layer.bytes)),
   ];
   return card("bytes", "Where the bytes are",
@@ -75,39 +74,26 @@ function bytesCard(report, open) {
     heaviest.length > 0 && [el("h3", "Largest layers"), el("div.bars", heaviest.map(line))]);
 }
 
-function tradeOffCard({ trade_offs }) {
-  return trade_offs.length > 0 && card("trade-offs", "Accuracy against size", tradeOffChart(trade_offs),
-    legend([["good", "chosen"], ["accent", "meets the budget"], ["before", "misses it"]]));
-}
-
-// Columns from `firstNumber` on hold figures.
-function smallTable(titles, firstNumber, rows) {
-  const cells = (tag, row) => el("tr", row.map((cell, i) => el(i < firstNumber ? tag : `${tag}.number`, cell)));
-  return el("div.scrolls", el("table", el("thead", cells("th", titles)), el("tbody", rows.map((row) => cells("td", row)))));
-}
-
 function outputsCard({ fidelity, words }) {
-  const row = (part, i) => [
-    el("span.name", words.part_names[i]), el(`span.chip.${part.grade}`, part.grade), dbText(part.sqnr_db),
-    part.agreement == null ? "–" : percentText(part.agreement, 1), part.kl == null ? "–" : valueText(part.kl),
-  ];
-  return fidelity.length > 0 && card("outputs", "Outputs, part by part",
-    smallTable(["Part", "Grade", "SQNR", "Agreement", "KL"], 2, fidelity.map(row)));
+  const entry = ([name, ...figures], i) =>
+    el("li", el("span", el(`span.chip.${fidelity[i].grade}`, fidelity[i].grade), " ", el("span.name", name)), " ", figureList(figures));
+  return fidelity.length > 0 && card("outputs", "Outputs, part by part", el("ul.entries", words.parts.map(entry)));
 }
 
 function interfaceCard(report) {
   const several = new Set(report.io.map((port) => port.signature)).size > 1;
-  const quantized = report.io.some((port) => port.scale != null);
-  const row = (port) => [
-    [el("span.soft", `${port.role} `), el("span.name", several ? `${port.signature}/${port.name}` : port.name)],
-    `${port.dtype} [${(port.shape ?? []).map((size) => (size < 0 ? "?" : size)).join(", ")}]`,
-    ...(quantized ? [port.scale == null ? "–" : +port.scale.toPrecision(9), port.zero_point ?? "–"] : []),
-  ];
+  const entry = (port) => el("li",
+    el("span", el("span.soft", `${port.role} `), el("span.name", several ? `${port.signature}/${port.name}` : port.name)), " ",
+    figureList([
+      `${port.dtype} [${(port.shape ?? []).map((size) => (size < 0 ? "?" : size)).join(", ")}]`,
+      port.scale != null && `scale ${+port.scale.toPrecision(9)}`,
+      port.zero_point != null && `zero point ${port.zero_point}`,
+    ]));
   const { npu, arena_bytes: arena } = report;
   return card("interface", "Using the file",
-    smallTable(["Tensor", "Type", ...(quantized ? ["Scale", "Zero point"] : [])], 2, report.io.map(row)),
+    el("ul.entries", report.io.map(entry)),
     facts([
-      ["Arena", arena != null && `${arena.toLocaleString("en")} bytes, on this host's TFLite Micro`],
+      ["Arena", arena != null && `${countText(arena)} bytes, on this host's TFLite Micro`],
       ["NPU", npu && `${npu.ops} ops on ${npu.accelerator}, ${npu.cpu_ops.length || "none"} on the CPU; arena about ${bytesText(npu.arena_bytes)}`],
     ]));
 }
@@ -117,7 +103,7 @@ function listCard(id, title, texts) {
 }
 
 function showReport(report) {
-  report.layers.forEach((layer, index) => (layer.index = index));
+  report.layers.forEach((layer, index) => Object.assign(layer, { index, clipped: report.words.clipped[index] }));
   const { words, verdict } = report;
   const [table, open] = layerTable(report);
   fill(document.getElementById("report"), {}, [
@@ -129,9 +115,9 @@ function showReport(report) {
       fidelityCard(report)),
     el("div.columns", culpritsCard(report, open), nextCard(report.next_step)),
     listCard("warnings", "Warnings", words.warnings),
+    budgetCard(report),
     errorCard(report, open),
-    el("div.columns", bytesCard(report, open), tradeOffCard(report) || el("div.stack", outputsCard(report), interfaceCard(report))),
-    report.trade_offs.length > 0 && el("div.columns", outputsCard(report), interfaceCard(report)),
+    el("div.columns", bytesCard(report, open), el("div.stack", outputsCard(report), interfaceCard(report))),
     listCard("notes", "Notes", report.notes),
     table,
     el("p.soft", `Verification took at most ${bytesText(report.verification_peak_memory)} of memory, in a process of its own.`),

@@ -11,15 +11,17 @@ from typing import Any
 
 from quantkit.escaping import printable
 from quantkit.report import wording
-from quantkit.report.document import document
+from quantkit.report.document import document, plans_tried
+from quantkit.report.explanation import clipped_share
 from quantkit.report.findings import Findings
 from quantkit.report.terminal import summary
 
-_SCRIPTS = ("dom.js", "charts.js", "table.js", "page.js")
+_SCRIPTS = ("dom.js", "charts.js", "table.js", "budget.js", "page.js")
 
 
 def page(findings: Findings) -> str:
     data = document(findings, analyzed=True)
+    data["trade_offs"] = plans_tried(findings)
     data["words"] = _words(findings)
     script = "\n".join(map(_asset, _SCRIPTS))
     return Template(_asset("page.html")).substitute(
@@ -51,7 +53,11 @@ def _words(findings: Findings) -> dict[str, Any]:
         # The top of the page already says what a warning about fidelity would.
         "warnings": findings.warnings(with_fidelity=part is None),
         "worst_part": part and [findings.part_name(part), *wording.figures(part)],
-        "part_names": [findings.part_name(part) for part in findings.parts],
+        "parts": [[findings.part_name(part), *wording.figures(part)] for part in findings.parts],
+        "clipped": [
+            clipped_share(values) if values and values.grid else None
+            for values in (row.error and row.error.distribution for row in findings.rows(True))
+        ],
     }
 
 

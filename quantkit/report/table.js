@@ -2,24 +2,26 @@
 
 const ROWS_AT_ONCE = 100;
 
+// A column's `kind` is its class, by which the style sheet sizes it, or hides it where room is short.
 function layerColumns(report) {
-  const sqnr = (title, field, size) => ({
-    title, width: 84, size: `number.${size}`, key: (l) => l.error?.[field], cell: (l) => dbText(l.error?.[field]),
+  const sqnr = (title, field) => ({
+    title, kind: `number.${title.toLowerCase()}`, key: (l) => l.error?.[field], cell: (l) => dbText(l.error?.[field]),
   });
-  const why = (layer) => layer.reason || layer.methods.join(", ");
+  const name = (layer) => el("button.link.name", { title: printable(layer.name) }, layer.label);
+  const methods = (layer) => layer.methods.join(", ");
   const share = ({ error }) => error ? el("span.blame", bar(error.share), percentText(error.share)) : "–";
   const precision = ({ precision }) => el(precision === report.recipe ? "span.chip.usual" : "span.chip", precision);
   const analyzed = report.layers.some((layer) => layer.error);
   return [
-    { title: "#", width: 48, size: "number.medium", key: (l) => l.index, cell: (l) => el("span.soft", l.index + 1) },
-    { title: "Layer", key: (l) => l.label, cell: (l) => el("button.link.name", { title: printable(l.name) }, l.label) },
-    { title: "Op", width: 150, size: "medium", key: (l) => l.op, cell: (l) => el("span.soft", l.op.toLowerCase()) },
-    { title: "Precision", width: 112, key: (l) => l.precision, cell: precision },
-    report.layers.some(why) && { title: "Method or reason", width: 190, size: "wide", key: (l) => why(l) || null, cell: why },
-    { title: "Size", width: 76, size: "number.medium", falling: true, key: (l) => l.bytes, cell: (l) => l.bytes ? bytesText(l.bytes) : "" },
-    analyzed && sqnr("Inherited", "inherited_db", "wide"),
-    analyzed && sqnr("Added", "added_db", "medium"),
-    analyzed && { title: "Blame", width: 110, size: "number.share", falling: true, key: (l) => l.error?.share, cell: share },
+    { title: "#", kind: "number.position", key: (l) => l.index, cell: (l) => el("span.soft", l.index + 1) },
+    { title: "Layer", kind: "label", key: (l) => l.label, cell: name },
+    { title: "Op", kind: "op", key: (l) => l.op, cell: (l) => el("span.soft", l.op.toLowerCase()) },
+    { title: "Precision", kind: "precision", key: (l) => l.precision, cell: precision },
+    report.layers.some(methods) && { title: "Methods", kind: "methods", key: (l) => methods(l) || null, cell: methods },
+    { title: "Size", kind: "number.size", falling: true, key: (l) => l.bytes, cell: (l) => l.bytes ? bytesText(l.bytes) : "" },
+    analyzed && sqnr("Inherited", "inherited_db"),
+    analyzed && sqnr("Added", "added_db"),
+    analyzed && { title: "Blame", kind: "number.share", falling: true, key: (l) => l.error?.share, cell: share },
   ].filter(Boolean);
 }
 
@@ -27,18 +29,17 @@ function layerDetail(layer) {
   const values = layer.error?.distribution;
   const grid = values?.grid;
   const description = facts([
-    ["Name", el("span.name", layer.name.split(";").map((part) => el("div", part)))],
+    ["Name", el("span.name", [...new Set(layer.name.split(";"))].map((part) => el("div", part)))],
     ["Op", `${layer.op}, ${layer.precision}`],
-    ["Reason", layer.reason],
     ["Methods", layer.methods.join(", ")],
     ["Constants", layer.bytes > 0 && bytesText(layer.bytes)],
     ["Range", grid && `${valueText(grid.low)} to ${valueText(grid.high)}, in steps of ${valueText(grid.step)}`],
-    ["Clipped", grid && `${percentText(values.clipped, 2)} of the values`],
+    ["Clipped", layer.clipped],
     ["Error", layer.error?.explanation],
+    ...(layer.error ? errorFigures(layer.error) : []),
   ]);
-  if (layer.error) description.append(...errorFigures(layer.error).children);
-  const key = [["accent", "float values, log scale"], ...(grid ? [["good", "chosen range"], ["ruined", "clipped"]] : [])];
-  const picture = values ? el("div", histogram(values), legend(key)) : el("p.soft", "No values were recorded for this layer.");
+  const key = [["accent", "float values, log scale"], grid && ["good", "chosen range"], values?.clipped > 0 && ["ruined", "clipped"]];
+  const picture = values ? el("div", histogram(values), legend(key.filter(Boolean))) : el("p.soft", "No values were recorded for this layer.");
   return el("div.columns", description, picture);
 }
 
@@ -61,32 +62,37 @@ function layerTable(report) {
   const precisions = [...new Set(report.layers.map((layer) => layer.precision))].sort();
   const choice = el("select", { "aria-label": "Precision", onchange: restart },
     el("option", { value: "" }, "Any precision"), precisions.map((name) => el("option", name)));
-  const turn = (rows) => () => { view.start += rows; render(); section.scrollIntoView(); };
+  const turn = (rows) => () => {
+    view.start += rows;
+    render();
+    section.scrollIntoView();
+    body.querySelector("button").focus({ preventScroll: true });
+  };
   const earlier = el("button.plain", { onclick: turn(-ROWS_AT_ONCE) }, "Previous");
   const later = el("button.plain", { onclick: turn(ROWS_AT_ONCE) }, "Next");
   const pager = el("div.filters", earlier, later);
-  const sized = (tag, column) => (column.size ? `${tag}.${column.size}` : tag);
   const heads = columns.map((column) => {
     const onclick = () => {
       view.falling = view.column === column ? !view.falling : Boolean(column.falling);
       view.column = column;
       restart();
     };
-    return el(sized("th", column), { style: column.width && `width:${column.width}px` }, el("button.link", { onclick }, column.title));
+    return el(`th.${column.kind}`, el("button.link", { onclick }, column.title));
   });
 
   function matching() {
     const words = search.value.toLowerCase().split(/\s+/);
-    const text = (l) => [l.name, l.label, l.op, l.precision, l.reason, ...l.methods].join(" ").toLowerCase();
+    const text = (l) => [l.name, l.label, l.op, l.precision, l.reason, l.rationale, ...l.methods].join(" ").toLowerCase();
     return report.layers
       .filter((layer) => (!choice.value || layer.precision === choice.value) && words.every((word) => text(layer).includes(word)))
       .sort(ordering(view.column, view.falling));
   }
 
   function rowsFor(layer) {
-    const row = el("tr.layer", { "data-index": layer.index }, columns.map((column) => el(sized("td", column), column.cell(layer))));
-    // Spanning hidden columns would make the browser add room for them.
-    const detail = () => el("tr.detail", el("td", { colspan: heads.filter((th) => th.offsetWidth).length }, layerDetail(layer)));
+    const why = layer.rationale || layer.reason;
+    const row = el("tr.layer", { "data-index": layer.index },
+      columns.map((column) => el(`td.${column.kind}`, column.cell(layer))), why && el("td.why.soft", why));
+    const detail = () => el("tr.detail", el("td", { colspan: columns.length }, layerDetail(layer)));
     const mark = () => {
       row.querySelector("button").setAttribute("aria-expanded", view.opened.has(layer));
       return row.classList.toggle("open", view.opened.has(layer));
@@ -103,7 +109,7 @@ function layerTable(report) {
     const layers = matching();
     const shown = layers.slice(view.start, view.start + ROWS_AT_ONCE);
     body.replaceChildren(...shown.flatMap(rowsFor));
-    const [first, last, all] = [view.start + 1, view.start + shown.length, layers.length].map((n) => n.toLocaleString("en"));
+    const [first, last, all] = [view.start + 1, view.start + shown.length, layers.length].map(countText);
     count.textContent = shown.length ? `${first} to ${last} of ${all}` : "No layer matches";
     pager.style.display = shown.length < layers.length ? "" : "none";
     earlier.disabled = view.start === 0;
@@ -117,11 +123,15 @@ function layerTable(report) {
     view.opened.add(layer);
     view.start = Math.floor(matching().indexOf(layer) / ROWS_AT_ONCE) * ROWS_AT_ONCE;
     render();
-    body.querySelector(`[data-index="${layer.index}"]`).scrollIntoView({ block: "center" });
+    const row = body.querySelector(`[data-index="${layer.index}"]`);
+    row.scrollIntoView();
+    row.querySelector("button").focus({ preventScroll: true });
   }
 
   render();
-  const section = el("section.card", { id: "layers" }, el("div.heading", el("h2", "Layers"), count),
+  const longest = Math.max(9, ...precisions.map((name) => name.length));
+  const section = el("section.card", { id: "layers", style: `--precision-length:${longest}` },
+    el("div.heading", el("h2", "Layers"), count),
     el("div.filters", search, choice), el("table", el("thead", el("tr", heads)), body), pager);
   return [section, open];
 }

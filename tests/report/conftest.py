@@ -1,6 +1,6 @@
 import pytest
 
-from quantkit.plan import Layer, Plan, TradeOff
+from quantkit.plan import Layer, Plan, Scores, TradeOff
 from quantkit.precision import FLOAT, INT8
 from quantkit.report import build_report
 from quantkit.targets import target_named
@@ -36,7 +36,10 @@ def planned(verification, request=None, **options):
     model = verification.float_model
     layers = {n: Layer(n.name, n.op, INT8, methods=["bias correction"]) for n in model.nodes()}
     layers[model.graphs[0].nodes[2]] = Layer("third", "FULLY_CONNECTED", FLOAT, "rule 1 says so")
-    tried = [TradeOff(900, 12.0, 0.5, False), TradeOff(1500, 31.0, 0.7, True, chosen=True)]
+    tried = [
+        TradeOff(900, 0.5, False, Scores(12.0)),
+        TradeOff(1500, 0.7, True, Scores(31.0), Scores(30.0), chosen=True),
+    ]
     plan = Plan(model, layers, notes=["A note."], warnings=["A warning."], trade_offs=tried)
     request = request or Request(INT8, target_named("cpu"))
     return build_report(verification, plan=plan, request=request, **options)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from quantkit.errors import QuantkitError
 from quantkit.execution import scratch_file
 from quantkit.exporter import export
-from quantkit.plan import Plan
+from quantkit.plan import Plan, Scores, worse
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.search.trial import open_trial
 from quantkit.rewriter import rewrite
@@ -17,10 +17,17 @@ from quantkit.working.request import Budget
 @dataclass(frozen=True)
 class Measured:
     size: int
-    # None where the budget does not ask, or there are no samples.
-    sqnr_db: float | None
-    drop: float | None
     arena: int | None
+    search: Scores
+    confirmation: Scores | None
+
+    @property
+    def sqnr_db(self) -> float | None:
+        return worse(self.search, self.confirmation).sqnr_db
+
+    @property
+    def drop(self) -> float | None:
+        return worse(self.search, self.confirmation).drop
 
 
 class Judge:
@@ -41,16 +48,17 @@ class Judge:
                 self._float_scores = {part: budget.metric(path, part) for part in parts}
 
     def measure(self, plan: Plan, confirm: bool = False) -> Measured:
-        """When confirming, each figure is the worse of the two parts'."""
         parts = ("search", "confirm") if confirm else ("search",)
         exported, budget = export(rewrite(plan)), self.budget
-        drop = None
+        drops = {}
         with scratch_file(exported, "candidate.tflite") as path:
             if metric := budget.metric:
-                drop = max(self._float_scores[part] - metric(path, part) for part in parts)
+                drops = {part: self._float_scores[part] - metric(path, part) for part in parts}
             arena = budget.arena(path) if budget.arena and budget.max_arena else None
-        scores = (self.trials[part].score(plan) for part in parts if part in self.trials)
-        return Measured(exported.size, min(scores, default=None), drop, arena)
+        sqnrs = {part: self.trials[part].score(plan) for part in parts if part in self.trials}
+        scores = {part: Scores(sqnrs.get(part), drops.get(part)) for part in sqnrs | drops}
+        search = scores.get("search", Scores(None))
+        return Measured(exported.size, arena, search, scores.get("confirm"))
 
     def is_accurate(self, measured: Measured) -> bool:
         least, most = self.budget.min_sqnr, self.budget.max_drop

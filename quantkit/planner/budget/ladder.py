@@ -47,14 +47,14 @@ class Units:
     """
 
     def __init__(self, work: WorkingCopy, rungs: list[Precision], most_units: int) -> None:
-        self._work, self.rungs = work, rungs
+        self.work, self.rungs = work, rungs
         free = [node for node in work.layers if not work.rule(node).precision]
         layers: dict[Parameter, list[Node]] = {}
         for node in free:
             if (weights := weight_tensor(node)) and node.op in MULTIPLYING:
                 layers.setdefault(work.parameters.of(weights), []).append(node)
         self.nodes = _runs(list(layers.values()) or [[node] for node in free], most_units)
-        self._followers = [node for node in free if layers and not weight_tensor(node)]
+        self.followers = [node for node in free if layers and not weight_tensor(node)]
         self.latency = np.array([[self._latency(u, p) for p in rungs] for u in self.nodes])
         self.size = np.array([[self._size(u, p) for p in rungs] for u in self.nodes])
 
@@ -63,25 +63,25 @@ class Units:
         pairs = zip(self.nodes, columns, strict=True)
         chosen = {node: self.rungs[column] for unit, column in pairs for node in unit}
         coarsest = min(chosen.values(), key=_width, default=FLOAT)
-        for node in self._followers:
+        for node in self.followers:
             # An op that was widened for a reason stays so.
-            layer = self._work.layers[node]
+            layer = self.work.layers[node]
             before = [t.producer for t in real_activations(node.operands)]
             around = [layer.precision] * bool(layer.reason) + [
                 chosen[n] for n in before if n in chosen
             ]
             chosen[node] = max([*around, coarsest], key=_width)
-        for node in reversed(self._followers):
+        for node in reversed(self.followers):
             after = [user for tensor in node.outputs for user in tensor.readers]
             readers = [chosen[user] for user in after if user in chosen]
             chosen[node] = max(chosen[node], min(readers, key=_width, default=coarsest), key=_width)
-        for node in self._followers:
-            own = self._work.precision(node)
+        for node in self.followers:
+            own = self.work.precision(node)
             if _width(chosen[node]) == _width(own):
                 chosen[node] = own
             elif not chosen[node].static:
                 chosen[node] = FLOAT
-        layers = self._work.layers
+        layers = self.work.layers
         return {(layers[n].name, layers[n].op): precision for n, precision in chosen.items()}
 
     def wide_bytes(self, unit: int) -> int:
@@ -91,21 +91,21 @@ class Units:
             for node in self.nodes[unit]
         )
 
-    def _settled(self, node: Node, precision: Precision) -> Precision:
-        return settle(self._work, node, precision).precision
+    def settled(self, node: Node, precision: Precision) -> Precision:
+        return settle(self.work, node, precision).precision
 
     def _latency(self, unit: list[Node], precision: Precision) -> float:
-        target = self._work.request.target
-        total = sum(target.cost(node, self._settled(node, precision)) for node in unit)
-        if precision.activations != self._work.request.precision.activations:
+        target = self.work.request.target
+        total = sum(target.cost(node, self.settled(node, precision)) for node in unit)
+        if precision.activations != self.work.request.precision.activations:
             edges = real_activations([*unit[0].operands, *unit[-1].outputs])
             total += sum(map(target.conversion_cost, edges))
         return total
 
     def _size(self, unit: list[Node], precision: Precision) -> float:
-        readers = {self._work.parameters.of(t): node for node in unit if (t := weight_tensor(node))}
+        readers = {self.work.parameters.of(t): node for node in unit if (t := weight_tensor(node))}
         return sum(
-            weights.data.size * self._settled(node, precision).weights.stored_bits / 8
+            weights.data.size * self.settled(node, precision).weights.stored_bits / 8
             for weights, node in readers.items()
         )
 

@@ -15,7 +15,8 @@ from quantkit import progress
 from quantkit.ir import Array
 from quantkit.methods.equalization import EQUALIZATION
 from quantkit.methods.smoothing import SMOOTHING
-from quantkit.plan import Plan, TradeOff
+from quantkit.plan import FOR_THE_BUDGET, Plan
+from quantkit.planner.budget.account import Attempt, trade_offs, weigh_layers
 from quantkit.planner.budget.judge import Judge, Measured
 from quantkit.planner.budget.ladder import Units, cheapest, ladder, relative_cost
 from quantkit.planner.builder import PlanBuilder, encode
@@ -25,7 +26,6 @@ from quantkit.planner.weights.encoder import Fitted, Stored
 
 log = logging.getLogger(__name__)
 
-_REASON = "chosen to meet the budget"
 # The estimate of size leaves out conversions and scales, and each try corrects it for them.
 _SIZE_TRIES = 4
 # With no limit on accuracy, this weighs a share of noise against the same share of latency.
@@ -39,6 +39,8 @@ class _Candidate:
     plan: Plan
     choices: Choices
     measured: Measured
+    # None for a plan that the search took as it found it.
+    columns: _Columns | None = None
 
 
 def meet_budget(
@@ -51,23 +53,20 @@ def meet_budget(
     plainer = replace(choices, widened=frozenset(), wide_layers=frozenset()).without(
         EQUALIZATION.name, SMOOTHING.name
     )
-    tried: list[tuple[Measured, float]] = []
+    tried: list[Attempt] = []
     with ExitStack() as resources:
         judge = Judge(builder, budget, resources)
         for start, built in ((choices, plan), (plainer, None)):
-            found = _Search(builder, start, judge, effort, tried).run(built)
-            if found:
-                found.plan.trade_offs = [
-                    TradeOff(m.size, m.sqnr_db, cost, judge.meets(m), chosen=m is found.measured)
-                    for m, cost in tried
-                    if m.sqnr_db is not None and math.isfinite(m.sqnr_db)
-                ]
+            search = _Search(builder, start, judge, effort, tried)
+            if found := search.run(built):
+                found.plan.trade_offs = trade_offs(tried, found.measured, judge)
+                if found.columns:
+                    weigh_layers(found.plan, search.units, found.columns, search.measured_noise)
                 return found.plan, found.choices
-            if plainer == choices or not any(
-                m.size <= (budget.max_size or m.size) for m, _ in tried
-            ):
+            sizes = (attempt.measured.size for attempt in tried)
+            if plainer == choices or not any(size <= (budget.max_size or size) for size in sizes):
                 break
-    raise judge.failure([measured for measured, _ in tried])
+    raise judge.failure([attempt.measured for attempt in tried])
 
 
 class _Search:
@@ -77,7 +76,7 @@ class _Search:
         choices: Choices,
         judge: Judge,
         effort: Effort,
-        tried: list[tuple[Measured, float]],
+        tried: list[Attempt],
     ) -> None:
         self.builder, self.choices, self.judge, self.tried = builder, choices, judge, tried
         self.budget, self.work = judge.budget, builder.probed_copy(choices)
@@ -85,7 +84,8 @@ class _Search:
         most = 3 * effort.refinements(len(trial.samples) if trial else 0)
         self.units = Units(self.work, ladder(self.work, self.budget), most)
         self.fitted: dict[Stored, Fitted] = {}
-        self.noise = np.zeros_like(self.units.size)
+        self.measured_noise = np.zeros_like(self.units.size)
+        self.noise = self.measured_noise
         # Infinite where a unit may not go, since the arena would not hold it.
         self.barred = np.zeros_like(self.noise)
         self.overhead = 0.0
@@ -153,9 +153,9 @@ class _Search:
             floor = noise(exact)
             for unit, column in progress.track(cells, "Measuring each layer", len(cells)):
                 found = noise((*exact[:unit], column, *exact[unit + 1 :]))
-                self.noise[unit, column] = max(found - floor, 0.0)
+                self.measured_noise[unit, column] = max(found - floor, 0.0)
         # Each step down the ladder counts for something, also where it was not measured.
-        self.noise += 1e-9 * np.arange(top, -1, -1)
+        self.noise = self.measured_noise + 1e-9 * np.arange(top, -1, -1)
 
     def balance(self) -> float:
         typical = np.sum(self.noise[np.arange(len(self.noise)), self.cost.argmin(1)])
@@ -175,7 +175,8 @@ class _Search:
         units, columns = self.units, self.mixture(rate)
         for _ in range(_SIZE_TRIES + len(units.nodes)):
             choices = self.choosing(columns)
-            candidate = self.judged(self.sketch(choices), choices, confirm=False)
+            judged = self.judged(self.sketch(choices), choices, confirm=False)
+            candidate = replace(judged, columns=columns)
             measured, budget = candidate.measured, self.budget
             if measured.size > (budget.max_size or math.inf):
                 estimate = units.size[np.arange(len(columns)), columns].sum()
@@ -185,7 +186,7 @@ class _Search:
             if self.judge.fits(measured) or columns == (columns := self.mixture(rate)):
                 break
         if deliver and self.judge.fits(candidate.measured):
-            return self.deliver(candidate.choices, None)
+            return replace(self.deliver(candidate.choices, None), columns=candidate.columns)
         return candidate
 
     def bar_widest(self, columns: _Columns) -> None:
@@ -194,7 +195,7 @@ class _Search:
             self.barred[max(widened, key=self.units.wide_bytes), wide] = np.inf
 
     def choosing(self, columns: _Columns) -> Choices:
-        return self.choices.setting(self.units.precisions(columns), _REASON)
+        return self.choices.setting(self.units.precisions(columns), FOR_THE_BUDGET)
 
     def sketch(self, choices: Choices) -> Plan:
         return encode(self.work, choices, known=self.fitted)[0]
@@ -208,5 +209,6 @@ class _Search:
         measured = self.judge.measure(plan, confirm)
         cost = relative_cost(self.work, {n: layer.precision for n, layer in plan.layers.items()})
         log.debug("%s at a cost of %.2f", measured, cost)
-        self.tried.append((measured, cost))
+        precisions = tuple(layer.precision for layer in plan.layers.values())
+        self.tried.append(Attempt((id(self.choices), precisions), measured, cost, confirm))
         return _Candidate(plan, choices, measured)
