@@ -15,7 +15,7 @@ from quantkit.planner.budget import meet_budget
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
 from quantkit.planner.notes import add_notes, untried_note
-from quantkit.planner.prepare import FUSION_NAMES, prepare
+from quantkit.planner.prepare import ADDING_TENSORS, FUSION_NAMES, prepare
 from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.methods import MethodSearch
 from quantkit.planner.search.trial import open_trial
@@ -49,6 +49,13 @@ def make_plan(
     # The float recipe only converts, so that its file can serve as a yardstick.
     fusions = FUSION_NAMES if request.budget or precisions != {FLOAT} else ()
     fusions = saved.choices.fusions if saved else fusions
+    notes: list[str] = []
+    if saved and stats is not None and (adding := ADDING_TENSORS.intersection(fusions)):
+        lack = f"the fusion of {min(adding)} adds tensors that the statistics have no range for"
+        if not data:
+            raise QuantkitError(f"In the plan {saved.path}, {lack}. Give --data.")
+        notes.append(f"The samples were calibrated again, since in this plan {lack}.")
+        stats = None
     prepared = prepare(model, request, fusions, stats_given=stats is not None)
     effort = Effort(prepared.model, request)
     samples = data.tuning_on(effort.tuning) if data and rounds else None
@@ -60,7 +67,6 @@ def make_plan(
         check_integer_only(builder.working_copy(Choices()).layers.values())
 
     progress.report("Planning")
-    notes: list[str] = []
     plan, choices = None, saved.choices if saved else _untried_choices(request, rounds, stats)
     if samples and searches:
         plan, choices, notes = _search(builder, for_search, samples, effort)

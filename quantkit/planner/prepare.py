@@ -13,6 +13,7 @@ from quantkit.passes import FUSIONS, Fusion, fuse
 from quantkit.working.request import Request
 
 FUSION_NAMES = tuple(fusion.name for fusion in FUSIONS)
+ADDING_TENSORS = frozenset(fusion.name for fusion in FUSIONS if fusion.adds_tensors)
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def prepare(
 ) -> Prepared:
     """Layers that a rule picks are left as the rule found them."""
     copy, applied, notes = _fused(model, request, []), list[Fusion](), []
-    lacking = _lacking_kernels(copy, request)
+    lacking, allowed = _lacking_kernels(copy, request), set(wanted)
     for fusion in (fusion for fusion in FUSIONS if fusion.name in wanted):
         if not fuse(copy, [fusion], _pinned(copy, request)):
             continue
@@ -42,8 +43,14 @@ def prepare(
         else:
             applied.append(fusion)
             continue
+        allowed.remove(fusion.name)
         notes.append(f"The fusion of {fusion.name} was skipped: {reason}.")
         copy = _fused(model, request, applied)
+    if _pinned(copy, request) and fuse(copy.copy(), [f for f in FUSIONS if f.name in allowed]):
+        notes.append(
+            "Some ops were not fused, since a rule picks them. A rule covers only the ops that it "
+            "matches among those that `quantkit inspect` lists."
+        )
     # Tied weights become one array here, so that each working copy finds them at a glance.
     Parameters(copy)
     return Prepared(copy, tuple(fusion.name for fusion in applied), notes)

@@ -58,12 +58,24 @@ def test_statistics_skip_a_fusion_that_needs_other_ranges(unfused):
     assert any("fusion of norms was skipped" in note for note in result.report.notes)
 
 
+def test_a_plan_that_fuses_norms_calibrates_again_or_asks_for_samples(unfused, tmp_path):
+    model, data, plan = *unfused, tmp_path / "plan.json"
+    (result := quantkit.quantize(model, data, effort="fast")).save(tmp_path / "q.tflite", plan=plan)
+    calibrator = quantkit.Calibrator(quantkit.load(model))
+    calibrator.observe(data)
+    options = {"plan": plan, "stats": calibrator.statistics()}
+    assert quantkit.quantize(model, data, **options).to_bytes() == result.to_bytes()
+    with pytest.raises(quantkit.QuantkitError, match=r"fusion of norms.*Give --data"):
+        quantkit.quantize(model, **options)
+
+
 def test_a_layer_that_a_rule_picks_is_not_fused(unfused, tmp_path):
     recipe = tmp_path / "recipe.toml"
     recipe.write_text('version = 1\n[[rule]]\nlayer = "relu"\nprecision = "float"\n')
     result = quantkit.quantize(*unfused, recipe=recipe, effort="fast")
     types = {n.name: (n.op, n.outputs[0].dtype) for n in read_tflite(result.to_bytes()).nodes()}
     assert (types["double"], types["relu"]) == (("FULLY_CONNECTED", "int8"), ("RELU", "float32"))
+    assert any("not fused, since a rule" in note for note in result.report.notes)
 
 
 @pytest.mark.parametrize("target", ["cpu", "micro"])

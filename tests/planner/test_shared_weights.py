@@ -136,3 +136,24 @@ def test_moments_pool_the_spread_of_their_uses_and_keep_the_means_apart():
     np.testing.assert_allclose(moments.covariances()[0][0], expected, atol=1e-4)
     np.testing.assert_allclose(moments.mean_error(weights, "first"), 0, atol=1e-4)
     np.testing.assert_allclose(moments.mean_error(weights, "second"), weights.sum(-1)[0], atol=1e-4)
+
+
+def test_a_signature_with_no_samples_gets_the_bias_that_the_fit_relies_on():
+    def build(net, x):
+        return net.dense(x, 32)
+
+    model, mixing = signatures(build, a=(1, 4, 64), b=(1, 2, 64)), Net(seed=3).normal(8, 64) / 3
+    data, test = (samples(model, 96, n, lambda x: x[..., :8] @ mixing + 2) for n in (1, 2))
+    without = quantized(model, "dynamic-int4", None)
+    result = quantized(model, "dynamic-int4", {"a/x": data["a/x"]})
+    assert result.matrix_types == {("float32", "int4")}
+    assert result.sqnr(test) > without.sqnr(test) + 10
+
+
+@pytest.mark.parametrize("count", [8, 40])
+def test_samples_that_never_vary_are_no_error(count):
+    model = signatures(uneven, a=(1, 2, 16), b=(1, 4, 16))
+    zeros = samples(model, count, shaped=np.zeros_like)
+    result = quantized(model, data=zeros)
+    assert result.matrix_types == {("int8", "int8")}
+    assert result.sqnr(zeros) > 20

@@ -49,23 +49,26 @@ def meet_budget(
     """`plan`, if given, is what `choices` build. Raises if no candidate meets the budget."""
     budget = builder.request.budget
     assert budget is not None
-    # Wide islands take memory, and equalizing across RELU6 leaves a little error even in float.
-    plainer = replace(choices, widened=frozenset(), wide_layers=frozenset()).without(
-        EQUALIZATION.name, SMOOTHING.name
-    )
+    # Smoothing adds ops, wide islands take memory, and equalizing across RELU6 leaves a little
+    # error even in float. So each is given up in turn.
+    leaner = choices.without(SMOOTHING.name)
+    narrow = replace(leaner, widened=frozenset(), wide_layers=frozenset())
+    starts = [choices, leaner, narrow.without(EQUALIZATION.name)]
     tried: list[Attempt] = []
     with ExitStack() as resources:
         judge = Judge(builder, budget, resources)
-        for start, built in ((choices, plan), (plainer, None)):
+        for number, start in enumerate(starts):
+            sizes = (attempt.measured.size for attempt in tried)
+            fits = any(size <= (budget.max_size or size) for size in sizes)
+            # Only leaving ops out can make a file smaller.
+            if start in starts[:number] or (number == 2 and not fits and narrow == leaner):
+                continue
             search = _Search(builder, start, judge, effort, tried)
-            if found := search.run(built):
+            if found := search.run(None if number else plan):
                 found.plan.trade_offs = trade_offs(tried, found.measured, judge)
                 if found.columns:
                     weigh_layers(found.plan, search.units, found.columns, search.measured_noise)
                 return found.plan, found.choices
-            sizes = (attempt.measured.size for attempt in tried)
-            if plainer == choices or not any(size <= (budget.max_size or size) for size in sizes):
-                break
     raise judge.failure([attempt.measured for attempt in tried])
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from quantkit import progress
 from quantkit.data import Dataset
-from quantkit.ir import Array, Graph
+from quantkit.ir import Array, Graph, Node
 from quantkit.mathematics.compensation import Moments
 from quantkit.methods.method import Method
 from quantkit.partition import Partition
@@ -110,22 +111,29 @@ class WeightFitter:
     def _fit(self, stored: Stored) -> None:
         progress.report("Rounding weights", len(self._fitted), self._total)
         moments, encoder = self._moments.pop(stored), self._encoder
-        if moments.count < 2 or not moments.is_finite():
-            self._step_aside(stored, "its inputs were too few, or not finite")
+        usable, obstacle = moments.count >= 2 and moments.is_finite(), self._obstacle(stored)
+        fitted = None
+        if usable and not obstacle and (fit := self._method.fit_weights):
+            # Inputs that never vary can leave a covariance of nothing but rounding error.
+            with suppress(np.linalg.LinAlgError):
+                fitted = Fitted(
+                    fit(moments, encoder.grid(stored), self._thorough), self._method.name
+                )
+        if fitted is None:
+            self._step_aside(stored, obstacle or "its inputs were too few, constant or not finite")
             fitted = encoder.without_samples(stored)
-        else:
-            if moments.second_order and self._method.fit_weights:
-                rounded = self._method.fit_weights(moments, encoder.grid(stored), self._thorough)
-                fitted = Fitted(rounded, self._method.name)
-            else:
-                self._step_aside(stored, self._obstacle(stored))
-                fitted = encoder.without_samples(stored)
-            real = fitted.rounded.real().reshape(moments.weights.shape)
-            layers = (layer for layer in encoder.readers[stored] if layer.node in moments.uses)
-            corrections = {layer.node: moments.mean_error(real, layer.node) for layer in layers}
-            fitted = replace(fitted, corrections=corrections)
+        if usable:
+            fitted = replace(fitted, corrections=self._corrections(stored, moments, fitted))
         self._fitted[stored] = fitted
         encoder.store(stored, fitted)
+
+    def _corrections(self, stored: Stored, moments: Moments, fitted: Fitted) -> dict[Node, Array]:
+        """The fit leaves the mean error to the bias, so a use with no samples takes the others'."""
+        real = fitted.rounded.real().reshape(moments.weights.shape)
+        measured = {use: moments.mean_error(real, use) for use in moments.uses}
+        typical: Array = np.mean(list(measured.values()), axis=0)
+        nodes = (layer.node for layer in self._encoder.readers[stored] if layer.sums_rows)
+        return {node: measured.get(node, typical) for node in nodes}
 
     def _obstacle(self, stored: Stored) -> str:
         """Why the weights cannot be bent to suit the samples."""
