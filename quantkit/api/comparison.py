@@ -1,6 +1,8 @@
 """Judge a quantized file that any tool made."""
 
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -8,6 +10,8 @@ from quantkit.api.run_options import RunOptions, data_for_advice
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
 from quantkit.data import DataOptions, data_warnings
 from quantkit.errors import QuantkitError
+from quantkit.execution.header import read_header
+from quantkit.files import needing_room, scratch_folder
 from quantkit.importer.tflite import read_tflite
 from quantkit.report import Report, build_report
 from quantkit.targets import target_named
@@ -40,9 +44,9 @@ def compare(
     model = running.applied_to(model)
     samples = running.open(data, model)
     warnings = data_warnings(samples, model)
-    verification = verify(
-        model, Path(quantized), samples, runtime=destination.runtime, held_out=None
-    )
+    with _private_copy(Path(quantized)) as path:
+        verification = verify(model, path, samples, runtime=destination.runtime, held_out=None)
+    model.mapped.check_unchanged()
     data_name, flags = data_for_advice(data)
     flags += [*model.source.flags(), *running.flags()]
     flags += [] if target == "cpu" else ["--target", target]
@@ -51,5 +55,19 @@ def compare(
         source=str(model.source.path),
         data=data_name,
         options=flags,
+        check_source=model.mapped.check_unchanged,
         warnings=warnings,
     )
+
+
+@contextmanager
+def _private_copy(path: Path) -> Iterator[Path]:
+    """The report goes on reading the file's mapping, and the user may rewrite the file."""
+    if read_header(path).has_separate_constants:
+        # It must stay beside them.
+        yield path
+        return
+    with scratch_folder() as folder:
+        with needing_room():
+            shutil.copyfile(path, folder / path.name)
+        yield folder / path.name

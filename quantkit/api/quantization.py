@@ -112,6 +112,8 @@ def quantize(
     limits.check_size(exported.size)
 
     with scratch_file(exported, "quantized.tflite") as path:
+        # What is saved is the very file that is verified, whatever becomes of the source.
+        exported = exported.as_written(path)
         if delivery.accelerator:
             progress.report("Compiling for the NPU")
         npu = delivery.compile(path)
@@ -120,6 +122,7 @@ def quantize(
         held_out = None if statistics is not None and unseen else unseen
         runtime = delivery.target.runtime
         verification = verify(loaded, path, samples, runtime=runtime, held_out=held_out)
+        loaded.mapped.check_unchanged()
         data_name, flags = data_for_advice(data)
         parts = loaded.source, running, settings, delivery
         idle_cluster = (workers or scheduler) and (statistics is not None or not splits)
@@ -131,8 +134,9 @@ def quantize(
             source=str(loaded.source.path),
             data=data_name,
             options=flags + [word for part in parts for word in part.flags()],
+            check_source=loaded.mapped.check_unchanged,
             notes=limits.notes() + ([_NO_CLUSTER] if idle_cluster else []),
             warnings=[*warnings, *limits.warnings()],
         )
     inputs = paths_in(loaded.source.path, data, eval_data, stats, recipe, plan, custom_op_libraries)
-    return Result(report, exported, decided, verification, npu, delivery, inputs)
+    return Result(report, exported, decided, verification, npu, delivery, inputs, loaded.mapped)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantkit.api.delivery import Delivery
+from quantkit.api.mapped_files import MappedFiles
 from quantkit.api.outputs import check_outputs
 from quantkit.api.source import PathArgument
 from quantkit.errors import QuantkitError
@@ -29,6 +30,7 @@ class Result:
     _npu: Compiled | None
     _delivery: Delivery
     _inputs: Sequence[Path]
+    _mapped: MappedFiles
 
     def save(
         self,
@@ -47,6 +49,9 @@ class Result:
         report, c_source, plan = (None if p is None else Path(p) for p in (report, c_source, plan))
         paths = self._delivery.paths(path, c_source, report, plan)
         check_outputs(paths, self._inputs)
+        if plan:
+            # A plan holds a digest of the float model.
+            self._mapped.check_unchanged()
         texts = self._c_sources(c_source) if c_source else {}
         if report:
             texts[report] = self.report.to_html()

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from quantkit import progress
+from quantkit.api.mapped_files import MappedFiles
 from quantkit.api.option_values import LAYOUTS
 from quantkit.errors import QuantkitError, check_choice
 from quantkit.importer import load_model
@@ -28,7 +29,7 @@ class ModelSource:
     def load(self, static: bool) -> "LoadedModel":
         progress.report("Loading")
         model = load_model(self.path, self.signatures, self.input_shapes, self.layout, static)
-        return LoadedModel(**vars(model), source=self)
+        return LoadedModel(**vars(model), source=self, mapped=MappedFiles.of(model))
 
     def flags(self) -> Iterator[str]:
         for key in self.signatures:
@@ -44,6 +45,7 @@ class LoadedModel(Model):
     """A float model that remembers its source, to name it in advice and never to overwrite it."""
 
     source: ModelSource = field(kw_only=True)
+    mapped: MappedFiles = field(kw_only=True)
 
     def __repr__(self) -> str:
         keys = ", ".join(signature.key for signature in self.signatures)
@@ -80,6 +82,7 @@ def open_model(
                 "The model is already loaded. Give signatures, input_shapes and layout to "
                 "quantkit.load instead."
             )
+        model.mapped.check_unchanged()
         return model.source.load(static) if static and _has_unknown_sizes(model) else model
     if not isinstance(model, str | PathLike):
         raise QuantkitError(

@@ -1,5 +1,6 @@
 """Lay a file out: the flatbuffer's tables, then the constants where they were asked for."""
 
+import mmap
 import struct
 import zlib
 from contextlib import ExitStack
@@ -40,6 +41,17 @@ class _Chunks:
         with path.open("wb") as file:
             file.writelines(self.pieces)
 
+    def as_written(self, path: Path, editable: bytearray) -> "_Chunks":
+        """The same content, read from the file that `write` wrote, but for one piece."""
+        with path.open("rb") as file:
+            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        start = 0
+        for piece in self.pieces:
+            if piece is editable:
+                return _Chunks([content[:start], piece, content[start + len(piece) :]], self.size)
+            start += len(piece)
+        return _Chunks([content], self.size)
+
 
 @dataclass(frozen=True)
 class Exported:
@@ -71,6 +83,16 @@ class Exported:
         self._write_model(path, weights_path(path).name)
         if self.placement == "separate":
             self._weights.write(weights_path(path))
+
+    def as_written(self, path: Path) -> "Exported":
+        """Backed by the files that `write` wrote, and no longer by the model's constants.
+
+        Their mappings outlive them, and take no anonymous memory.
+        """
+        name, weights = self._weights_name, self._weights
+        if weights.size:
+            weights = weights.as_written(weights_path(path), name)
+        return Exported(self.placement, self._model.as_written(path, name), weights, name)
 
     def save(self, path: Path) -> None:
         """Like `write`, but a failure leaves the files that were there."""

@@ -1,7 +1,7 @@
 """The next thing to try, as a command or rules to paste."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from quantkit.escaping import path_word, shell_word
@@ -51,6 +51,8 @@ class Invocation:
     data: str | None
     # Further words of the command line, which the next run needs too.
     options: Sequence[str] = ()
+    # Raises if the float model's weights can no longer be read.
+    check_source: Callable[[], None] = lambda: None
 
     def command(self, recipe: str | None, *extra: str, data: bool = True) -> str:
         words = ["quantkit", "quantize", path_word(self.source or "MODEL"), "-o", "retry.tflite"]

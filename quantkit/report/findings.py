@@ -96,6 +96,7 @@ class Findings:
         if not self.parts:
             return None
         try:
+            self.how.check_source()
             return analyze_layers(
                 self._reference,
                 measured.quantized_model,

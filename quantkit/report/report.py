@@ -1,7 +1,7 @@
 """The report that users get."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from quantkit.plan import Plan
@@ -93,11 +93,12 @@ def build_report(
     source: str | None = None,
     data: str | None = None,
     options: Sequence[str] = (),
+    check_source: Callable[[], None] = lambda: None,
     notes: Sequence[str] = (),
     warnings: Sequence[str] = (),
 ) -> Report:
     """With no plan, for a file from any tool. `source`, `data` and `options` go into commands."""
-    how = Invocation(request, source, data, options)
+    how = Invocation(request, source, data, options, check_source)
     findings = Findings(verification, plan, how, npu, notes, warnings)
     if findings.needs_analysis:
         findings.rows(analyzed=True)

@@ -60,7 +60,8 @@ def find(key: str) -> Path | None:
         for entry in folder.glob(f"{key}.*.tflite") if folder else ():
             if entry.name == _entry_name(key, entry):
                 with suppress(OSError):
-                    entry.touch()
+                    # A new time of change would tell another run that its weights were rewritten.
+                    os.utime(entry, ns=(time.time_ns(), entry.stat().st_mtime_ns))
                 return entry
             entry.unlink()
     return None
@@ -87,7 +88,7 @@ def _make_room(folder: Path, needed: int) -> None:
         if time.time() - temporary.stat().st_mtime > _ABANDONED_AFTER_S:
             temporary.unlink(missing_ok=True)
     entries = [(entry.stat(), entry) for entry in folder.glob(f"{'?' * 40}.{'?' * 8}.tflite")]
-    for status, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
+    for status, entry in sorted(entries, key=lambda pair: -pair[0].st_atime):
         needed += status.st_size
         if needed > MAX_CACHE_BYTES:
             entry.unlink(missing_ok=True)

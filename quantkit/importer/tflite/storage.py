@@ -17,6 +17,10 @@ class CorruptFileError(ValueError):
     """The file contradicts itself. The reader adds the file's name."""
 
 
+class _NamedMapping(mmap.mmap):
+    filename: Path
+
+
 def map_file(path: Path) -> memoryview:
     """Pages are read as they are touched, and take no anonymous memory."""
     try:
@@ -25,7 +29,11 @@ def map_file(path: Path) -> memoryview:
         with path.open("rb") as file:
             size = file.seek(0, io.SEEK_END)
             limits.enforce(path, "bytes", size, limits.MAX_MODEL_BYTES)
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"")
+            if not size:
+                return memoryview(b"")
+            mapping = _NamedMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapping.filename = path.resolve()
+            return memoryview(mapping)
     except OSError as error:
         raise QuantkitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
