@@ -9,7 +9,7 @@ from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Signature
 
 LABEL = "label"
-_LABEL_NAMES = (LABEL, "labels", "image/class/label")
+LABEL_NAMES = (LABEL, "labels", "image/class/label")
 _MOST_LISTED = 12
 
 
@@ -98,7 +98,7 @@ class Interface:
     ) -> str | None:
         given = self.names.get(LABEL)
         free = [name for name in found if name not in taken]
-        label = _find(entry, [given] if given else _LABEL_NAMES, free)
+        label = _find(entry, [given] if given else LABEL_NAMES, free)
         if given and label is None:
             raise QuantkitError(
                 f"Wrong name for the labels in {where}: expected {given!r}, found {listing(found)}."

@@ -11,7 +11,7 @@ from quantkit.data.dataset import Dataset
 from quantkit.data.interface import Interface
 from quantkit.data.options import DataOptions
 from quantkit.data.readers import objects
-from quantkit.data.readers.paths import open_path
+from quantkit.data.readers.paths import PathReader
 from quantkit.data.source import RowSource, check_sample_count
 from quantkit.data.splits import at_most, by_signature
 from quantkit.errors import QuantkitError
@@ -36,7 +36,7 @@ def open_dataset(
     interface = Interface.of(model, options.names, set(model.state_pairs.values()))
     stateful = model.has_state()
     notes: list[str] = []
-    groups = list(_open_groups(source, interface, options, stateful, notes))
+    groups = list(_open_groups(source, PathReader(interface, options, notes), stateful))
     sources = [part for group in groups for part in group]
     where = str(source) if _is_path(source) else "the data"
     count = sum(map(len, sources))
@@ -80,17 +80,16 @@ def _taking_turns(signatures: Sequence[str], streams: Sequence[int]) -> Array:
     return np.lexsort((turns, numbers))
 
 
-def _open_groups(
-    source: Any, interface: Interface, options: DataOptions, stateful: bool, notes: list[str]
-) -> Iterator[Group]:
+def _open_groups(source: Any, paths: PathReader, stateful: bool) -> Iterator[Group]:
+    interface, options, notes = paths.interface, paths.options, paths.notes
     if _is_path(source):
-        yield from open_path(Path(source), interface, options, notes)
+        yield from paths.open(Path(source))
         return
     if objects.is_batch(source, interface):
         yield objects.open_batch(source, interface, "the data")
     elif isinstance(source, list | tuple) and _holds_sources(source, interface, stateful):
         for element in source:
-            yield from _open_groups(element, interface, options, stateful, notes)
+            yield from _open_groups(element, paths, stateful)
         return
     else:
         yield [objects.open_iterable(source, interface, "the data", options.max_samples)]

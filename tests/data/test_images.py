@@ -47,6 +47,13 @@ def test_avif_images_are_read_among_the_others(tmp_path):
     assert_allclose(fed(dataset), [pixels] * 3, atol=3)
 
 
+def test_subfolders_that_differ_only_in_spelling_are_warned_of(tmp_path):
+    for name in ("big dog/a.png", "Big  Dog/a.png"):
+        save(tmp_path / name)
+    dataset = open_dataset(tmp_path, MODEL)
+    assert labels(dataset) == [0, 1] and "'Big  Dog', 'big dog'" in dataset.notes[0]
+
+
 def test_grey_alpha_deep_and_rotated_images(tmp_path):
     grey = PIXELS[..., 0]
     exif = Image.Exif()

@@ -34,14 +34,19 @@ _FILTER_REACH = 10
 
 class AudioSource(RowSource):
     def __init__(
-        self, root: Path, files: list[Path], interface: Interface, options: DataOptions
+        self,
+        root: Path,
+        files: list[Path],
+        interface: Interface,
+        options: DataOptions,
+        notes: list[str],
     ) -> None:
         key, self._spec = interface.sole_input("WAV files", "a mono waveform", _is_waveform)
         self._shape = _waveform_shape(self._spec) or ()
         # None where the model takes any length, and so a whole file.
         self._window = None if -1 in self._shape else math.prod(self._shape)
         self._hop = options.hop or self._window or 1
-        self._labels = folder_labels(root, files)
+        self._labels = folder_labels(root, files, notes)
         self._files = [file.absolute() for file in files]
         headers = [_read_header(file) for file in files]
         self._rate = options.sample_rate or _common_rate(files, [rate for rate, _ in headers])

@@ -1,192 +1,139 @@
-"""CSV files with one sample a row: find the table as a spreadsheet saved it, then its columns."""
+"""CSV files with one sample a row: which columns hold each input, and which the labels."""
 
-import codecs
-import csv
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from quantkit.data.inputs import Input
-from quantkit.data.interface import Interface, SignatureInputs, listing
+from quantkit.data.interface import LABEL, LABEL_NAMES, Interface, SignatureInputs, listing
+from quantkit.data.readers.csv_heading import is_missing, is_number
+from quantkit.data.readers.csv_table import CsvTable
 from quantkit.data.readers.labels import as_label, number_classes
 from quantkit.data.readers.spool import Spool
-from quantkit.data.source import Row, RowSource, reading, unreadable
+from quantkit.data.source import Row, RowSource
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array
 
-# A comma comes last because it can also be a decimal mark.
-_DELIMITERS = "\t;|, "
-_LINES_EXAMINED = 32
-_MOST_LINE_CHARACTERS = 1 << 25
-_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf(inity)?)", re.I)
-_BOOLEANS = {"true": 1.0, "false": 0.0}
 # "x_3", "x.3", "x[3]" and "x3" are all columns of "x".
 _POSITION = re.compile(r"[-_. ]?\[?(\d{1,9})\]?$")
 # What pandas and R call the column of row numbers that they add.
 _INDEX_NAMES = ("", "unnamed: 0", "index")
 
 
-class CsvTable:
-    """`header` names the columns, if the file does. Title lines and empty rows are skipped."""
+class TableReader:
+    """Opens the CSV files of one dataset, and holds them to one order of columns."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        # The decimal mark, and the cell that first showed it.
-        self._mark: tuple[str, str] | None = None
-        self._delimiter = max(_DELIMITERS, key=self._rank_delimiter)
-        lines = list(islice(self._lines(self._delimiter), _LINES_EXAMINED))
-        self.width = _usual_width([cells for _, cells in lines])
-        first = next((n for n, (_, cells) in enumerate(lines) if self._is_data(cells)), len(lines))
-        self._first_line = lines[first][0] if first < len(lines) else None
-        if self._first_line is None and len(lines) > 1:
-            raise unreadable(path, "its first lines hold no rows of numbers")
-        above = [cells for _, cells in lines[:first] if 2 * _filled(cells) >= self.width]
-        # Of equally full lines the first holds the names, and any below it their units.
-        fullest = max(above, key=_filled, default=[])
-        self.header = fullest if _filled(fullest) >= min(2, self.width) else None
-        if self.header is None and first < len(lines) - 1 and _numbers_columns(lines[first][1]):
-            self.header, self._first_line = lines[first][1], lines[first + 1][0]
-        if self.header:
-            self.width = max(self.width, len(self.header))
-            self.header = self._padded(self.header)
+    def __init__(self, interface: Interface, most: int | None, notes: list[str]) -> None:
+        self._interface, self._most, self._notes = interface, most, notes
+        self._label_names = {*LABEL_NAMES, interface.names.get(LABEL, LABEL).lower()}
+        # For each input and set of column names, the first file that had them, and their order.
+        self._orders: defaultdict[Input, dict[tuple[str, ...], tuple[Path, list[str]]]]
+        self._orders = defaultdict(dict)
+        self._spellings: dict[bytes, str] = {}
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row's line number and cells."""
-        for line, cells in self._lines(self._delimiter):
-            if self._first_line is None or line < self._first_line:
-                continue
-            if len(cells) > self.width:
-                raise QuantkitError(
-                    f"Line {line} of {self.path} has {len(cells)} columns, and the others have "
-                    f"{self.width}. Repair that line."
-                )
-            yield line, self._padded(cells)
+    def open(self, root: Path, files: list[Path]) -> Iterator[RowSource]:
+        tables = (CsvTable(file, self._label_names, self._notes) for file in files)
+        layouts = [self._roles(table) for table in tables if any(table.rows())]
+        for layout, classes in zip(layouts, self._classes(root, layouts), strict=True):
+            spool = Spool(str(layout.table.path))
+            for row in islice(layout.rows(classes), self._most):
+                spool.append(layout.entry.key, row)
+            yield spool
 
-    def numbers(self, line: int, cells: list[str], columns: Sequence[int]) -> Array:
-        chosen = [cells[column] for column in columns]
-        text = "".join(chosen)
-        if "_" not in text and ("." not in text or (self._mark and self._mark[0] == ".")):
-            with suppress(ValueError):
-                return np.array(chosen, np.float64)
-        return np.array([self._number(cells[column], line, column) for column in columns])
+    def _roles(self, table: CsvTable) -> "_ColumnRoles":
+        self._skip_row_names(table)
+        roles = _ColumnRoles(table, self._interface)
+        for spec, columns in roles.columns.items():
+            roles.columns[spec] = self._in_common_order(table, spec, columns)
+        return roles
 
-    def _number(self, cell: str, line: int, column: int) -> float:
-        name = repr(self.header[column]) if self.header and self.header[column] else column + 1
-        place = f"{cell[:40]!r} in line {line}, column {name}"
-        if cell.lower() in _BOOLEANS:
-            return _BOOLEANS[cell.lower()]
-        if not cell:
-            raise QuantkitError(
-                f"Line {line} of {self.path} has no value in column {name}. "
-                "Fill it in or remove the line."
-            )
-        marks = re.findall("[.,]", cell)
-        if not _is_number(cell) or len(marks) > 1:
-            raise QuantkitError(
-                f"Wrong type in {self.path}: expected a number, found {place}. "
-                "Write plain numbers, with no units or thousands separators."
-            )
-        if marks:
-            self._check_mark(marks[0], cell, place)
-        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-
-    def _check_mark(self, mark: str, cell: str, place: str) -> None:
-        """A file has one decimal mark, and the other could only be grouping thousands."""
-        # Where a comma had to be quoted, it is as likely to group thousands as not.
-        doubtful = self._delimiter == "," and re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell)
-        if self._mark is None and not doubtful:
-            self._mark = mark, place
-        if self._mark is None or self._mark[0] != mark:
-            other = f", beside {self._mark[1]}" if self._mark else ""
-            raise QuantkitError(
-                f"Cannot tell the decimal mark in {self.path}: found {place}{other}. "
-                "Save it with decimal points and no thousands separators."
+    def _skip_row_names(self, table: CsvTable) -> None:
+        if table.header_after_row_names is None:
+            return
+        spec = _positional_input(self._interface)
+        labelled = any(name.lower() in self._label_names for name in table.header or [])
+        # If the model takes every column, the short line is a title.
+        if spec and _width(spec) == table.width - labelled:
+            return
+        table.header, names = table.header_after_row_names, table.row_names
+        counting = names == [str(number + 1) for number in range(len(names))]
+        if any(map(is_number, names)) and (not counting or (spec and _width(spec) is None)):
+            self._notes.append(
+                f"The header of {table.path} is one name short, so the first column was taken for "
+                "the names of the rows, as R writes them. If it holds data, name every column."
             )
 
-    def _lines(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-        with reading(self.path, csv.Error, UnicodeError):
-            reader = csv.reader(self._text(), delimiter=delimiter, skipinitialspace=True)
-            for row in reader:
-                cells = [cell.strip() for cell in row]
-                while cells and not cells[-1]:
-                    cells.pop()
-                if cells and not (cells[0].startswith("#") and len(cells) == 1):
-                    cells[0] = cells[0].removeprefix("# ")  # numpy.savetxt marks its header so.
-                    yield reader.line_num, cells
+    def _in_common_order(self, table: CsvTable, spec: Input, columns: list[int]) -> list[int]:
+        if table.header is None:
+            return columns
+        names = [self._spelled(table, table.header[column]).casefold() for column in columns]
+        orders = self._orders[spec]
+        path, order = orders.setdefault(tuple(sorted(names)), (table.path, names))
+        if names == order:
+            _refuse_moved_column(table.path, names, *next(iter(orders.values())))
+            return columns
+        self._notes.append(
+            f"Some files have the columns of {path} in another order. All were read in the order "
+            f"of that file: {listing(order)}. If the model takes another, give --data-name "
+            f"{spec.name}=A,B,C."
+        )
+        by_name = defaultdict(list)
+        for name, column in zip(reversed(names), reversed(columns), strict=True):
+            by_name[name].append(column)
+        return [by_name[name].pop() for name in order]
 
-    def _text(self) -> Iterator[str]:
-        with self.path.open("rb") as binary:
-            wide = binary.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        # Only titles and names can be anything but ASCII, so a wrong guess spoils no number.
-        with self.path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace") as file:
-            while line := file.readline(_MOST_LINE_CHARACTERS):
-                if len(line) == _MOST_LINE_CHARACTERS or "\0" in line:
-                    raise unreadable(self.path, "it is not lines of text")
-                yield line
+    def _classes(self, root: Path, layouts: list["_ColumnRoles"]) -> list[dict[str, int]]:
+        """For each file, the class of each label's text. Labels that are numbers need none."""
+        spelled = [
+            {text: self._spelled(layout.table, text) for text in sorted(layout.label_texts())}
+            for layout in layouts
+        ]
+        # Class names are numbered over all the files, since one may lack some.
+        names = {name for texts in spelled for name in texts.values()}
+        words = sorted(name for name in names if not is_number(name))
+        if not words:
+            return [{} for _ in layouts]
+        numbers = number_classes(names, root, self._notes)
+        if len(words) < len(names) and all(map(is_missing, words)):
+            self._notes.append(
+                f"The labels in {root} are numbers but for {listing(words)}, so all were numbered "
+                "as class names, in sorted order. Where a sample has no label, leave it empty."
+            )
+        guessed = (
+            layout.table
+            for layout, texts in zip(layouts, spelled, strict=True)
+            if layout.table.has_guessed_encoding and not all(map(str.isascii, texts))
+        )
+        if table := next(guessed, None):
+            self._notes.append(
+                f"{table.path} is not UTF-8, and was read as {table.encoding}. That gives the "
+                f"classes {listing(list(numbers))}, in this order. If these are not their names, "
+                "save the data as UTF-8."
+            )
+        return [{text: numbers[name] for text, name in texts.items()} for texts in spelled]
 
-    def _rank_delimiter(self, delimiter: str) -> int:
-        """How many lines it cuts into the usual number of cells, with numbers among them."""
-        try:
-            rows = [cells for _, cells in islice(self._lines(delimiter), _LINES_EXAMINED)]
-        except QuantkitError as error:
-            # With the wrong delimiter a long line is one field, which the csv module refuses.
-            if isinstance(error.__cause__, csv.Error):
-                return -1
-            raise
-        width = _usual_width(rows)
-        return sum(len(cells) == width > 1 and _mostly_numbers(cells) for cells in rows)
-
-    def _is_data(self, cells: list[str]) -> bool:
-        """A short line with a number in it is a title, unless it holds nothing else."""
-        wide = 2 * len(cells) > self.width
-        return _mostly_numbers(cells) and (wide or all(_is_number(c) for c in cells if c))
-
-    def _padded(self, cells: list[str]) -> list[str]:
-        return cells + [""] * (self.width - len(cells))
-
-
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell)) or cell.lower() in _BOOLEANS
-
-
-def _mostly_numbers(cells: list[str]) -> bool:
-    return 2 * sum(map(_is_number, cells[:64])) >= max(1, _filled(cells[:64]))
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(map(bool, cells))
-
-
-def _usual_width(rows: list[list[str]]) -> int:
-    widths = Counter(len(cells) for cells in rows if _mostly_numbers(cells))
-    return max(widths, key=lambda width: (widths[width], width), default=1)
+    def _spelled(self, table: CsvTable, name: str) -> str:
+        """The same bytes are the same name, whichever encoding each file was taken to have."""
+        if not table.has_guessed_encoding:
+            return name
+        return self._spellings.setdefault(name.encode(table.encoding), name)
 
 
-def _numbers_columns(cells: list[str]) -> bool:
-    """Whether this is the header that pandas writes for a plain array: 0, 1, 2 and so on."""
-    numbers = [cell for cell in cells if _is_number(cell)]
-    return len(numbers) > 1 and numbers == [str(number) for number in range(len(numbers))]
-
-
-def open_tables(files: list[Path], interface: Interface, most: int | None) -> Iterator[RowSource]:
-    layouts = [
-        _ColumnRoles(table, interface) for table in map(CsvTable, files) if any(table.rows())
-    ]
-    # Class names are numbered over all the files, since one may lack some.
-    names = {name for layout in layouts for name in layout.label_texts()}
-    classes = {} if all(map(_is_number, names)) else number_classes(names)
-    for layout in layouts:
-        spool = Spool(str(layout.table.path))
-        for row in islice(layout.rows(classes), most):
-            spool.append(layout.entry.key, row)
-        yield spool
+def _refuse_moved_column(path: Path, names: list[str], first_path: Path, first: list[str]) -> None:
+    """Files whose names differ are read by position, unless a name they share belies that."""
+    if len(names) != len(first):
+        return
+    shared = set(first) - {""}
+    for name, expected in zip(names, first, strict=True):
+        if name != expected and name in shared:
+            raise QuantkitError(
+                f"The columns of {path} do not match those of {first_path}: found {name!r} in "
+                f"place of {expected!r}. Give both files the same columns."
+            )
 
 
 class _ColumnRoles:
@@ -194,7 +141,7 @@ class _ColumnRoles:
 
     def __init__(self, table: CsvTable, interface: Interface) -> None:
         self.table = table
-        self.entry, self._label, self._columns = _assign(table, interface)
+        self.entry, self._label, self.columns = _assign(table, interface)
 
     def label_texts(self) -> set[str]:
         return (
@@ -206,7 +153,7 @@ class _ColumnRoles:
             where = f"sample {number} (line {line} of {self.table.path})"
             feed = {
                 spec.name: _value(spec, self.table.numbers(line, cells, columns), where)
-                for spec, columns in self._columns.items()
+                for spec, columns in self.columns.items()
             }
             yield Row(feed, self._label_of(line, cells, classes))
 
@@ -224,17 +171,25 @@ def _assign(
     """The signature, the label's column and each input's columns."""
     header, where = table.header or [], str(table.path)
     groups = _column_groups(header, interface.names.values())
-    entry, specs = interface.entries[0], interface.entries[0].required
-    if len(interface.entries) > 1 or len(specs) != 1 or specs[0].name in interface.names:
+    entry, sole = interface.entries[0], _positional_input(interface)
+    if sole is None:
         match = interface.match(list(groups), where)[0]
         label = groups[match.label][0] if match.label else None
         return match.entry, label, {spec: groups[key] for spec, key in match.keys.items()}
     label_name = interface.label(entry, [name for name in header if name], (), where)
     label = header.index(label_name) if label_name else None
-    columns = groups.get(specs[0].name, [])
-    if len(columns) != _width(specs[0]):
-        columns = _remaining_columns(table, specs[0], label)
-    return entry, label, {specs[0]: columns}
+    columns = groups.get(sole.name, [])
+    if len(columns) != _width(sole):
+        columns = _remaining_columns(table, sole, label)
+    return entry, label, {sole: columns}
+
+
+def _positional_input(interface: Interface) -> Input | None:
+    """The input that takes its columns in the file's order, if the model has just that one."""
+    specs = interface.entries[0].required
+    if len(interface.entries) > 1 or len(specs) != 1 or specs[0].name in interface.names:
+        return None
+    return specs[0]
 
 
 def _column_groups(header: list[str], given: Iterable[str]) -> dict[str, list[int]]:

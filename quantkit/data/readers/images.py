@@ -35,7 +35,7 @@ class ImageSource(RowSource):
     ) -> None:
         key, spec = interface.sole_input("Images", "an image", is_image)
         self._decoder = ImageDecoder(spec, options)
-        self._labels = folder_labels(root, files)
+        self._labels = folder_labels(root, files, notes)
         self._files = [file.absolute() for file in files]
         self.spans = [StreamSpan(key, len(files))]
         # Headers are cheap, and most bad files then fail before any long work.

@@ -4,7 +4,9 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quantkit.data.interface import Interface
 from quantkit.data.options import DataOptions
@@ -12,6 +14,9 @@ from quantkit.data.readers.labels import is_visible
 from quantkit.data.readers.numpy_files import open_numpy
 from quantkit.data.source import RowSource, reading
 from quantkit.errors import QuantkitError
+
+if TYPE_CHECKING:
+    from quantkit.data.readers.csv_files import TableReader
 
 # In a folder, the kind with the most files is the data, and the first here wins a tie.
 _SUFFIXES = {
@@ -30,32 +35,41 @@ _TFRECORD_NAME = re.compile(r"(-\d+-of-\d+(\.gz)?|\.tfrec(ords?)?\.gz)$")
 _FORMS = ".npz, .npy, CSV, TFRecord, WAV or image files"
 
 
-def open_path(
-    path: Path, interface: Interface, options: DataOptions, notes: list[str]
-) -> Iterator[list[RowSource]]:
-    """The sources of each file that starts a stream. What was assumed is added to `notes`."""
-    kind, files = _find_files(path)
-    if unused := options.unused_by(kind):
-        notes.append(f"{unused} had no effect on {path}, which is {kind} data.")
-    # These readers import large libraries, which data of another kind should not wait for.
-    if kind == "image":
-        from quantkit.data.readers.images import ImageSource
+class PathReader:
+    """Opens the files and folders of one dataset. What was assumed is added to `notes`."""
 
-        yield [ImageSource(path, files, interface, options, notes)]
-    elif kind == "WAV":
-        from quantkit.data.readers.audio import AudioSource
+    def __init__(self, interface: Interface, options: DataOptions, notes: list[str]) -> None:
+        self.interface, self.options, self.notes = interface, options, notes
 
-        yield [AudioSource(path, files, interface, options)]
-    elif kind == "TFRecord":
-        from quantkit.data.readers.tfrecord import open_tfrecord
+    def open(self, path: Path) -> Iterator[list[RowSource]]:
+        """The sources of each file that starts a stream."""
+        interface, options, notes = self.interface, self.options, self.notes
+        kind, files = _find_files(path)
+        if unused := options.unused_by(kind):
+            notes.append(f"{unused} had no effect on {path}, which is {kind} data.")
+        # These readers import large libraries, which data of another kind should not wait for.
+        if kind == "image":
+            from quantkit.data.readers.images import ImageSource
 
-        yield from (open_tfrecord(file, interface, options) for file in files)
-    elif kind == "CSV":
-        from quantkit.data.readers.csv_files import open_tables
+            yield [ImageSource(path, files, interface, options, notes)]
+        elif kind == "WAV":
+            from quantkit.data.readers.audio import AudioSource
 
-        yield from ([source] for source in open_tables(files, interface, options.max_samples))
-    else:
-        yield from (open_numpy(file, interface) for file in files)
+            yield [AudioSource(path, files, interface, options, notes)]
+        elif kind == "TFRecord":
+            from quantkit.data.readers.tfrecord import open_tfrecord
+
+            yield from (open_tfrecord(file, interface, options) for file in files)
+        elif kind == "CSV":
+            yield from ([source] for source in self._tables.open(path, files))
+        else:
+            yield from (open_numpy(file, interface) for file in files)
+
+    @cached_property
+    def _tables(self) -> "TableReader":
+        from quantkit.data.readers.csv_files import TableReader
+
+        return TableReader(self.interface, self.options.max_samples, self.notes)
 
 
 def _find_files(path: Path) -> tuple[str, list[Path]]:
