@@ -1,11 +1,15 @@
 """Judge a quantized file that any tool made."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
+from quantkit.api.option_values import IO_TYPES
+from quantkit.api.quantization import quantize
+from quantkit.api.retrial import Retrial
 from quantkit.api.run_options import RunOptions, data_for_advice
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
 from quantkit.data import DataOptions, data_warnings
@@ -13,6 +17,7 @@ from quantkit.errors import QuantkitError
 from quantkit.execution.header import read_header
 from quantkit.files import needing_room, scratch_folder
 from quantkit.importer.tflite import read_tflite
+from quantkit.ir import Tensor
 from quantkit.report import Report, build_report
 from quantkit.targets import target_named
 from quantkit.verifier import verify
@@ -49,15 +54,28 @@ def compare(
     model.mapped.check_unchanged()
     data_name, flags = data_for_advice(data)
     flags += [*model.source.flags(), *running.flags()]
-    flags += [] if target == "cpu" else ["--target", target]
+    # A suggested file keeps the types that the app is written for.
+    signatures_of_file = verification.quantized_model.signatures
+    input_type = _integer_type(t for s in signatures_of_file for t in s.graph.inputs)
+    output_type = _integer_type(t for s in signatures_of_file for t in s.graph.outputs)
+    flags += ["--input-type", input_type] if input_type else []
+    again = partial(quantize, model, samples, target=target, input_type=input_type)
     return build_report(
         verification,
         source=str(model.source.path),
         data=data_name,
         options=flags,
+        output_type=output_type,
+        target_name=target,
+        retry=Retrial(again, running, output_type),
         check_source=model.mapped.check_unchanged,
         warnings=warnings,
     )
+
+
+def _integer_type(tensors: Iterable[Tensor]) -> str | None:
+    types = (tensor.dtype for tensor in tensors if tensor.quantization)
+    return next((dtype for dtype in types if dtype in IO_TYPES), None)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from quantkit import progress
@@ -9,14 +10,18 @@ from quantkit.api.budget_options import BudgetOptions
 from quantkit.api.calibration import check_statistics, open_statistics
 from quantkit.api.delivery import Delivery
 from quantkit.api.metrics import Metric
+from quantkit.api.option_values import REQUIREMENTS
 from quantkit.api.outputs import paths_in
 from quantkit.api.recipe_options import RecipeOptions, open_recipe
+from quantkit.api.requirement import check_requirement
 from quantkit.api.result import Result
+from quantkit.api.retrial import Retrial, retrying
 from quantkit.api.run_options import RunOptions, data_for_advice
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
 from quantkit.calibrator import Statistics
 from quantkit.calibrator.cluster import check_cluster
 from quantkit.data import DataOptions, Share, Splits, data_warnings
+from quantkit.errors import check_choice
 from quantkit.execution import scratch_file
 from quantkit.planner import make_plan
 from quantkit.report import build_report
@@ -36,6 +41,7 @@ def quantize(
     recipe: PathArgument | None = None,
     target: str = "cpu",
     effort: str = "standard",
+    require: str | None = None,
     stats: Statistics | PathArgument | None = None,
     plan: PathArgument | None = None,
     io: str | None = None,
@@ -67,9 +73,11 @@ def quantize(
     `model` is a SavedModel, a .keras, .h5, .tflite or .onnx file, or the result of `load`. `data`
     is a file, a folder, arrays or any iterable of samples. With it the recipe defaults to "int8",
     and without to "dynamic-int8". docs/api.md describes every option. Whatever the caller can put
-    right raises `QuantkitError`.
+    right raises `QuantkitError`. So does a verdict worse than `require`, with the `report` on it.
     """
     # Whatever can be refused without the model is refused first.
+    if require is not None:
+        check_choice("verdict to require", require, REQUIREMENTS)
     delivery = Delivery.of(target, accelerator, constants, reset_signature)
     running = RunOptions.of(data_options, state_pairs, custom_op_libraries)
     limits = BudgetOptions(
@@ -85,6 +93,7 @@ def quantize(
         has_data=data is not None,
         has_stats=stats is not None,
     )
+    recipe_file = settings.recipe_file(recipe)
     check_cluster(workers, scheduler)
     statistics = open_statistics(stats)
 
@@ -97,6 +106,18 @@ def quantize(
     confirms = limits.given or bool(settings.saved and settings.saved.from_budget)
     samples = None if data is None else running.open(data, loaded)
     warnings = data_warnings(samples, loaded) if samples else []
+    # With the samples as they were opened, since an iterable may be read only once.
+    again = partial(
+        quantize,
+        loaded,
+        samples,
+        target=target,
+        input_type=settings.io_types[0],
+        integer_only=request.integer_only,
+        accelerator=accelerator,
+        constants=constants,
+        reset_signature=reset_signature,
+    )
     splits = None
     if samples and (settings.rounds or confirms):
         splits = Splits.of(samples, hold=_TO_CONFIRM if confirms else _TO_VERIFY)
@@ -134,9 +155,14 @@ def quantize(
             source=str(loaded.source.path),
             data=data_name,
             options=flags + [word for part in parts for word in part.flags()],
+            output_type=settings.io_types[1],
+            recipe_file=recipe_file,
+            retry=Retrial(again, running, settings.io_types[1], request.budget),
+            figures_only=retrying.get(),
             check_source=loaded.mapped.check_unchanged,
             notes=limits.notes() + ([_NO_CLUSTER] if idle_cluster else []),
             warnings=[*warnings, *limits.warnings()],
         )
+    check_requirement(report, require)
     inputs = paths_in(loaded.source.path, data, eval_data, stats, recipe, plan, custom_op_libraries)
     return Result(report, exported, decided, verification, npu, delivery, inputs, loaded.mapped)

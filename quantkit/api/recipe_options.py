@@ -7,12 +7,13 @@ from pathlib import Path
 
 from quantkit.api.option_values import EFFORTS, IO_TYPES
 from quantkit.api.source import PathArgument
+from quantkit.data.source import reading
 from quantkit.errors import QuantkitError, check_choice
 from quantkit.ir import Model
 from quantkit.methods import methods_named
 from quantkit.planner.stored.plan_file import SavedPlan, load_plan
 from quantkit.planner.stored.recipes import Recipe, load_recipe, resolve_rules
-from quantkit.precision import DYNAMIC_INT8, INT8, Precision
+from quantkit.precision import DYNAMIC_INT8, INT8, PRECISIONS, Precision
 from quantkit.targets.target import Target
 from quantkit.working.request import Request
 
@@ -75,9 +76,19 @@ class RecipeOptions:
         return self.saved.applied_to(model, request) if self.saved else request
 
     def flags(self) -> Iterator[str]:
-        for flag, dtype in zip(("--input-type", "--output-type"), self.io_types, strict=True):
-            if dtype:
-                yield from (flag, dtype)
+        """Not for the outputs' type, which advice may change."""
+        if input_type := self.io_types[0]:
+            yield from ("--input-type", input_type)
+
+    def recipe_file(self, given: PathArgument | None) -> tuple[str, str] | None:
+        """The path and the text of the recipe, if it was given as a file."""
+        if given is None or (isinstance(given, str) and given.lower() in PRECISIONS):
+            return None
+        # "./" keeps a file called "int8" from being taken for that recipe.
+        path = self.recipe.source
+        with reading(path):
+            text = Path(path).read_text("utf-8-sig")
+        return f"./{path}" if path.lower() in PRECISIONS else path, text
 
     @property
     def _integer_demand(self) -> str | None:

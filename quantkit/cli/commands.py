@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,6 +10,10 @@ from quantkit.cli import options
 from quantkit.cli.options import PATH
 from quantkit.cli.terminal import ErrorReportingGroup, say, working
 from quantkit.escaping import printable
+from quantkit.files import atomic_output
+
+if TYPE_CHECKING:
+    from quantkit.report import Report
 
 
 @click.group(
@@ -44,16 +48,27 @@ def quantize(
         from quantkit.api import quantization
         from quantkit.api.delivery import Delivery
         from quantkit.api.outputs import check_outputs, paths_in
+        from quantkit.api.requirement import UnmetRequirement
 
         delivery = Delivery.of(
             given["target"], given["accelerator"], given["constants"], given["reset_signature"]
         )
         paths = delivery.paths(output, c_source, report, save_plan)
         check_outputs(paths, _paths_among(given) + paths_in(given["recipe"]))
-        result = quantization.quantize(**_arguments(given))
-        summary = result.report.to_dict() if as_json else result.report.to_text()
-        written = result.save(output, report=report, c_source=c_source, plan=save_plan)
-    _show(summary, written, result.report.warnings)
+        unmet = None
+        try:
+            result = quantization.quantize(**_arguments(given))
+            found = result.report
+        except UnmetRequirement as error:
+            unmet, found = error, error.report
+        summary = found.to_dict() if as_json else found.to_text()
+        if unmet:
+            written = _write_page(found, report)
+        else:
+            written = result.save(output, report=report, c_source=c_source, plan=save_plan)
+    _show(summary, written, found.warnings)
+    if unmet:
+        raise unmet
 
 
 @options.command(options.CALIBRATE)
@@ -79,15 +94,12 @@ def compare(report: Path | None, as_json: bool, **given: Any) -> None:
     with working():
         from quantkit.api import comparison
         from quantkit.api.outputs import check_outputs
-        from quantkit.files import atomic_output
 
-        written = [report] if report else []
-        check_outputs(written, _paths_among(given))
+        check_outputs([report] if report else [], _paths_among(given))
         found = comparison.compare(**_arguments(given))
-        if report:
-            with atomic_output(report) as temporary:
-                temporary.write_text(found.to_html(), "utf-8")
-    _show(found.to_dict() if as_json else found.to_text(), written, found.warnings)
+        summary = found.to_dict() if as_json else found.to_text()
+        written = _write_page(found, report)
+    _show(summary, written, found.warnings)
 
 
 @options.command(options.INSPECT)
@@ -122,6 +134,15 @@ def _arguments(given: dict[str, Any]) -> dict[str, Any]:
 def _paths_among(given: dict[str, Any]) -> list[Path]:
     values = (x for v in given.values() for x in (v if isinstance(v, tuple) else [v]))
     return [value for value in values if isinstance(value, Path)]
+
+
+def _write_page(found: "Report", path: Path | None) -> list[Path]:
+    if path is None:
+        return []
+    page = found.to_html()
+    with atomic_output(path) as temporary:
+        temporary.write_text(page, "utf-8")
+    return [path]
 
 
 def _show(summary: str | dict[str, Any], written: list[Path], warnings: list[str]) -> None:

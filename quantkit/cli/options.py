@@ -86,6 +86,11 @@ RECIPE = (
         "NAME_OR_FILE",
     ),
     _choice("--effort", option_values.EFFORTS, "How long to work on accuracy.", "standard"),
+    _choice(
+        "--require",
+        option_values.REQUIREMENTS,
+        "Fail, and write no model, if the verdict is worse.",
+    ),
     _option("--stats", "Statistics from `quantkit calibrate`.", "FILE", type=PATH),
 )
 FILE = _group(

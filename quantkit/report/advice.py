@@ -1,21 +1,28 @@
-"""The next thing to try, as a command or rules to paste."""
+"""The next thing to try. Below "good", a suggestion is run before it is printed."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import NamedTuple
 
+from quantkit.errors import QuantkitError
 from quantkit.escaping import path_word, shell_word
 from quantkit.execution import LITERT
 from quantkit.fidelity import Grade
-from quantkit.ir import Model, Node
+from quantkit.ir import Model, Node, Tensor
 from quantkit.ops import OPS
 from quantkit.planner.stored.recipes import recipe_text, rule_text
 from quantkit.precision import PRECISIONS
+from quantkit.report import wording
 from quantkit.report.layers import LayerRow
+from quantkit.targets import target_named
+from quantkit.targets.target import Target
 from quantkit.verifier import Verification
 from quantkit.working.request import Request
 
-_RECIPE_FILE = "recipe.toml"
+_GRADES = {str(grade): grade for grade in Grade}
 _SMALLER = {
     "float": "fp16",
     "fp16": "dynamic-int8",
@@ -23,6 +30,15 @@ _SMALLER = {
     "dynamic-int8": "dynamic-int4",
     "int16x8": "int8",
     "int8": "w4a8",
+}
+_WIDER = {
+    "w4a8": ("int8", "int16x8"),
+    "int8": ("int16x8", "dynamic-int8"),
+    "int16x8": ("fp16", "float"),
+    "dynamic-int4": ("dynamic-int8", "fp16"),
+    "dynamic-int8": ("weights-int8", "fp16"),
+    "weights-int8": ("fp16", "float"),
+    "fp16": ("float",),
 }
 _WIDER_WEIGHTS = {
     name: precision.without_narrow_weights.name
@@ -32,108 +48,263 @@ _WIDER_WEIGHTS = {
 # A few layers are worth rules of their own if they cause this much of the error.
 _WORTH_RULES = 0.6
 _MOST_RULES = 12
+_MOST_TRIED = 5
+# For a float model of more bytes than this, even a quick run takes minutes.
+_LARGEST_TRIED = 1 << 30
+_RECIPE_LINE = re.compile(r"""^[ \t]*["']?recipe["']?[ \t]*=.*\n?""", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class NextStep:
     text: str
     command: str | None = None
-    # The recipe file that the command names or, with no command, rules to add to the user's.
+    # The text of the recipe file that the command names, if it is a new one.
     recipe_file: str | None = None
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """Another run, as it differs from the one that was made."""
+
+    # In words, such as "int16 outputs".
+    change: str
+    # A recipe's name, or a file's path.
+    recipe: str
+    # What that file must hold, if it is not one that the user has.
+    recipe_text: str | None = None
+    output_type: str | None = None
+
+
+class Reached(NamedTuple):
+    verdict: str
+    sqnr_db: float | None
+    size: int
+
+    def __str__(self) -> str:
+        return self.verdict + (
+            "" if self.sqnr_db is None else f", {wording.sqnr_text(self.sqnr_db)}"
+        )
 
 
 @dataclass(frozen=True)
 class Invocation:
     """How the result was asked for. `request` is None for a file from elsewhere."""
 
-    request: Request | None
-    source: str | None
-    data: str | None
+    request: Request | None = None
+    source: str | None = None
+    data: str | None = None
     # Further words of the command line, which the next run needs too.
     options: Sequence[str] = ()
+    output_type: str | None = None
+    # The path and the text of the user's recipe file.
+    recipe_file: tuple[str, str] | None = None
+    # For a file from elsewhere.
+    target_name: str = "cpu"
     # Raises if the float model's weights can no longer be read.
     check_source: Callable[[], None] = lambda: None
+    # Does what a suggestion's command does at --effort fast, but writes nothing.
+    retry: Callable[[Suggestion], Reached] | None = None
 
-    def command(self, recipe: str | None, *extra: str, data: bool = True) -> str:
+    @property
+    def target(self) -> Target:
+        return self.request.target if self.request else target_named(self.target_name)
+
+    @property
+    def integer_only(self) -> bool:
+        return bool(self.request and self.request.integer_only)
+
+    def command(self, recipe: str, *extra: str, output_type: str | None = None) -> str:
         words = ["quantkit", "quantize", path_word(self.source or "MODEL"), "-o", "retry.tflite"]
-        words += ["--data", self.data or "SAMPLES"] if data else []
-        words += ["--recipe", recipe] if recipe else []
-        if request := self.request:
-            words += ["--target", request.target.name] if request.target.name != "cpu" else []
-            words += ["--integer-only"] if request.integer_only else []
-        return " ".join(map(shell_word, [*words, *self.options, *extra]))
+        words += ["--data", self.data or "SAMPLES", "--recipe", recipe]
+        words += ["--target", self.target.name] if self.target.name != "cpu" else []
+        words += ["--integer-only"] if self.integer_only else []
+        words += self.options
+        if output_type := output_type or self.output_type:
+            words += ["--output-type", output_type]
+        return " ".join(map(shell_word, [*words, *extra]))
 
 
-def next_step(
-    verification: Verification,
-    planned: Model,
-    how: Invocation,
-    recipe: str,
-    worst: Sequence[LayerRow],
-) -> NextStep:
-    """`worst` holds the layers of the `planned` float model to blame, if they were looked for."""
-    part = verification.worst
-    if verification.synthetic or part is None:
-        return NextStep("Give samples, so that fidelity is measured.", how.command(recipe))
-    if part.grade == Grade.GOOD:
-        return _when_good(verification, how, recipe)
-    if how.request and how.request.effort == "fast":
-        text = "Let quantkit try the methods that --effort fast skips."
-        return NextStep(text, how.command(recipe, "--effort", "standard"))
-    if sum(row.error.share for row in worst if row.error) >= _WORTH_RULES and (
-        step := _widen(verification.float_model, planned, how, recipe, worst)
-    ):
-        return step
-    if how.request is None:
-        text = "Quantize it with quantkit, which picks ranges and rounding by output error."
-        return NextStep(text, how.command(recipe))
-    goal = max(20, math.ceil(min(p.sqnr_db or 0 for p in verification.fidelity)) + 6)
-    return NextStep(
-        "Set a budget, and quantkit widens the layers that it must to meet it.",
-        how.command(recipe, "--min-sqnr", str(goal)),
-    )
+@dataclass(frozen=True)
+class Adviser:
+    verification: Verification
+    # The float model as it was planned, and what finds the layers of it that are to blame.
+    planned: Model
+    worst_layers: Callable[[], Sequence[LayerRow]]
+    how: Invocation
+    recipe: str
+    verdict: str
 
+    def next_step(self) -> NextStep:
+        if self.verification.synthetic:
+            text = "Give samples, so that fidelity is measured."
+            return NextStep(text, self.how.command(self.recipe))
+        if self.verdict not in _GRADES:
+            return NextStep("Give more samples, or others, so that fidelity can be measured.")
+        if _GRADES[self.verdict] == Grade.GOOD:
+            return self._when_good()
+        retry = self.how.retry if self.verification.float_size <= _LARGEST_TRIED else None
+        suggestions = list(self._suggestions())[:_MOST_TRIED]
+        step = self._best(suggestions, retry) if retry else self._untried(suggestions)
+        return replace(step, text=" ".join(filter(None, [step.text, *self._remarks(step)])))
 
-def _when_good(verification: Verification, how: Invocation, recipe: str) -> NextStep:
-    text = "Nothing needs fixing. Check your own metric, and the latency on your device."
-    on_cpu = how.request is not None and verification.runtime == LITERT
-    if not on_cpu or recipe not in _SMALLER:
-        return NextStep(text)
-    return NextStep(f"{text} For a smaller file:", how.command(_SMALLER[recipe]))
+    def _when_good(self) -> NextStep:
+        text = "Nothing needs fixing. Check your own metric, and the latency on your device."
+        smaller = PRECISIONS.get(_SMALLER.get(self.recipe, ""))
+        on_cpu = self.how.request is not None and self.verification.runtime == LITERT
+        if not on_cpu or smaller not in self.how.target.precisions:
+            return NextStep(text)
+        return NextStep(f"{text} For a smaller file (not tried):", self.how.command(smaller.name))
 
+    def _best(
+        self, suggestions: list[Suggestion], retry: Callable[[Suggestion], Reached]
+    ) -> NextStep:
+        """The first that is good, or else the best of those that raise the verdict."""
+        helped: list[tuple[Suggestion, Reached]] = []
+        failed = []
+        for suggestion in suggestions:
+            try:
+                reached = retry(suggestion)
+            except QuantkitError as error:
+                failed.append(
+                    f"{suggestion.change} (failed: {str(error).split('. ')[0].rstrip('.')})"
+                )
+                continue
+            if _GRADES.get(reached.verdict, Grade.RUINED) <= _GRADES[self.verdict]:
+                failed.append(f"{suggestion.change} ({reached})")
+                continue
+            helped.append((suggestion, reached))
+            if _GRADES[reached.verdict] == Grade.GOOD:
+                break
+        if not helped:
+            tried = f"Nothing that was tried helps. At --effort fast: {'; '.join(failed)}."
+            return NextStep(tried if failed else "There is no wider setting to try.")
+        best, reached = max(helped, key=lambda x: (_GRADES[x[1].verdict], x[1].sqnr_db or 0))
+        size = wording.size_text(reached.size)
+        return self._step(f"Use {best.change}. When tried, that gave {reached}, in {size}.", best)
 
-def _widen(
-    model: Model, planned: Model, how: Invocation, recipe: str, worst: Sequence[LayerRow]
-) -> NextStep | None:
-    request = how.request
-    wide = "float" if request is None else request.wide.name
-    chosen: dict[str, str] = {}
-    for row in worst:
-        assert row.error
-        cause = row.error.cause
-        if cause in ("weights", "uneven input") and row.precision in _WIDER_WEIGHTS:
-            chosen.setdefault(row.name, _WIDER_WEIGHTS[row.precision])
-        elif row.precision != wide:
-            harmed = (*row.error.imposes_on, *row.error.strains)
-            # A rounded tensor stays rounded until the ops that read it are widened too.
-            readers = _readers(planned, row.name) if cause in ("rounding", "clipping") else []
-            chosen |= dict.fromkeys([*harmed, row.name, *(node.name for node in readers)], wide)
-    # Rules match the model as it was imported, where a fused layer is still several.
-    for node in planned.nodes():
-        if node.name in chosen:
-            chosen |= {name: chosen[node.name] for name in node.sources if name not in chosen}
-    imported = {node.name for node in model.nodes()}
-    rules = [rule_text(name, to, imported) for name, to in chosen.items() if name in imported]
-    if not 0 < len(rules) <= _MOST_RULES:
+    def _untried(self, suggestions: list[Suggestion]) -> NextStep:
+        if not suggestions:
+            return NextStep("There is no wider setting to try.")
+        return self._step(f"Not tried: use {suggestions[0].change}.", suggestions[0])
+
+    def _step(self, text: str, chosen: Suggestion) -> NextStep:
+        command = self.how.command(
+            chosen.recipe, "--effort", "fast", output_type=chosen.output_type
+        )
+        file = chosen.recipe_text and f"# {chosen.recipe}\n{chosen.recipe_text}"
+        return NextStep(text, command, file)
+
+    def _remarks(self, step: NextStep) -> Iterator[str]:
+        """What may help too, and is too dear to try or not quantkit's to change."""
+        request, joined = self.how.request, self._joined_output()
+        if joined:
+            yield (
+                f"The parts of the integer output {wording.shortened(joined)} share one scale, "
+                "which no rule can change. Returning them from the model as separate outputs "
+                "would give each its own (not tried)."
+            )
+        if self.verification.held_out is False:
+            yield "There were too few samples to hold some out: give more."
+        if joined or request is None:
+            return
+        if request.effort == "fast":
+            yield "Not tried: --effort standard, whose methods may help with no more bits."
+        elif not step.command and not request.budget:
+            lowest = min(part.sqnr_db or 0 for part in self.verification.fidelity)
+            goal = max(20, math.ceil(lowest) + 6)
+            yield f"Not tried: a search for a budget, such as --min-sqnr {goal}."
+
+    def _joined_output(self) -> str | None:
+        """An integer output that holds both a part that is good and one that is not."""
+        for signature in self.verification.quantized_model.signatures:
+            parts = [part for part in self.verification.fidelity if part.signature == signature.key]
+            for name, tensor in signature.output_tensors().items():
+                good = {p.grade == Grade.GOOD for p in parts if p.label.startswith(f"{name}[")}
+                if _is_quantized(tensor) and len(good) > 1:
+                    return name
         return None
-    text = "Give the worst layers more bits"
-    if request and request.rules:
-        return NextStep(f"{text}: add these rules to your recipe file.", None, "\n".join(rules))
-    return NextStep(
-        f"{text}, with a recipe file.",
-        how.command(_RECIPE_FILE),
-        f"# {_RECIPE_FILE}\n{recipe_text(recipe, rules)}",
-    )
+
+    def _suggestions(self) -> Iterator[Suggestion]:
+        """From the smallest change to the largest."""
+        recipe, outputs = self.recipe, self._wider_outputs()
+        if self.how.request is None:
+            # A file whose types name no recipe, such as a uint8 one, looks like "float".
+            recipe = "int8" if recipe == "float" else recipe
+            yield self._suggestion(f"quantkit's own {recipe}", recipe)
+        changes = []
+        if rules := self._rules():
+            changes.append(self._suggestion("more bits for the worst layers", recipe, rules))
+        elif outputs:
+            yield replace(self._suggestion(f"{outputs} outputs", recipe), output_type=outputs)
+        changes += [self._suggestion(f"the recipe {name}", name) for name in self._wider(recipe)]
+        for each in changes:
+            # Wider layers cannot part what an output joins again.
+            if not (outputs and self._joined_output()):
+                yield each
+            if outputs:
+                yield replace(
+                    each, change=f"{each.change}, with {outputs} outputs", output_type=outputs
+                )
+
+    def _suggestion(self, change: str, recipe: str, rules: Sequence[str] = ()) -> Suggestion:
+        """Whatever the user's recipe file says is kept, in a file of another name."""
+        if self.how.recipe_file is None:
+            text = recipe_text(recipe, rules) if rules else None
+            return Suggestion(change, "recipe.toml" if rules else recipe, text)
+        path, text = self.how.recipe_file
+        if recipe == self.recipe and not rules:
+            return Suggestion(change, path)
+        kept = _RECIPE_LINE.sub("", text.expandtabs(4)).rstrip()
+        text = "\n".join([f'recipe = "{recipe}"\n{kept}\n', *rules])
+        return Suggestion(change, f"{PurePath(path).stem}-retry.toml", text)
+
+    def _wider(self, recipe: str) -> list[str]:
+        signatures = self.verification.quantized_model.signatures
+        ends = (tensor for s in signatures for tensor in (*s.graph.inputs, *s.graph.outputs))
+        needs_integers = self.how.integer_only or any(map(_is_quantized, ends))
+        return [
+            name
+            for name in _WIDER.get(recipe, ())
+            if PRECISIONS[name] in self.how.target.precisions
+            and (PRECISIONS[name].static or not needs_integers)
+        ]
+
+    def _wider_outputs(self) -> str | None:
+        signatures = self.verification.quantized_model.signatures
+        types = {t.dtype for s in signatures for t in s.graph.outputs if _is_quantized(t)}
+        if not self.how.integer_only and self.how.target.default_io == "float32":
+            return "float" if types else None
+        return "int16" if types - {"int16"} else None
+
+    def _rules(self) -> list[str]:
+        """For the worst layers, if they are few and cause most of the error."""
+        worst, request = self.worst_layers(), self.how.request
+        if sum(row.error.share for row in worst if row.error) < _WORTH_RULES:
+            return []
+        wide = (request or self.how.target).wide.name
+        chosen: dict[str, str] = {}
+        for row in worst:
+            assert row.error
+            cause = row.error.cause
+            if cause in ("weights", "uneven input") and row.precision in _WIDER_WEIGHTS:
+                chosen.setdefault(row.name, _WIDER_WEIGHTS[row.precision])
+            elif row.precision != wide:
+                harmed = (*row.error.imposes_on, *row.error.strains)
+                # A rounded tensor stays rounded until the ops that read it are widened too.
+                rounded = cause in ("rounding", "clipping")
+                readers = _readers(self.planned, row.name) if rounded else []
+                chosen |= dict.fromkeys([*harmed, row.name, *(node.name for node in readers)], wide)
+        # Rules match the model as it was imported, where a fused layer is still several.
+        for node in self.planned.nodes():
+            if node.name in chosen:
+                chosen |= {name: chosen[node.name] for name in node.sources if name not in chosen}
+        imported = {node.name for node in self.verification.float_model.nodes()}
+        rules = [rule_text(name, to, imported) for name, to in chosen.items() if name in imported]
+        return rules if len(rules) <= _MOST_RULES else []
+
+
+def _is_quantized(tensor: Tensor) -> bool:
+    return tensor.quantization is not None and not tensor.is_float
 
 
 def _readers(model: Model, name: str) -> list[Node]:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT
@@ -10,7 +10,7 @@ from quantkit.fidelity import Fidelity, Grade
 from quantkit.plan import Plan
 from quantkit.precision import PRECISIONS
 from quantkit.report import wording
-from quantkit.report.advice import Invocation, NextStep, next_step
+from quantkit.report.advice import Adviser, Invocation, NextStep
 from quantkit.report.layers import LayerRow, layer_rows
 from quantkit.targets.compiler import Compiled
 from quantkit.verifier import Analysis, Verification, analyze_layers
@@ -47,6 +47,7 @@ class Findings:
         self._notes = [*verification.float_model.notes, *(plan.notes if plan else ()), *notes]
         self._warnings = [*verification.warnings, *(plan.warnings if plan else ()), *warnings]
         self._rows: dict[bool, list[LayerRow]] = {}
+        self._next_step: NextStep | None = None
         # The planned model computes what the imported one does, in the scales of the file.
         self._reference = (
             plan.model
@@ -122,8 +123,14 @@ class Findings:
         return [row for share, row in shares[:_MOST_BLAMED] if share > shares[0][0] / 10]
 
     def next_step(self, analyzed: bool) -> NextStep:
-        worst = self.worst_layers(analyzed)
-        return next_step(self.verification, self._reference, self.how, self.recipe, worst)
+        """Suggestions are tried once, so the first answer stands."""
+        if self._next_step is None:
+            worst = partial(
+                self.worst_layers, analyzed or self.verification.float_size <= _LARGEST_UNASKED
+            )
+            known = self.verification, self._reference, worst, self.how, self.recipe, self.verdict
+            self._next_step = Adviser(*known).next_step()
+        return self._next_step
 
     def exceptions(self) -> dict[tuple[str, str], list[LayerRow]]:
         """The layers that are not in the recipe's precision, by precision and reason."""
@@ -171,7 +178,7 @@ class Findings:
             text += f" Worst {'layers' if len(worst) > 1 else 'layer'}: {names}."
         elif not self.needs_analysis:
             text += " Add --report to find the worst layers."
-        return f"{text} {self.next_step(self.needs_analysis).text}"
+        return text
 
     def _latency_warning(self) -> str | None:
         before, after = self.verification.float_latency_ms, self.verification.latency_ms

@@ -1,7 +1,7 @@
 """The report that users get."""
 
 import html
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from quantkit.plan import Plan
@@ -13,7 +13,6 @@ from quantkit.report.page import page
 from quantkit.report.terminal import summary
 from quantkit.targets.compiler import Compiled
 from quantkit.verifier import Verification
-from quantkit.working.request import Request
 
 
 class Report:
@@ -59,6 +58,7 @@ class Report:
 
     @property
     def next_step(self) -> NextStep:
+        """Below "good", the first use tries a few suggestions, each in a quick run."""
         return self._findings.next_step(analyzed=True)
 
     def to_dict(self) -> dict[str, Any]:
@@ -84,22 +84,27 @@ class Report:
         )
 
 
+def arena_bytes(report: Report) -> int | None:
+    """What the file that goes on the board needs."""
+    findings = report._findings
+    return findings.npu.arena_bytes if findings.npu else findings.verification.arena_bytes
+
+
 def build_report(
     verification: Verification,
     *,
     plan: Plan | None = None,
-    request: Request | None = None,
     npu: Compiled | None = None,
-    source: str | None = None,
-    data: str | None = None,
-    options: Sequence[str] = (),
-    check_source: Callable[[], None] = lambda: None,
     notes: Sequence[str] = (),
     warnings: Sequence[str] = (),
+    figures_only: bool = False,
+    **invocation: Any,
 ) -> Report:
-    """With no plan, for a file from any tool. `source`, `data` and `options` go into commands."""
-    how = Invocation(request, source, data, options, check_source)
-    findings = Findings(verification, plan, how, npu, notes, warnings)
-    if findings.needs_analysis:
+    """With no plan, for a file from any tool. Other keywords are the fields of `Invocation`.
+
+    Unless only its figures are wanted, a poor result is analyzed now, while its samples are there.
+    """
+    findings = Findings(verification, plan, Invocation(**invocation), npu, notes, warnings)
+    if findings.needs_analysis and not figures_only:
         findings.rows(analyzed=True)
     return Report(findings)

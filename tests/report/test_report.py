@@ -1,10 +1,7 @@
 import json
 import shlex
-import subprocess
-import sys
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import quantkit
@@ -16,11 +13,12 @@ from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model
 from quantkit.precision import INT8, PRECISIONS
 from quantkit.report import build_report, findings
+from quantkit.report.advice import Reached
 from quantkit.report.storage import bytes_by_kind
 from quantkit.targets import target_named
 from quantkit.targets.compiler import Compiled, CpuOp
 from quantkit.verifier import verify
-from quantkit.working.request import LayerRule, Request
+from quantkit.working.request import Request
 from tests.report.conftest import HOSTILE, planned
 from tests.verifier import models
 
@@ -55,10 +53,11 @@ def test_host_timing_raises_no_warning_for_a_microcontroller(good):
 def test_poor_fidelity_names_the_layer_and_what_to_try(measure):
     report = planned(measure(models.chain(), {"second": (-0.2, 0.2)}), source="my model", data="d")
     assert report.verdict == "ruined"
-    assert "Worst layer: second. Give the worst layers more bits" in report.warnings[0]
+    assert "Worst layer: second." in report.warnings[0]
+    assert report.next_step.text == "Not tried: use more bits for the worst layers."
     assert "Its range, -0.2" in flat(report)
     words = shlex.split(report.next_step.command)
-    assert (words[2], words[-4:]) == ("my model", ["--data", "d", "--recipe", "recipe.toml"])
+    assert (words[2], words[5:9]) == ("my model", ["--data", "d", "--recipe", "recipe.toml"])
     assert 'layer = "second"\nprecision = "float"' in report.next_step.recipe_file
     assert report.next_step.command in report.to_text()
 
@@ -78,7 +77,6 @@ def test_no_part_under_ten_decibels_passes_in_silence(good, sqnr, synthetic):
         ({"effort": "fast"}, "--effort standard"),
         ({"integer_only": True}, 'precision = "int16x8"'),
         ({"target": target_named("ethos-u")}, "--target ethos-u"),
-        ({"rules": {"y": LayerRule("rule 1")}}, "add these rules to your recipe file"),
     ],
 )
 def test_the_next_step_fits_the_request(clipped, options, expected):
@@ -86,10 +84,34 @@ def test_the_next_step_fits_the_request(clipped, options, expected):
     assert expected in flat(planned(clipped, request))
 
 
-def test_error_spread_over_many_layers_calls_for_a_budget(measure):
+def test_error_spread_over_many_layers_calls_for_a_wider_recipe(measure):
     names = [f"block{index}/mul" for index in range(40)]
     ranges = {name: (-25 - index, 25 + index) for index, name in enumerate(names)}
-    assert "--min-sqnr" in planned(measure(models.long_chain(40), ranges)).next_step.command
+    assert "--recipe int16x8" in planned(measure(models.long_chain(40), ranges)).next_step.command
+
+
+def test_a_suggestion_that_fails_or_does_not_help_is_not_printed(clipped):
+    def retry(suggestion):
+        if suggestion.recipe_text:
+            raise QuantkitError("No kernel. Try another.")
+        return Reached("ruined", 2.0, 100)
+
+    step = planned(clipped, retry=retry).next_step
+    assert (step.command, step.recipe_file) == (None, None)
+    assert step.text.startswith("Nothing that was tried helps.")
+    assert "(failed: No kernel); the recipe int16x8 (ruined, 2.0 dB)" in step.text
+    assert "Not tried: a search for a budget" in step.text
+
+
+def test_short_of_good_the_best_suggestion_is_given(clipped):
+    outcomes = [Reached("poor", 12.0, 1), Reached("fair", 17.0, 2), Reached("fair", 16.0, 3)]
+    step = planned(clipped, retry=lambda _: outcomes.pop(0)).next_step
+    assert step.text == "Use the recipe int16x8. When tried, that gave fair, 17.0 dB, in 2 B."
+
+
+def test_nothing_is_tried_for_a_huge_model(clipped):
+    report = planned(replace(clipped, float_size=2 << 30), retry=pytest.fail)
+    assert "Next Not tried: use" in flat(report)
 
 
 def test_with_no_samples_fidelity_is_not_measured(tmp_path):
@@ -157,26 +179,6 @@ def test_a_shared_buffer_is_counted_once():
         x = b.add("FULLY_CONNECTED", [x, models.normal(32, 32), None], (1, 32))
     content = export(Model.of(b.finish(x))).to_bytes()
     assert bytes_by_kind(read_tflite(content), len(content))["float32 weights"] == 32 * 32 * 4
-
-
-@pytest.mark.parametrize(
-    "model", [models.detector(), models.uneven(np.logspace(-1.5, 1.5, 16, dtype=np.float32))]
-)
-def test_pasting_the_next_step_repairs_the_model(model, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    models.save(model, tmp_path, "float.tflite")
-    models.save(models.min_max(model, models.samples(model)), tmp_path)
-    np.savez("data.npz", x=models.normal(200, *model.graphs[0].inputs[0].shape[1:]))
-    before = quantkit.compare("float.tflite", "quantized.tflite", "data.npz")
-    (tmp_path / "recipe.toml").write_text(before.next_step.recipe_file)
-    words = shlex.split(before.next_step.command)
-    # At this effort, nothing but the rules can help.
-    run = subprocess.run(
-        [sys.executable, "-m", *words, "--effort", "fast", "--json"],
-        capture_output=True,
-        check=True,
-    )
-    assert (before.verdict, json.loads(run.stdout)["verdict"]) == ("ruined", "good")
 
 
 @pytest.mark.parametrize("recipe", PRECISIONS)
