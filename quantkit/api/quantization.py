@@ -26,6 +26,7 @@ from quantkit.execution import scratch_file
 from quantkit.planner import make_plan
 from quantkit.report import build_report
 from quantkit.rewriter import rewrite
+from quantkit.targets.c_self_test import candidates
 from quantkit.verifier import verify
 
 _TO_VERIFY = Share(0.1, most=32, most_steps=512)
@@ -104,13 +105,13 @@ def quantize(
     request = replace(settings.request(loaded), workers=workers, scheduler=scheduler)
 
     confirms = limits.given or bool(settings.saved and settings.saved.from_budget)
-    samples = None if data is None else running.open(data, loaded)
+    samples = opened = None if data is None else running.open(data, loaded)
     warnings = data_warnings(samples, loaded) if samples else []
     # With the samples as they were opened, since an iterable may be read only once.
     again = partial(
         quantize,
         loaded,
-        samples,
+        opened,
         target=target,
         input_type=settings.io_types[0],
         integer_only=request.integer_only,
@@ -165,4 +166,8 @@ def quantize(
         )
     check_requirement(report, require)
     inputs = paths_in(loaded.source.path, data, eval_data, stats, recipe, plan, custom_op_libraries)
-    return Result(report, exported, decided, verification, npu, delivery, inputs, loaded.mapped)
+    testable = delivery.target.c_source and verification.sample_count
+    for_c = candidates(opened or verification.samples) if testable else []
+    return Result(
+        report, exported, decided, verification, npu, delivery, inputs, loaded.mapped, for_c
+    )

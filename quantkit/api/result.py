@@ -9,12 +9,15 @@ from quantkit.api.delivery import Delivery
 from quantkit.api.mapped_files import MappedFiles
 from quantkit.api.outputs import check_outputs
 from quantkit.api.source import PathArgument
+from quantkit.data import Sample
 from quantkit.errors import QuantkitError
+from quantkit.execution import Program, scratch_file
 from quantkit.exporter import Exported
 from quantkit.files import atomic_output
 from quantkit.plan import Plan
 from quantkit.planner.stored.plan_file import save_plan
 from quantkit.report import Report
+from quantkit.targets.c_self_test import choose_calls
 from quantkit.targets.compiler import Compiled
 from quantkit.verifier import Verification
 
@@ -31,6 +34,8 @@ class Result:
     _delivery: Delivery
     _inputs: Sequence[Path]
     _mapped: MappedFiles
+    # What the C source's test calls are chosen from.
+    _test_samples: Sequence[Sample]
 
     def save(
         self,
@@ -73,10 +78,14 @@ class Result:
         return self.report.to_text()
 
     def _c_sources(self, path: Path) -> dict[Path, str]:
-        npu, vector = self._npu, self._verification.test_vector
-        arena = npu.arena_bytes if npu else self._verification.arena_bytes
-        if vector is None or arena is None:
+        npu, measured, target = self._npu, self._verification, self._delivery.target
+        arena = npu.arena_bytes if npu else measured.arena_bytes
+        if not self._test_samples or arena is None:
             raise QuantkitError("C source holds a test call, and none was run. Give --data.")
-        writer = self._delivery.target.c_source
-        assert writer is not None
-        return writer.texts(path, npu.content if npu else self.to_bytes(), arena, *vector)
+        with (
+            Program(target.runtime) as program,
+            scratch_file(self._exported, "quantized.tflite") as file,
+        ):
+            calls = choose_calls(program, file, measured.quantized_model, self._test_samples)
+        assert target.c_source is not None
+        return target.c_source.texts(path, npu.content if npu else self.to_bytes(), arena, calls)

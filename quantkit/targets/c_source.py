@@ -27,13 +27,13 @@ _BYTES = [f"0x{value:02x}" for value in range(256)]
 
 @dataclass(frozen=True)
 class _Edge:
-    """An input or output, with its values in the test call as the tensor holds them."""
+    """An input or output, with its values in each test call as the tensor holds them."""
 
     # Such as "input0".
     label: str
     name: str
     port: Port
-    values: Array
+    values: list[Array]
 
 
 def c_source_paths(path: Path) -> tuple[Path, Path, Path]:
@@ -50,20 +50,21 @@ def c_sources(
     path: Path,
     content: bytes,
     arena_bytes: int,
-    feed: Mapping[str, Array],
-    outputs: Mapping[str, Array],
+    calls: Sequence[tuple[Mapping[str, Array], Mapping[str, Array]]],
 ) -> dict[Path, str]:
     """The text of each of `c_source_paths(path)`, for the .tflite file `content`.
 
-    `feed` and `outputs` are the real values of one call of the freshly loaded model, by the names
-    in its signature. An input that `feed` lacks, such as a state, is zeros.
+    `calls` hold the real inputs and outputs of the first calls of the freshly loaded model, by the
+    names in its signature.
     """
     paths, header = c_source_paths(path), read_header(content)
     if header.has_appended_constants or header.has_separate_constants:
         raise QuantkitError("C source needs inline constants. Use --constants inline.")
     ports = header.ports(next(key for key, graph in header.subgraphs.items() if graph == 0))
-    inputs = _edges("input", header.main_inputs, ports.inputs, feed)
-    results = _edges("output", header.main_outputs, ports.outputs, outputs)
+    inputs = _edges("input", header.main_inputs, ports.inputs, [feed for feed, _ in calls])
+    results = _edges(
+        "output", header.main_outputs, ports.outputs, [outputs for _, outputs in calls]
+    )
     name, methods = _identifier(path.stem), _resolver_methods(header)
     fields = {
         "name": name,
@@ -73,6 +74,7 @@ def c_sources(
         "arena": arena_bytes,
         "arena_note": c_templates.NPU_ARENA if "ethos-u" in header.ops else c_templates.HOST_ARENA,
         "variables": header.variable_count,
+        "call_count": len(calls),
         "input_count": len(inputs),
         "output_count": len(results),
         "edges": "\n".join(_declaration(name, edge) for edge in inputs + results),
@@ -91,7 +93,7 @@ def c_sources(
 
 
 def _edges(
-    kind: str, order: list[int], ports: Mapping[str, Port], values: Mapping[str, Array]
+    kind: str, order: list[int], ports: Mapping[str, Port], calls: Sequence[Mapping[str, Array]]
 ) -> list[_Edge]:
     """In the order of `interpreter.input(i)` or `output(i)`."""
     by_index = {port.index: name for name, port in ports.items()}
@@ -101,8 +103,8 @@ def _edges(
         port = ports[name]
         if port.dtype.name not in _C_TYPES:
             raise QuantkitError(f"C source cannot hold the {kind} {name!r}: it is not a number.")
-        held = port.encode(values[name] if name in values or kind == "output" else port.zeros())
-        edges.append(_Edge(f"{kind}{position}", name, port, held.ravel()))
+        held = [port.encode(values[name]).ravel() for values in calls]
+        edges.append(_Edge(f"{kind}{position}", name, port, held))
     return edges
 
 
@@ -122,7 +124,7 @@ def _declaration(name: str, edge: _Edge) -> str:
         "NAME": _string(edge.name),
         "RANK": len(port.shape),
         "SHAPE": "{" + ", ".join(map(str, port.shape or (1,))) + "}",
-        "SIZE": edge.values.size,
+        "SIZE": edge.values[0].size,
         "SCALE": _number(quantization.scale[0]),
         "ZERO_POINT": f"({quantization.zero_point[0]})",
     }
@@ -130,12 +132,19 @@ def _declaration(name: str, edge: _Edge) -> str:
         "".join(f"#define {macro}_{key} {value}\n" for key, value in constants.items())
         + f"typedef {_C_TYPES[port.dtype.name]} {name}_{edge.label}_t;\n"
         + f"extern const {name}_{edge.label}_t {name}_test_{edge.label}[{macro}_SIZE];\n"
+        + f"extern const {name}_{edge.label}_t* const {name}_test_{edge.label}_calls"
+        + f"[{name.upper()}_TEST_CALL_COUNT];\n"
     )
 
 
 def _definition(name: str, edge: _Edge) -> str:
-    values = _rows([_number(value) for value in edge.values], 6)
-    return f"const {name}_{edge.label}_t {name}_test_{edge.label}[] = {{\n{values}\n}};\n"
+    kind, first = f"const {name}_{edge.label}_t", f"{name}_test_{edge.label}"
+    arrays = [first, *(f"{first}_{call}" for call in range(1, len(edge.values)))]
+    text = ""
+    for array, values in zip(arrays, edge.values, strict=True):
+        rows = _rows([_number(value) for value in values], 6)
+        text += f"{'' if array == first else 'static '}{kind} {array}[] = {{\n{rows}\n}};\n"
+    return f"{text}{kind}* const {first}_calls[] = {{\n{_rows(arrays, 2)}\n}};\n"
 
 
 def _comparison(name: str, position: int) -> str:
@@ -145,7 +154,10 @@ def _comparison(name: str, position: int) -> str:
 def _copies(name: str, inputs: list[_Edge]) -> Iterator[str]:
     for position, edge in enumerate(inputs):
         array = f"{name}_test_{edge.label}"
-        yield f"  std::memcpy(interpreter.input({position})->data.data, {array}, sizeof {array});\n"
+        yield (
+            f"    std::memcpy(interpreter.input({position})->data.data, {array}_calls[call],\n"
+            f"                sizeof {array});\n"
+        )
 
 
 def _identifier(stem: str) -> str:

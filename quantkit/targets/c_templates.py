@@ -23,12 +23,16 @@ $arena_note
 #define ${NAME}_RESOURCE_VARIABLE_COUNT $variables
 #define ${NAME}_INPUT_COUNT $input_count
 #define ${NAME}_OUTPUT_COUNT $output_count
+#define ${NAME}_TEST_CALL_COUNT $call_count
 
 // Inputs and outputs, in the interpreter's order: real = SCALE * (value - ZERO_POINT).
-// The test arrays hold one call of the freshly loaded model.
+// The test arrays hold one call of the freshly loaded model. Those that end in _calls point to
+// that call's values and to those of the calls that follow it.
 
 $edges
-// The largest difference, in real units, between these outputs and the expected ones.
+// The largest difference, in real units, between these outputs and those expected of a call.
+float ${name}_test_call_error(int call, const void* const outputs[${NAME}_OUTPUT_COUNT]);
+// The same for the first call.
 float ${name}_test_error(const void* const outputs[${NAME}_OUTPUT_COUNT]);
 
 #ifdef __cplusplus
@@ -64,16 +68,20 @@ static float worse(float error, float found, float expected, float scale) {
   return difference > error || isnan(difference) ? difference : error;
 }
 
-float ${name}_test_error(const void* const outputs[${NAME}_OUTPUT_COUNT]) {
+float ${name}_test_call_error(int call, const void* const outputs[${NAME}_OUTPUT_COUNT]) {
   float error = 0.0f;
 $comparisons  return error;
+}
+
+float ${name}_test_error(const void* const outputs[${NAME}_OUTPUT_COUNT]) {
+  return ${name}_test_call_error(0, outputs);
 }
 """
 
 COMPARISON = """\
   for (int i = 0; i < ${NAME}_OUTPUT${i}_SIZE; ++i) {
     error = worse(error, (float)((const ${name}_output${i}_t*)outputs[$i])[i],
-                  (float)${name}_test_output$i[i], ${NAME}_OUTPUT${i}_SCALE);
+                  (float)${name}_test_output${i}_calls[call][i], ${NAME}_OUTPUT${i}_SCALE);
   }
 """
 
@@ -111,12 +119,18 @@ $variable_setup  const tflite::Model* flatbuffer = tflite::GetModel(${name}_tfli
   return interpreter.AllocateTensors() == kTfLiteOk ? &interpreter : nullptr;
 }
 
-// Runs the test input and gives ${name}_test_error, or NAN if the call fails. For a model with
-// state it must be the first call, and it advances that state.
+// Makes the test calls and gives their largest error, or NAN if one fails. For a model with state
+// they must be the first calls, and they advance that state.
 inline float ${name}_self_test(tflite::MicroInterpreter& interpreter) {
-$copies  if (interpreter.Invoke() != kTfLiteOk) return NAN;
-  const void* const outputs[] = {$results};
-  return ${name}_test_error(outputs);
+  float worst = 0.0f;
+  for (int call = 0; call < ${NAME}_TEST_CALL_COUNT; ++call) {
+$copies    if (interpreter.Invoke() != kTfLiteOk) return NAN;
+    const void* const outputs[] = {$results};
+    const float error = ${name}_test_call_error(call, outputs);
+    if (std::isnan(error)) return error;
+    if (error > worst) worst = error;
+  }
+  return worst;
 }
 
 #endif  // ${NAME}_INTERPRETER_H_

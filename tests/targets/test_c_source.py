@@ -20,7 +20,7 @@ STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-trigraphs"]
 
 def _write(path: Path, model: Model, feed, arena: int = 4096) -> dict[Path, str]:
     content = export(model).to_bytes()
-    sources = c_sources(path, content, arena, feed, LiteRTSession(content).run(KEY, feed))
+    sources = c_sources(path, content, arena, [(feed, LiteRTSession(content).run(KEY, feed))])
     for source, text in sources.items():
         source.write_text(text)
     return sources
@@ -108,7 +108,9 @@ def test_the_resolver_lists_only_the_ops_used_and_variables_are_set_up(tmp_path)
 def test_velas_output_needs_only_the_npu_op(tmp_path):
     path, feed = saved(integer_sum(), tmp_path), {"a": X, "b": X}
     npu, outputs = compile_for_npu(path), LiteRTSession(path).run(KEY, feed)
-    _, header, setup = c_sources(Path("n.cc"), npu.content, npu.arena_bytes, feed, outputs).values()
+    _, header, setup = c_sources(
+        Path("n.cc"), npu.content, npu.arena_bytes, [(feed, outputs)]
+    ).values()
     assert re.findall(r"resolver\.(\w+)\(", setup) == ["AddEthosU"]
     assert "estimate" in header
 
