@@ -111,5 +111,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     trade_offs: list[TradeOff] = field(default_factory=list)
+    # The indices of the samples that set the extremes of the ranges.
+    extreme_samples: list[int] = field(default_factory=list)
     # The decisions as a plan file holds them. That digests the model, so it waits to be asked.
     saved: Callable[[], dict[str, Any]] = dict

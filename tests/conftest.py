@@ -1,10 +1,14 @@
 """Settings that every test shares."""
 
+import os
 from collections.abc import Iterator
 
 import pytest
 
 from quantkit.errors import QuantkitError
+
+# Some tests import ONNX Runtime themselves, and it would report each run to Microsoft.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -123,7 +123,7 @@ def _label(sample: Sample) -> Array:
 def _head(model: Model, key: str) -> tuple[str, bool]:
     parts = [part for part in output_parts(model, key) if part.output not in model.state_pairs]
     names = list(dict.fromkeys(part.output for part in parts))
-    classes = [part.output for part in parts if part.kind in ("logits", "probabilities")]
+    classes = [part.output for part in parts if part.like_logits or part.kind == "probabilities"]
     if len(names) != 1 and len(set(classes)) != 1:
         raise QuantkitError(
             f"Top-1 needs one output that holds the classes, and {key!r} has {names}. "

@@ -21,17 +21,22 @@ from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_mod
 from quantkit.calibrator import Statistics
 from quantkit.calibrator.cluster import check_cluster
 from quantkit.data import DataOptions, Share, Splits, data_warnings
+from quantkit.data.splits import with_indices
 from quantkit.errors import check_choice
 from quantkit.execution import scratch_file
+from quantkit.fidelity.estimates import FEWEST_SAMPLES
 from quantkit.planner import make_plan
 from quantkit.report import build_report
 from quantkit.rewriter import rewrite
 from quantkit.targets.c_self_test import candidates
 from quantkit.verifier import verify
 
-_TO_VERIFY = Share(0.1, most=32, most_steps=512)
+_TO_VERIFY = Share(0.1, most=32, most_steps=512, wanted=12, fewest=FEWEST_SAMPLES)
 # A budget is a promise, so it is confirmed on more.
-_TO_CONFIRM = Share(0.25, most=256, most_steps=2048)
+_TO_CONFIRM = Share(0.25, most=256, most_steps=2048, wanted=12)
+# Statistics from elsewhere may have seen the samples that we hold out. Over this many samples, no
+# one of them has much part in the ranges.
+_SETTLED_RANGES = 100
 _NO_CLUSTER = "No Dask cluster was used, since there was nothing to calibrate."
 
 
@@ -100,7 +105,7 @@ def quantize(
 
     loaded = open_model(model, signatures, input_shapes, layout, delivery.target.fixed_shapes)
     delivery.check(loaded)
-    loaded = running.applied_to(loaded)
+    loaded = settings.applied_to(running.applied_to(loaded))
     check_statistics(statistics, loaded, delivery.target)
     request = replace(settings.request(loaded), workers=workers, scheduler=scheduler)
 
@@ -139,11 +144,21 @@ def quantize(
         if delivery.accelerator:
             progress.report("Compiling for the NPU")
         npu = delivery.compile(path)
-        # Statistics from elsewhere may have seen the samples that we held out.
         unseen = bool(splits.hold if splits else samples)
-        held_out = None if statistics is not None and unseen else unseen
+        held_out: bool | None = unseen
+        if statistics is not None and splits and unseen:
+            held_out = None if statistics.sample_count >= _SETTLED_RANGES else False
         runtime = delivery.target.runtime
-        verification = verify(loaded, path, samples, runtime=runtime, held_out=held_out)
+        verification = verify(
+            loaded,
+            path,
+            samples,
+            runtime=runtime,
+            held_out=held_out,
+            # A budget has been confirmed on the held-out samples, and is reported on them.
+            fitted=splits.seen if splits and not confirms else None,
+            extremes=with_indices(splits.seen, decided.extreme_samples) if splits else None,
+        )
         loaded.mapped.check_unchanged()
         data_name, flags = data_for_advice(data)
         parts = loaded.source, running, settings, delivery

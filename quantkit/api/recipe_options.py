@@ -10,9 +10,10 @@ from quantkit.api.source import PathArgument
 from quantkit.data.source import reading
 from quantkit.errors import QuantkitError, check_choice
 from quantkit.ir import Model
+from quantkit.ir.running import M
 from quantkit.methods import methods_named
 from quantkit.planner.stored.plan_file import SavedPlan, load_plan
-from quantkit.planner.stored.recipes import Recipe, load_recipe, resolve_rules
+from quantkit.planner.stored.recipes import Recipe, load_recipe, resolve_rules, with_output_kinds
 from quantkit.precision import DYNAMIC_INT8, INT8, PRECISIONS, Precision
 from quantkit.targets.target import Target
 from quantkit.working.request import Request
@@ -59,6 +60,11 @@ class RecipeOptions:
     def rounds(self) -> bool:
         """Whether there are integers, whose rounding and ranges may be fitted to samples."""
         return any(precision.weights.integer for precision in self.precisions)
+
+    def applied_to(self, model: M) -> M:
+        if self.saved:
+            return with_output_kinds(model, self.saved.outputs, self.saved.path)
+        return with_output_kinds(model, self.recipe.outputs, self.recipe.source)
 
     def request(self, model: Model) -> Request:
         float_io = self.target.default_io == "float32"

@@ -85,6 +85,11 @@ class Dataset:
                 yield Sample(self.signatures[position], feed, self.streams[position], index, label)
                 position += 1
 
+    @property
+    def indices(self) -> Array:
+        """The index of the sample at each position."""
+        return self._indices
+
     @cached_property
     def signatures(self) -> list[str]:
         """The signature at each position."""

@@ -10,8 +10,8 @@ import numpy as np
 from quantkit.data.dataset import Dataset, Sample
 from quantkit.ir import Array, Tensor
 
-# Fewer than this say too little to be worth taking from calibration.
-_FEWEST_HELD = 4
+# A step of a stream comes with so many before it, in which state builds up.
+_LEAD_IN = 24
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -22,6 +22,10 @@ class Share:
     fraction: float
     most: int
     most_steps: int
+    # It is raised to this many, while that leaves two thirds. With under `fewest`, there is none.
+    wanted: int = 0
+    # Fewer than 4 say too little to be worth taking from calibration.
+    fewest: int = 4
 
 
 @dataclass(frozen=True)
@@ -98,19 +102,27 @@ def at_most(data: Dataset, count: int) -> Dataset:
     return data.subset(np.sort(np.concatenate(chosen))) if chosen else data
 
 
+def with_indices(data: Dataset, indices: Sequence[int]) -> Dataset:
+    """The samples that have these indices, each with its lead-in if they are steps of a stream."""
+    positions = np.flatnonzero(np.isin(data.indices, indices))
+    lead_in = np.arange(_LEAD_IN + 1 if data.stateful else 1)
+    return data.subset(np.unique(np.maximum(positions[:, None] - lead_in, 0)))
+
+
 def _divide(data: Dataset, share: Share) -> tuple[Dataset, Dataset | None]:
     """The rest, and the share unless that would be too few."""
     most = share.most_steps if data.stateful else share.most
-    held = _held_out(data, share.fraction, most)
+    held = _held_out(data, share, most)
     if not held.any():
         return data, None
     return data.subset(np.flatnonzero(~held)), data.subset(np.flatnonzero(held))
 
 
-def _held_out(data: Dataset, fraction: float, most: int) -> Array:
+def _held_out(data: Dataset, share: Share, most: int) -> Array:
     held, groups = np.zeros(len(data), bool), by_signature(data.signatures)
-    counts = [min(most, int(len(group) * fraction), len(group) - 1) for group in groups]
-    if not groups or min(counts) < max(1, min(_FEWEST_HELD, most)):
+    sizes = [len(group) for group in groups]
+    counts = [min(most, max(int(n * share.fraction), min(share.wanted, n // 3))) for n in sizes]
+    if not groups or min(counts) < max(1, min(share.fewest, most)):
         return held
     if data.stateful:
         whole = _whole_streams(np.asarray(data.streams), sum(counts), most * len(groups))

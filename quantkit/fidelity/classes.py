@@ -5,18 +5,20 @@ from collections.abc import Callable
 import numpy as np
 
 from quantkit.fidelity.decibels import energy
-from quantkit.fidelity.parts import Kind
+from quantkit.fidelity.parts import Part
 from quantkit.ir import Array
 
-ClassError = Callable[[Array, Array, Kind], tuple[float, float]]
+ClassError = Callable[[Array, Array, Part], tuple[float, float]]
 
 # Half a step of an int8 softmax: what a probability that reads zero may really have been.
 _PROBABILITY_FLOOR = 1 / 512
 
 
-def kl_divergence(expected: Array, actual: Array, kind: Kind) -> tuple[float, float]:
+def kl_divergence(expected: Array, actual: Array, part: Part) -> tuple[float, float]:
     """KL(expected || actual) summed over rows, and their number."""
-    if kind == "probabilities":
+    if part.kind == "values":
+        return 0.0, 0.0
+    if part.kind == "probabilities":
         # Where a class reads zero, allow it what could have rounded to zero.
         actual = np.where(actual > 0, actual, np.minimum(expected, _PROBABILITY_FLOOR))
         expected, actual = (np.log(np.maximum(p, 1e-30)) for p in (expected, actual))
@@ -24,12 +26,12 @@ def kl_divergence(expected: Array, actual: Array, kind: Kind) -> tuple[float, fl
     return max(0.0, float(np.sum(np.exp(log_p) * (log_p - log_q), dtype=np.float64))), len(log_p)
 
 
-def softened_divergence(expected: Array, actual: Array, kind: Kind) -> tuple[float, float]:
+def softened_divergence(expected: Array, actual: Array, part: Part) -> tuple[float, float]:
     """Twice the KL divergence, to second order, and the logits' variance to compare it with.
 
     Confident rows are softened, or a few close calls would decide the whole score.
     """
-    if kind != "logits":
+    if not part.like_logits:
         return 0.0, 0.0
     logits = np.maximum(expected - expected.max(-1, keepdims=True), -100)
     variance = logits.var(-1, keepdims=True)
@@ -41,9 +43,9 @@ def softened_divergence(expected: Array, actual: Array, kind: Kind) -> tuple[flo
     return float(noise.sum(dtype=np.float64)), float(variance.sum(dtype=np.float64))
 
 
-def centred_error(expected: Array, actual: Array, kind: Kind) -> tuple[float, float]:
+def centred_error(expected: Array, actual: Array, part: Part) -> tuple[float, float]:
     """A shift of all logits changes no probability, and a language model's sit far from zero."""
-    if kind != "logits":
+    if not part.like_logits:
         return 0.0, 0.0
     finite = (np.nan_to_num(logits, posinf=0, neginf=0) for logits in (expected, actual))
     expected, actual = (logits - logits.mean(-1, keepdims=True) for logits in finite)

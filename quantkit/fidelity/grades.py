@@ -1,13 +1,15 @@
 """How close one part of an output is to the float model's, and what to call that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from quantkit.fidelity.decibels import LIMIT_DB
 from quantkit.fidelity.parts import Kind
+from quantkit.numerics import Interval
 
 # Below this, a result always comes with a warning.
 WARNING_DB = 10.0
+_LOST_DB = 3.0
 
 
 class Grade(IntEnum):
@@ -24,7 +26,10 @@ class Grade(IntEnum):
 
 @dataclass(frozen=True)
 class Fidelity:
-    """`agreement` is the share of equal top-1 classes, or of equal indices. `kl` is in nats."""
+    """`agreement` is the share of equal top-1 classes, or of equal indices. `kl` is in nats.
+
+    An interval is (low, high), or None where the samples are too few to give one.
+    """
 
     signature: str
     label: str
@@ -33,6 +38,16 @@ class Fidelity:
     sqnr_db: float | None
     agreement: float | None = None
     kl: float | None = None
+    # Of the worst column with its mean taken out; None where no column varies.
+    columns_db: float | None = None
+    lost_columns: list[int] = field(default_factory=list)
+    # On the samples that set the extremes of the ranges, and on their outputs that stand out.
+    extremes_db: float | None = None
+    standouts_db: float | None = None
+    sqnr_interval_db: Interval | None = None
+    agreement_interval: Interval | None = None
+    kl_interval: Interval | None = None
+    columns_interval_db: Interval | None = None
 
     @property
     def measured(self) -> bool:
@@ -40,22 +55,45 @@ class Fidelity:
 
     @property
     def grade(self) -> Grade:
-        sqnr = LIMIT_DB if self.sqnr_db is None else self.sqnr_db
-        if self.agreement is None:
-            return Grade(sum(sqnr >= bar for bar in (WARNING_DB, 15, 20)))
-        if self.kl is None:
-            return Grade(sum(self.agreement >= bar for bar in (0.5, 0.8, 0.95)))
-        # Near-ties flip the top class under any noise, so disagreement counts only beside KL.
-        if sqnr < 3 or (sqnr < WARNING_DB and self.agreement < 0.75):
-            return Grade.RUINED
-        if self.agreement < 0.6 and self.kl > 0.5:
-            return Grade.RUINED
-        if sqnr < WARNING_DB or (self.agreement < 0.8 and self.kl > 0.25):
-            return Grade.POOR
-        agrees = (self.agreement >= 0.9, self.kl < 0.02)
-        good = any(agrees) if sqnr >= 20 else sqnr >= 15 and all(agrees)
-        return Grade.GOOD if good else Grade.FAIR
+        """By the worse end of each interval, and no better than its columns and extremes allow."""
+        sqnr = self.sqnr_interval_db[0] if self.sqnr_interval_db else self.sqnr_db
+        agreement = self.agreement_interval[0] if self.agreement_interval else self.agreement
+        kl = self.kl_interval[1] if self.kl_interval else self.kl
+        caps = (_cap(self.least_columns_db), _cap(self.standouts_db))
+        return min(_grade(sqnr, agreement, kl), *caps)
+
+    @property
+    def least_columns_db(self) -> float | None:
+        return self.columns_interval_db[0] if self.columns_interval_db else self.columns_db
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether more samples could raise the grade."""
+        caps = (_cap(self.columns_db), _cap(self.standouts_db))
+        return min(_grade(self.sqnr_db, self.agreement, self.kl), *caps) > self.grade
 
     def badness(self) -> tuple[int, float]:
         """Sorts the worst first."""
         return self.grade, LIMIT_DB if self.sqnr_db is None else self.sqnr_db
+
+
+def _grade(sqnr: float | None, agreement: float | None, kl: float | None) -> Grade:
+    sqnr = LIMIT_DB if sqnr is None else sqnr
+    if agreement is None:
+        return Grade(sum(sqnr >= bar for bar in (WARNING_DB, 15, 20)))
+    if kl is None:
+        return Grade(sum(agreement >= bar for bar in (0.5, 0.8, 0.95)))
+    # Near-ties flip the top class under any noise, so disagreement counts only beside KL.
+    if sqnr < 3 or (sqnr < WARNING_DB and agreement < 0.75) or (agreement < 0.6 and kl > 0.5):
+        return Grade.RUINED
+    if sqnr < WARNING_DB or (agreement < 0.8 and kl > 0.25):
+        return Grade.POOR
+    agrees = (agreement >= 0.9, kl < 0.02)
+    good = any(agrees) if sqnr >= 20 else sqnr >= 15 and all(agrees)
+    return Grade.GOOD if good else Grade.FAIR
+
+
+def _cap(db: float | None) -> Grade:
+    if db is None or db >= WARNING_DB:
+        return Grade.GOOD
+    return Grade.FAIR if db >= _LOST_DB else Grade.POOR

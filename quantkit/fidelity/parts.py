@@ -7,7 +7,7 @@ rounded to zero add almost no error. So each slice that a concat put into an out
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -24,7 +24,7 @@ _ELEMENTWISE = frozenset(
 )
 _CUTS = frozenset({"SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V"})
 _LINEAR = frozenset({"FULLY_CONNECTED", "CONV_2D", "BATCH_MATMUL"})
-# A narrower linear head is as likely to be a regression, unless its name says otherwise.
+# A narrower linear head is likelier to be a regression than a classifier.
 _FEWEST_UNNAMED_CLASSES = 10
 _MOST_PIECES = 32
 # Ops to follow back from an output. Real heads need a handful.
@@ -71,6 +71,18 @@ class Part:
     kind: Kind
     # Undo, in turn, the ops between the part and the output.
     steps: tuple[_Step, ...] = ()
+    # It comes from a sigmoid.
+    squashed: bool = False
+    # It comes from a wide linear head: a hint for choices, and too little for a verdict.
+    linear_head: bool = False
+
+    @property
+    def bounded(self) -> bool:
+        return self.squashed or self.kind == "probabilities"
+
+    @property
+    def like_logits(self) -> bool:
+        return self.linear_head or self.kind == "logits"
 
     def select(self, array: Array) -> Array:
         """This part of the output's value. Classes, if it has them, run along the last axis."""
@@ -88,12 +100,20 @@ def output_parts(model: Model, signature_key: str) -> list[Part]:
     signature = model.signature(signature_key)
     parts = []
     for name, tensor in signature.output_tensors().items():
-        if tensor.dtype.startswith("float") or tensor.quantization:
-            found = _Tracer(name).parts(tensor, _DEEPEST)
-            parts += [replace(part, label=_label(part)) for part in found]
-        else:
+        declared = model.output_kinds.get(name)
+        if not (tensor.dtype.startswith("float") or tensor.quantization):
             parts.append(Part(name, name, "indices"))
+        elif declared in ("logits", "probabilities"):
+            parts.append(Part(name, name, cast(Kind, declared)))
+        else:
+            found = _Tracer(name).parts(tensor, _DEEPEST)
+            found = [_as_values(part) for part in found] if declared else found
+            parts += [replace(part, label=_label(part)) for part in found]
     return parts
+
+
+def _as_values(part: Part) -> Part:
+    return replace(part, kind="values", squashed=False, linear_head=False)
 
 
 def _label(part: Part) -> str:
@@ -111,7 +131,7 @@ class _Tracer:
     def parts(self, tensor: Tensor, depth: int) -> list[Part]:
         node = tensor.producer
         found = self.parts_before(node, depth - 1) if node and depth and tensor.shape else None
-        return found or [Part(self.output, "", self.kind(tensor))]
+        return found or [self.whole(tensor)]
 
     def parts_before(self, node: Node, depth: int) -> list[Part] | None:
         if node.op in ("CONCATENATION", "PACK"):
@@ -126,7 +146,7 @@ class _Tracer:
         if node.op in _ELEMENTWISE and (source := _only_activation(node)):
             found = self.parts(source, depth)
             if len(found) > 1 and source.shape == node.outputs[0].shape:
-                return [replace(part, kind="values") for part in found]
+                return [replace(_as_values(part), squashed=node.op == "LOGISTIC") for part in found]
         return None
 
     def pieces(self, node: Node, depth: int) -> list[Part] | None:
@@ -191,25 +211,25 @@ class _Tracer:
                 seen.update(node.operands)
         return found
 
-    def kind(self, tensor: Tensor) -> Kind:
-        node = tensor.producer
-        classes = tensor.shape[-1] if tensor.shape else 0
+    def whole(self, tensor: Tensor) -> Part:
+        node, classes = tensor.producer, tensor.shape[-1] if tensor.shape else 0
+        part = Part(self.output, "", "values", squashed=bool(node and node.op == "LOGISTIC"))
         if node is None or classes < 2:
-            return "values"
+            return part
         if node.op == "SOFTMAX":
-            return "probabilities"
+            return replace(part, kind="probabilities")
         if (
             node.op == "LOG_SOFTMAX"
             or "logit" in self.output.lower()
             or any(user.op in ("SOFTMAX", "ARG_MAX") for user in tensor.readers)
         ):
-            return "logits"
+            return replace(part, kind="logits", squashed=False)
         if re.search("embed|feature|hidden|state|box|latent", self.output, re.IGNORECASE):
-            return "values"
+            return part
         if node.op == "ADD" and node.activation == "NONE" and (biased := _only_activation(node)):
             node = self.source(biased, _RESHAPES).producer or node
         linear = node.op in _LINEAR and node.activation == "NONE" and _only_activation(node)
-        return "logits" if linear and classes >= _FEWEST_UNNAMED_CLASSES else "values"
+        return replace(part, linear_head=bool(linear) and classes >= _FEWEST_UNNAMED_CLASSES)
 
 
 def _only_activation(node: Node) -> Tensor | None:
@@ -245,7 +265,11 @@ def _through_reshape(parts: list[Part], node: Node) -> list[Part] | None:
     before, after = node.input(0).shape, node.outputs[0].shape
     if before and after and before[-1] == after[-1] > 0 and _last_axis(parts):
         return parts
-    if len(parts) == 1 and parts[0].kind == "values" and not parts[0].steps:
+    if (
+        len(parts) == 1
+        and parts[0].kind == "values"
+        and not (parts[0].steps or parts[0].linear_head)
+    ):
         return parts
     shape = _runtime_shape(node.input(0))
     return None if shape is None else [_after(part, _Reshape(shape)) for part in parts]

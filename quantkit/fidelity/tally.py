@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantkit.fidelity.classes import ClassError
+from quantkit.fidelity.columns import ColumnSums
 from quantkit.fidelity.decibels import LIMIT_DB, decibels, energy
-from quantkit.fidelity.grades import Fidelity
 from quantkit.fidelity.parts import Part
 from quantkit.ir import Array
 
@@ -17,6 +17,7 @@ _CHUNK = 1 << 18
 _SCORED = ("logits", "probabilities")
 # A tie broken the other way is no disaster: as a ratio, all indices wrong counts as 10 dB.
 _WRONG_INDEX = 0.1
+_SUMS = ("signal", "noise", "class_signal", "class_noise", "decisions", "agreed")
 
 
 @dataclass
@@ -26,12 +27,15 @@ class PartTally:
     signature: str
     part: Part
     class_error: ClassError | None = None
+    by_column: bool = False
     signal: float = 0.0
     noise: float = 0.0
     class_signal: float = 0.0
     class_noise: float = 0.0
     decisions: int = 0
     agreed: int = 0
+    # None unless `by_column`, and where the last axis changes its size.
+    columns: ColumnSums | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -44,6 +48,18 @@ class PartTally:
     def class_ratio(self) -> float | None:
         return _ratio(self.class_noise, self.class_signal)
 
+    @property
+    def column_ratio(self) -> float | None:
+        return self.columns.worst_ratio(self.part.bounded) if self.columns else None
+
+    def merged(self, other: "PartTally") -> "PartTally":
+        total = replace(
+            self, **{name: getattr(self, name) + getattr(other, name) for name in _SUMS}
+        )
+        total.by_column &= other.by_column
+        total._add_columns(other.columns)
+        return total
+
     def add(self, expected: Array, actual: Array) -> None:
         """Count one value of the whole output, from the float model and from the other."""
         if expected.shape != actual.shape:
@@ -52,7 +68,7 @@ class PartTally:
         expected, actual = self.part.select(expected), self.part.select(actual)
         if not expected.size:
             return
-        width = expected.shape[-1] if self.part.kind in _SCORED else 1
+        width = expected.shape[-1] if expected.ndim else 1
         expected, actual = expected.reshape(-1, width), actual.reshape(-1, width)
         rows = max(1, _CHUNK // width)
         for start in range(0, len(expected), rows):
@@ -76,38 +92,44 @@ class PartTally:
         masked = np.isinf(expected)
         finite = np.where(masked, 0, expected)
         self.signal += energy(finite)
-        self.noise += energy(np.where(masked, 0, actual) - finite)
-        if self.part.kind != "values":
+        found = np.where(masked, 0, actual)
+        self.noise += energy(found - finite)
+        if self.by_column:
+            self._add_columns(ColumnSums.of(finite, found))
+        if self.part.kind in _SCORED:
             rows = np.arange(len(expected))
             self.decisions += len(rows)
             chosen = expected[rows, actual.argmax(-1)]
             self.agreed += int(np.count_nonzero(chosen == expected.max(-1)))
-        if self.part.kind != "values" and self.class_error:
-            noise, signal = self.class_error(expected, actual, self.part.kind)
+        if self.class_error:
+            noise, signal = self.class_error(expected, actual, self.part)
             self.class_noise += noise
             self.class_signal += signal
 
-    def fidelity(self) -> Fidelity:
-        """Its `kl` is the class error, so that must be `kl_divergence`."""
-        kind = self.part.kind
-        decided = self.decisions > 0 and (self.signal > 0 or kind == "indices")
-        return Fidelity(
-            self.signature,
-            self.part.label,
-            kind,
-            decibels(self.signal, self.noise) if self.signal else None,
-            self.agreed / self.decisions if decided and kind != "values" else None,
-            self.class_noise / self.decisions if decided and kind in _SCORED else None,
-        )
+    def _add_columns(self, more: ColumnSums | None) -> None:
+        if self.columns and more and self.columns.width != more.width:
+            self.by_column = False
+        both = self.columns.merged(more) if self.columns and more and self.by_column else None
+        self.columns = (both or self.columns or more) if self.by_column else None
 
 
 class Tally:
     """Every part of every output. `class_error` is a second measure, for rows of class scores."""
 
     def __init__(
-        self, parts: Mapping[str, Sequence[Part]], class_error: ClassError | None = None
+        self,
+        parts: Mapping[str, Sequence[Part]],
+        class_error: ClassError | None = None,
+        by_column: bool = False,
     ) -> None:
-        self.parts = [PartTally(key, part, class_error) for key in parts for part in parts[key]]
+        self._given = parts
+        self.parts = [
+            PartTally(key, part, class_error, by_column) for key in parts for part in parts[key]
+        ]
+
+    def emptied(self) -> "Tally":
+        """For the plain error of the same parts."""
+        return Tally(self._given)
 
     def add(self, key: str, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
         """Count the outputs of one call of a signature."""

@@ -42,6 +42,8 @@ class Model:
     notes: list[str] = field(default_factory=list, repr=False)
     # An output's name, to the input that the app feeds it to on the next call.
     state_pairs: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # What the user says that an output is, by its name: "values", "logits" or "probabilities".
+    output_kinds: Mapping[str, str] = field(default_factory=dict, repr=False)
     custom_op_libraries: tuple[Path, ...] = field(default=(), repr=False)
 
     @classmethod

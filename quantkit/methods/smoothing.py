@@ -24,6 +24,12 @@ from quantkit.working.weight_layers import TiedLayers, WeightLayer, tied_layers
 # The share of the predicted noise that may remain, for an extra op to be worth its time.
 _WORTHWHILE = 0.6
 _REASON = "it rescales the channels of a quantized layer"
+# A channel this many times narrower than the widest has lost half of its 8 bits.
+_UNLIKE = 16
+# No channel is raised further than from this share of the widest.
+_NARROWEST = 1e-5
+# An output may have one value a sample, too few to have shown its extremes.
+_DEVIATIONS_RETURNED = 4.5
 _NARROW_EDGES = ("int8", "uint8")
 
 
@@ -184,13 +190,17 @@ def _smooth_outputs(
         if channels is None or len(channels.low) != len(layer.bias):
             return
         channels, limit = channels.cautious(), limits[layer.output]
+        if layer.output.is_returned:
+            channels = channels.at_least(_DEVIATIONS_RETURNED)
         low, high = np.clip(channels.low, *limit), np.clip(channels.high, *limit)
         clipped.append(replace(channels, low=low, high=high))
     pooled = Channels.pooled(clipped)
     middle, half = (pooled.low + pooled.high) / 2, (pooled.high - pooled.low) / 2
-    span = np.maximum(half, (1e-3 if tied else 1.0) * half.max())
+    span = np.maximum(half, (_NARROWEST if tied else 1.0) * half.max())
     plain = (max(pooled.high.max(), 0) - min(pooled.low.min(), 0)) / 2
-    if not half.any() or np.mean(span**2) > _WORTHWHILE * plain**2:
+    # A channel that the app reads counts by itself, however small it is.
+    unlike = span.min() < plain / _UNLIKE and any(layer.output.is_returned for layer in layers)
+    if not half.any() or (np.mean(span**2) > _WORTHWHILE * plain**2 and not unlike):
         return
     gain = half.max() / span
     for layer, channels in zip(layers, clipped, strict=True):

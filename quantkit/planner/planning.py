@@ -5,6 +5,7 @@ from dataclasses import replace
 from quantkit import progress
 from quantkit.calibrator import Statistics, calibrate
 from quantkit.data import Splits
+from quantkit.data.splits import with_indices
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
 from quantkit.mathematics.ranges import MIN_MAX, PADDED
@@ -17,6 +18,7 @@ from quantkit.planner.choices import Choices
 from quantkit.planner.notes import add_notes, untried_note
 from quantkit.planner.prepare import ADDING_TENSORS, FUSION_NAMES, prepare
 from quantkit.planner.search.effort import Effort
+from quantkit.planner.search.extremes import extreme_samples
 from quantkit.planner.search.methods import MethodSearch
 from quantkit.planner.search.trial import open_trial
 from quantkit.planner.stored.plan_file import SavedPlan, describe
@@ -59,9 +61,10 @@ def make_plan(
     prepared = prepare(model, request, fusions, stats_given=stats is not None)
     effort = Effort(prepared.model, request)
     samples = data.tuning_on(effort.tuning) if data and rounds else None
-    for_search = stats
+    for_search, given = stats, stats is not None
     if samples and stats is None:
         for_search, stats = _calibrate(prepared.model, request, samples, apart=searches)
+    extremes = extreme_samples(samples.seen, None if given else stats) if samples else []
     builder = PlanBuilder(prepared.model, request, stats, samples)
     if request.integer_only:
         check_integer_only(builder.working_copy(Choices()).layers.values())
@@ -69,12 +72,13 @@ def make_plan(
     progress.report("Planning")
     plan, choices = None, saved.choices if saved else _untried_choices(request, rounds, stats)
     if samples and searches:
-        plan, choices, notes = _search(builder, for_search, samples, effort)
+        plan, choices, notes = _search(builder, for_search, samples, effort, extremes)
     if request.budget:
         plan, choices = meet_budget(builder, choices, plan, effort)
     plan = plan or builder.plan(choices)
     if request.integer_only:
         check_integer_only(plan.layers.values())
+    plan.extreme_samples = extremes
     plan.warnings += stats.warnings if stats else []
     if rounds and (not data or request.effort == "fast"):
         notes.append(untried_note(builder.probed_copy(choices), choices, has_samples=bool(data)))
@@ -111,10 +115,15 @@ def _untried_choices(request: Request, rounds: bool, stats: Statistics | None) -
 
 
 def _search(
-    builder: PlanBuilder, stats: Statistics | None, samples: Splits, effort: Effort
+    builder: PlanBuilder,
+    stats: Statistics | None,
+    samples: Splits,
+    effort: Effort,
+    extremes: list[int],
 ) -> tuple[Plan, Choices, list[str]]:
     """Choose with `stats`, then build with all that is known, and keep the best that results."""
     with open_trial(builder.model, builder.request.target.runtime, samples.tune) as trial:
+        trial.watch(builder.model, with_indices(samples.seen, extremes))
         blind = PlanBuilder(builder.model, builder.request, stats, samples)
         unseen = samples.tune is not samples.fit
         search = MethodSearch(blind, trial, effort.refinements(len(trial.samples)), unseen)

@@ -34,6 +34,7 @@ def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
         "fidelity": [asdict(part) | {"grade": str(part.grade)} for part in findings.parts],
         "samples": {
             "count": measured.sample_count,
+            "fitted_count": measured.fitted_count,
             "synthetic": measured.synthetic,
             "held_out": None if measured.synthetic else measured.held_out,
         },

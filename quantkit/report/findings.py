@@ -7,6 +7,8 @@ from functools import cached_property, partial
 from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT
 from quantkit.fidelity import Fidelity, Grade
+from quantkit.fidelity.estimates import FEWEST_SAMPLES
+from quantkit.fidelity.grades import WARNING_DB
 from quantkit.plan import Plan
 from quantkit.precision import PRECISIONS
 from quantkit.report import wording
@@ -56,12 +58,30 @@ class Findings:
         )
         self.parts: list[Fidelity] = [] if verification.synthetic else verification.fidelity
         self.worst_part = verification.worst if self.parts else None
-        self.verdict = str(self.worst_part.grade) if self.worst_part else NOT_MEASURED
         poor = self.worst_part is not None and self.worst_part.grade <= Grade.POOR
+        # Too little evidence can show that a file is bad, but not that it is usable.
+        graded = self.worst_part if poor or not self._doubt else None
+        self.verdict = str(graded.grade) if graded else NOT_MEASURED
         self.needs_analysis = plan is None or (poor and verification.float_size <= _LARGEST_UNASKED)
 
     @property
+    def _doubt(self) -> str:
+        """Why the figures may be better than the truth."""
+        if self.verification.held_out is False:
+            return (
+                "The figures are from samples that the file was fitted to, and can be far too "
+                f"high. Give at least {3 * FEWEST_SAMPLES} samples, and 100 to any statistics."
+            )
+        if self.verification.fewest_samples < FEWEST_SAMPLES:
+            return f"A grade takes {FEWEST_SAMPLES} samples for each signature. Give more."
+        return ""
+
+    @property
     def headline(self) -> str:
+        if self.worst_part and self.verdict == NOT_MEASURED:
+            return self._doubt
+        if self.worst_part and self.worst_part.is_in_doubt:
+            return "The samples are too few to rule out a loss this large. More would settle it."
         if self.worst_part:
             return _VERDICTS[self.worst_part.grade]
         if not self.verification.synthetic:
@@ -74,7 +94,9 @@ class Findings:
         """What fidelity was measured on."""
         kind = {True: "held-out ", False: "calibration ", None: ""}[self.verification.held_out]
         kind = "synthetic " if self.verification.synthetic else kind
-        return wording.counted(self.verification.sample_count, f"{kind}sample")
+        counted = wording.counted(self.verification.sample_count, f"{kind}sample")
+        more = self.verification.fitted_count
+        return f"{counted}, checked on {more} fitted" if more else counted
 
     @cached_property
     def recipe(self) -> str:
@@ -157,6 +179,7 @@ class Findings:
 
     def warnings(self, with_fidelity: bool = True) -> list[str]:
         found = [self._fidelity_warning()] if with_fidelity else []
+        found += [*map(self._columns_warning, self.parts), *map(self._extremes_warning, self.parts)]
         found += [self._latency_warning(), self._npu_warning()]
         return list(dict.fromkeys(filter(None, [*found, *self._warnings])))
 
@@ -179,6 +202,32 @@ class Findings:
         elif not self.needs_analysis:
             text += " Add --report to find the worst layers."
         return text
+
+    def _columns_warning(self, part: Fidelity) -> str | None:
+        if part.columns_db is None or part.columns_db >= WARNING_DB:
+            return None
+        numbers = wording.listed(list(map(str, part.lost_columns)), most=8)
+        lost = f"column{'s' * (len(part.lost_columns) > 1)} {numbers}" if numbers else "what varies"
+        text = (
+            f"Output {wording.shortened(self.part_name(part))} has lost {lost}: with the mean "
+            f"taken out, the worst reads {wording.sqnr_text(part.columns_db)}."
+        )
+        request = self.how.request
+        if request and request.output_type != "float32" and (part.sqnr_db or 0) >= 2 * WARNING_DB:
+            text += (
+                " An integer output has one scale, and must hold zero. Use --output-type float, or "
+                "have the model return these values apart, or standardized."
+            )
+        return text
+
+    def _extremes_warning(self, part: Fidelity) -> str | None:
+        if part.standouts_db is None or part.standouts_db >= WARNING_DB:
+            return None
+        return (
+            f"On a sample that sets the extreme of a range, what stands out in output "
+            f"{wording.shortened(self.part_name(part))} reads "
+            f"{wording.sqnr_text(part.standouts_db)}. Rare inputs like it may be lost."
+        )
 
     def _latency_warning(self) -> str | None:
         before, after = self.verification.float_latency_ms, self.verification.latency_ms

@@ -18,6 +18,7 @@ _MOST_ROWS = 12
 
 def summary(findings: Findings) -> str:
     size, latency = _costs(findings)
+    peak = findings.verification.peak_memory
     sections = {
         "Verdict": _wrapped(f"{findings.verdict}. {findings.headline}"),
         "Size": [size],
@@ -29,7 +30,7 @@ def summary(findings: Findings) -> str:
         "Methods": _methods(findings),
         "Arena": _arena(findings),
         "NPU": _npu(findings),
-        "Memory": [f"{wording.size_text(findings.verification.peak_memory)} at most, to verify"],
+        "Memory": [f"{wording.size_text(peak)} at most, to verify"] if peak else [],
     }
     blocks = [line for title, lines in sections.items() for line in _titled(title, lines)]
     for title, texts in (("Note", findings.notes()), ("WARNING", findings.warnings())):

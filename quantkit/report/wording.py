@@ -48,11 +48,15 @@ def sqnr_text(db: float) -> str:
 
 def figures(part: Fidelity) -> list[str]:
     found = [] if part.sqnr_db is None else [sqnr_text(part.sqnr_db)]
+    if part.sqnr_interval_db and part.sqnr_interval_db[0] < LIMIT_DB:
+        found[0] += " ({:.1f} to {:.1f})".format(*part.sqnr_interval_db)
     if part.agreement is not None:
         what = "equal" if part.kind == "indices" else "top-1 agreement"
         found.append(f"{part.agreement:.1%} {what}")
     if part.kl is not None:
         found.append(f"KL {part.kl:.2g}" if part.kl >= 1e-4 else "KL < 0.0001")
+    for what, db in (("worst column", part.columns_db), ("extremes", part.extremes_db)):
+        found += [] if db is None or db >= LIMIT_DB else [f"{what} {sqnr_text(db)}"]
     return found
 
 

@@ -5,9 +5,11 @@ on disk, so memory holds one model and one sample's outputs at a time.
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import IO
 
@@ -21,16 +23,22 @@ from quantkit.execution.header import read_header
 from quantkit.exporter import export, weights_path
 from quantkit.fidelity import Fidelity, Tally
 from quantkit.fidelity.classes import kl_divergence
+from quantkit.fidelity.estimates import GROUPS, estimate, sqnr_db
+from quantkit.fidelity.extremes import Extremes
 from quantkit.fidelity.parts import all_parts
+from quantkit.fidelity.tally import PartTally
 from quantkit.files import no_room
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Array, Model
+from quantkit.ops import work
 from quantkit.verifier.interface import with_names_of
 
 _MOST_SAMPLES = 256
 _MOST_STEPS = 2048
 _MOST_DISK_BYTES = 1 << 30
 _SYNTHETIC_SAMPLES = 2
+# Fitted samples make up this many with the held-out ones, within so many multiply-accumulates.
+_ENOUGH_SAMPLES, _WORK_OF_FITTED = 128, 2e10
 
 Values = dict[str, Array]
 
@@ -51,6 +59,10 @@ class Verification:
     size: int
     float_size: int = 0
     sample_count: int = 0
+    # Of the signature that was called least.
+    fewest_samples: int = 0
+    # How many fitted samples were run as well. They can only lower a figure.
+    fitted_count: int = 0
     fidelity: list[Fidelity] = field(default_factory=list)
     # Of the first sample's call, on one thread.
     latency_ms: float | None = None
@@ -58,8 +70,6 @@ class Verification:
     arena_bytes: int | None = None
     # The most that the worker had resident, with either model.
     peak_memory: int = 0
-    # The first call's inputs and the quantized file's outputs, as real values.
-    test_vector: tuple[Values, Values] | None = field(default=None, repr=False)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -74,8 +84,14 @@ def verify(
     *,
     runtime: Runtime = LITERT,
     held_out: bool | None = True,
+    extremes: Dataset | None = None,
+    fitted: Dataset | None = None,
 ) -> Verification:
-    """Measure the file on `runtime` against the float model on LiteRT. A crash or NaN raises."""
+    """Measure the file on `runtime` against the float model on LiteRT. A crash or NaN raises.
+
+    `extremes` are the samples that set the extremes of the ranges, which are scored apart.
+    `fitted` are those that the file was made from, which are run too where `samples` are few.
+    """
     with ExitStack() as stack:
         # Workers start first, to import their modules while the files are prepared.
         litert = stack.enter_context(Program(LITERT))
@@ -99,7 +115,8 @@ def verify(
             renamed = export(result.quantized_model)
             quantized_path = stack.enter_context(scratch_file(renamed, quantized_path.name))
         try:
-            measurement = _Measurement(result, stack.enter_context(tempfile.TemporaryFile()))
+            spool = stack.enter_context(tempfile.TemporaryFile())
+            measurement = _Measurement(result, extremes, fitted, spool)
             if measurement.run_float(litert, float_path):
                 if program is not litert:
                     litert.close()
@@ -122,7 +139,13 @@ def _stored_size(path: Path) -> int:
 class _Measurement:
     """Fills in a `Verification`."""
 
-    def __init__(self, result: Verification, spool: IO[bytes]) -> None:
+    def __init__(
+        self,
+        result: Verification,
+        extremes: Dataset | None,
+        fitted: Dataset | None,
+        spool: IO[bytes],
+    ) -> None:
         self.result, self.spool = result, spool
         model, data = result.float_model, result.samples
         self.signatures = model.signatures[: None if result.runtime.several_signatures else 1]
@@ -131,21 +154,23 @@ class _Measurement:
         outputs = [tensor for signature in self.signatures for tensor in signature.graph.outputs]
         most = _MOST_STEPS if model.has_state() else _MOST_SAMPLES
         self.samples = BoundedSamples(data, most, _MOST_DISK_BYTES, outputs)
+        self.stateful = model.has_state()
+        extremes = extremes or data.subset([])
+        self.extremes = BoundedSamples(extremes, len(extremes), _MOST_DISK_BYTES // 4, outputs)
+        call = (1 + sum(map(work, model.nodes()))) * result.runtime.slowdown
+        more = int(min(_ENOUGH_SAMPLES - len(data) // len(keys), _WORK_OF_FITTED / call))
+        if not fitted or more < 1 or self.stateful or not result.held_out:
+            fitted = data.subset([])
+        self.fitted = BoundedSamples(fitted, more, _MOST_DISK_BYTES // 4, outputs)
         self.first_call: tuple[str, Values] | None = None
 
     def run_float(self, program: Program, path: Path) -> bool:
         """Spool the float outputs. False if made-up inputs are not ones that the model accepts."""
-        model = self.result.float_model
         try:
-            program.load_file(path, model)
-            for sample, outputs in program.stream(self.samples.first_pass()):
-                if self.first_call is None:
-                    state = program.zeros(sample.signature) if model.state_pairs else {}
-                    self.first_call = sample.signature, state | dict(sample.feed)
-                for name in sorted(outputs):
-                    self.check_reference(sample, name, outputs[name])
-                    np.save(self.spool, _plain(outputs[name]), allow_pickle=False)
-                self.samples.spend(sample, outputs.values())
+            program.load_file(path, self.result.float_model)
+            self.spool_outputs(program, self.samples)
+            self.spool_outputs(program, self.extremes)
+            self.spool_outputs(program, self.fitted)
         except RuntimeFailure as failure:
             if not self.result.synthetic:
                 raise RuntimeFailure(f"The float model does not run. {failure}") from failure
@@ -154,9 +179,20 @@ class _Measurement:
                 f"({failure}). Give samples with --data."
             )
             return False
-        self.result.sample_count = len(self.samples)
+        self.result.sample_count, self.result.fitted_count = len(self.samples), len(self.fitted)
         self.result.peak_memory = program.peak_memory()
         return True
+
+    def spool_outputs(self, program: Program, samples: BoundedSamples) -> None:
+        for sample, outputs in program.stream(samples.first_pass()):
+            if self.first_call is None:
+                fed_back = self.result.float_model.state_pairs
+                state = program.zeros(sample.signature) if fed_back else {}
+                self.first_call = sample.signature, state | dict(sample.feed)
+            for name in sorted(outputs):
+                self.check_reference(sample, name, outputs[name])
+                np.save(self.spool, _plain(outputs[name]), allow_pickle=False)
+            samples.spend(sample, outputs.values())
 
     def check_reference(self, sample: Sample, name: str, value: Array) -> None:
         if not self.result.synthetic and value.dtype.kind == "f" and np.isnan(value).any():
@@ -175,26 +211,50 @@ class _Measurement:
 
     def run_quantized(self, program: Program, path: Path) -> None:
         result = self.result
-        tally, ran = Tally(all_parts(result.float_model), kl_divergence), set[str]()
+        parts, counts = all_parts(result.float_model), Counter[str]()
+        groups = [Tally(parts, kl_divergence, by_column=True) for _ in range(GROUPS)]
+        # Neighbouring steps of a stream are alike, so they stay in one group.
+        together = max(1, len(self.samples) // (GROUPS * len(parts))) if self.stateful else 1
         self.spool.seek(0)
         program.load_file(path, result.quantized_model)
         samples = progress.track(self.samples, "Verifying", len(self.samples))
+        for key, expected, actual in self.compared(program, samples):
+            groups[counts[key] // together % GROUPS].add(key, expected, actual)
+            counts[key] += 1
+        by_part = list(zip(*(group.parts for group in groups), strict=True))
+        usual = groups[0].emptied()
+        usual.parts = [reduce(PartTally.merged, part) for part in by_part]
+        extremes = Extremes(usual)
+        for call in self.compared(program, self.extremes):
+            extremes.add(*call)
+        fitted = usual.emptied()
+        for call in self.compared(program, self.fitted):
+            fitted.add(*call)
+        found = [
+            replace(estimate(part, more), extremes_db=sqnr_db(rare), standouts_db=standouts_db)
+            for part, more, rare, standouts_db in zip(
+                by_part, fitted.parts, extremes.tally.parts, extremes.standouts_db, strict=True
+            )
+            if rare.signature in counts
+        ]
+        result.fidelity = [part for part in found if part.measured]
+        result.fewest_samples = min(counts.values(), default=0)
+        if not result.synthetic:
+            result.warnings += _gaps([s.key for s in self.signatures if s.key not in counts], found)
+        if self.first_call:
+            result.latency_ms = program.latency_ms(*self.first_call)
+        result.peak_memory = max(result.peak_memory, program.peak_memory())
+
+    def compared(
+        self, program: Program, samples: Iterable[Sample]
+    ) -> Iterator[tuple[str, Values, Values]]:
+        """Each call's signature, with the float model's outputs and the file's."""
         for sample, outputs in program.stream(samples):
-            if self.first_call and not ran:
-                result.test_vector = self.first_call[1], outputs
-            ran.add(sample.signature)
             expected = {name: np.load(self.spool) for name in sorted(outputs)}
             actual = {name: _plain(value) for name, value in outputs.items()}
             for name in expected:
                 _check_finite(sample, name, expected[name], actual[name])
-            tally.add(sample.signature, expected, actual)
-        found = [part.fidelity() for part in tally.parts if part.signature in ran]
-        result.fidelity = [part for part in found if part.measured]
-        if not result.synthetic:
-            result.warnings += _gaps([s.key for s in self.signatures if s.key not in ran], found)
-        if self.first_call:
-            result.latency_ms = program.latency_ms(*self.first_call)
-        result.peak_memory = max(result.peak_memory, program.peak_memory())
+            yield sample.signature, expected, actual
 
 
 def _gaps(uncalled: list[str], parts: list[Fidelity]) -> Iterator[str]:

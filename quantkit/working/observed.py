@@ -36,6 +36,15 @@ class Channels:
             np.mean([part.variance for part in parts], axis=0) + means.var(0),
         )
 
+    def at_least(self, deviations: float) -> "Channels":
+        """With each channel reaching so many standard deviations to either side of its mean."""
+        reach = deviations * np.sqrt(self.variance)
+        low, high = (
+            np.minimum(self.low, self.mean - reach),
+            np.maximum(self.high, self.mean + reach),
+        )
+        return Channels(low, high, self.mean, self.variance)
+
     def cautious(self) -> "Channels":
         """With each channel given the long tails that some of the others showed.
 

@@ -85,7 +85,7 @@ def test_stacked_heads_are_parts():
     y = b.add("PACK", [dense(b, x, "a", 12), dense(b, x, "b", 12)], (1, 12, 2), axis=2)
     parts = parts_of(b, y)
     value = normal(1, 12, 2)
-    assert [part.kind for part in parts] == ["logits", "logits"]
+    assert [(part.kind, part.linear_head) for part in parts] == [("values", True)] * 2
     np.testing.assert_array_equal(parts[1].select(value), value[..., 1])
 
 
@@ -120,7 +120,7 @@ def test_pyramid_levels_are_joined_but_boxes_and_scores_are_not():
 @pytest.mark.parametrize(
     ("name", "units", "then", "kind"),
     [
-        ("y", 10, None, "logits"),
+        ("y", 10, None, "values"),
         ("y", 4, None, "values"),
         ("logits", 2, None, "logits"),
         ("embedding", 128, None, "values"),

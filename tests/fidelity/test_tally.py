@@ -6,6 +6,7 @@ from scipy.special import rel_entr, softmax
 
 from quantkit.fidelity import LIMIT_DB, Fidelity, Grade
 from quantkit.fidelity.classes import kl_divergence
+from quantkit.fidelity.estimates import estimate
 from quantkit.fidelity.parts import Part
 from quantkit.fidelity.tally import PartTally
 from tests.verifier.models import normal
@@ -15,7 +16,7 @@ def measure(kind, *pairs):
     tally = PartTally("", Part("y", "y", kind), kl_divergence)
     for expected, actual in pairs:
         tally.add(np.asarray(expected), np.asarray(actual))
-    return tally.fidelity()
+    return estimate([tally])
 
 
 @pytest.mark.parametrize("kind", ["logits", "probabilities"])
@@ -85,3 +86,44 @@ def test_an_all_zero_reference_measures_nothing():
 )
 def test_grades(figures, grade):
     assert Fidelity("", "y", "logits", *figures).grade == grade
+
+
+def groups_of(kind, expected, actual):
+    groups = [PartTally("", Part("y", "y", kind), kl_divergence, by_column=True) for _ in expected]
+    for group, *pair in zip(groups, expected, actual, strict=True):
+        group.add(*pair)
+    return groups
+
+
+def test_intervals_cover_the_true_figure_about_as_often_as_they_claim():
+    covered = 0
+    for seed in range(0, 200, 2):
+        y = normal(16, 1, 4, seed=seed)
+        found = estimate(groups_of("values", y, y + 0.1 * normal(16, 1, 4, seed=seed + 1)))
+        covered += found.sqnr_interval_db[0] < 20 < found.sqnr_interval_db[1]
+    assert 85 <= covered < 100
+
+
+def test_the_grade_goes_by_the_worse_end():
+    y = normal(16, 1, 40)
+    noisy = y + 0.01 * normal(16, 1, 40, seed=1)
+    noisy[3] += 0.3
+    found = estimate(groups_of("values", y, noisy))
+    assert found.sqnr_db > 20 > found.sqnr_interval_db[0]
+    assert (found.grade, found.is_in_doubt) == (Grade.FAIR, True)
+
+
+def test_a_column_is_judged_with_its_mean_taken_out():
+    y = normal(16, 50, 3) + np.float32([1000, 0, 0])
+    found = estimate(
+        groups_of("values", y, y + normal(16, 50, 3, seed=1) * np.float32([0.5, 0.01, 0.01]))
+    )
+    assert found.sqnr_db > 60 and found.columns_db == pytest.approx(6, abs=0.5)
+    assert (found.lost_columns, found.grade) == ([0], Grade.FAIR)
+
+
+def test_one_quiet_class_among_a_thousand_raises_no_alarm():
+    y = normal(16, 1, 1000) * np.float32([0.001] + [1] * 999)
+    assert (
+        estimate(groups_of("logits", y, y + 0.02 * normal(16, 1, 1000, seed=1))).grade == Grade.GOOD
+    )

@@ -43,7 +43,7 @@ def test_with_data_the_default_is_int8_verified_on_held_out_samples(run, folder)
     assert result.status == 0, result.stderr
     assert types("q.tflite") == [("int8", "int8")] * 3
     assert sqnr("q.tflite") > 30
-    for expected in ("Size", "Latency", "on 10 held-out samples", "Wrote     q.tflite"):
+    for expected in ("Size", "Latency", "on 12 held-out samples", "Wrote     q.tflite"):
         assert expected in result.stdout
     assert "Calibrating" in result.stderr.splitlines()
     assert "\r" not in result.stderr

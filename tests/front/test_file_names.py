@@ -10,12 +10,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 
 import quantkit
+from quantkit.data import open_dataset
 from quantkit.escaping import shell_word
 from quantkit.importer.lowering import parent
 from quantkit.importer.lowering.job import Answer, Job
+from tests.planner.kit import Net
 
 LATIN_1 = "caf\udce9"
 FAST = "--data data.npz --effort fast"
@@ -35,6 +39,16 @@ def test_every_path_may_be_latin_1(run, folder, monkeypatch, constants):
     options = f"--effort fast --constants {constants} --save-plan {name}.json"
     assert run(f"quantize {name}.tflite -o {name}8.tflite {given} {options}").json["files"]
     assert run(f"compare {name}.tflite {name}8.tflite {given}").json["verdict"] == "good"
+
+
+@linux_only
+def test_a_wav_file_may_have_a_latin_1_name(folder):
+    soundfile.write("sound.wav", np.linspace(-0.5, 0.5, 64), 16000, subtype="FLOAT")
+    net = Net()
+    (sample,) = open_dataset(
+        Path("sound.wav").rename(f"{LATIN_1}.wav"), net.model(net.dense(net.input("x", (1, 64)), 2))
+    )
+    np.testing.assert_array_equal(sample.feed["x"][0], np.linspace(-0.5, 0.5, 64, dtype="float32"))
 
 
 @linux_only

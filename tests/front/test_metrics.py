@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.api.budget_options import Limits
+from quantkit.api.budget_options import BudgetOptions
 from quantkit.api.delivery import Delivery
 from quantkit.api.metrics import Top1
-from quantkit.api.run_options import Feeding
+from quantkit.api.run_options import RunOptions
 from quantkit.data import Sample
 from quantkit.execution.runtimes.litert import LiteRTSession
 from tests.front import models
@@ -22,8 +22,8 @@ def scorer(folder):
     with ExitStack() as resources:
 
         def scorer(eval_data=None, metric=None, evaluate=None):
-            limits = Limits(None, 1.0, eval_data, metric, evaluate, None, None, None)
-            feeding = Feeding.of(quantkit.DataOptions(max_samples=5), None, ())
+            limits = BudgetOptions(None, 1.0, eval_data, metric, evaluate, None, None, None)
+            feeding = RunOptions.of(quantkit.DataOptions(max_samples=5), None, ())
             model, delivery = quantkit.load("model.tflite"), Delivery.of("cpu", None, None, False)
             budget = resources.enter_context(limits.budget(model, feeding, delivery))
             return lambda half: budget.metric(folder / "model.tflite", half), limits

@@ -46,7 +46,7 @@ def test_held_out_samples_reach_the_verifier_and_not_the_ranges(folder):
 
     held = open_dataset(models.samples(100), quantkit.load("model.tflite"))
     scale, result = input_scale(
-        [sample.index for sample in Splits.of(held, Share(0.1, 32, 512)).hold]
+        [sample.index for sample in Splits.of(held, Share(0.1, 32, 512, wanted=12)).hold]
     )
     assert scale == pytest.approx(2 / 255, rel=0.02)
     assert result.report.sqnr_db < 15
@@ -54,7 +54,7 @@ def test_held_out_samples_reach_the_verifier_and_not_the_ranges(folder):
 
 def test_a_generator_is_read_once(folder):
     result = quantkit.quantize("model.tflite", iter(models.samples(50)), effort="fast")
-    assert "on 5 held-out samples" in repr(result)
+    assert "on 12 held-out samples" in repr(result)
 
 
 def test_a_recipe_that_fits_nothing_is_verified_on_every_sample(folder):

@@ -34,7 +34,9 @@ def test_a_good_result_is_summarized_without_analyzing_layers(good, monkeypatch)
     text = flat(report)
     assert (report.verdict, report.notes, report.warnings) == ("good", ["A note."], ["A warning."])
     assert "Size 4 MB -> 1 MB 4.0x smaller Latency 3 ms -> 1.5 ms 2.0x faster" in text
-    assert f"y {report.sqnr_db:.1f} dB against float, on 24 held-out samples" in text
+    low, high = report.to_dict()["fidelity"][0]["sqnr_interval_db"]
+    assert f"y {report.sqnr_db:.1f} dB ({low:.1f} to {high:.1f})" in text
+    assert "against float, on 24 held-out samples" in text
     assert "3 int8, 1 float float: third (FULLY_CONNECTED): rule 1 says so" in text
     assert "bias correction (3 layers)" in text
     assert all(layer["error"] is None for layer in report.to_dict()["layers"])

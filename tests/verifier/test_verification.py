@@ -6,7 +6,6 @@ import pytest
 from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution import MICRO
-from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.fidelity import LIMIT_DB, Grade
 from quantkit.ir import GraphBuilder, Model, Names, Signature
@@ -29,9 +28,6 @@ def test_a_known_error_is_measured(tmp_path):
     assert (result.sample_count, result.synthetic, result.warnings) == (24, False, [])
     assert (result.size, result.float_size) == (path.stat().st_size, export(model).size)
     assert result.latency_ms > 0 and result.float_latency_ms > 0 and result.peak_memory > 1e6
-    feed, outputs = result.test_vector
-    np.testing.assert_array_equal(feed["x"], next(iter(data)).feed["x"])
-    np.testing.assert_allclose(outputs["y"], LiteRTSession(path).run("serving_default", feed)["y"])
 
 
 def test_lost_scores_show_beside_good_boxes(tmp_path):
@@ -78,7 +74,6 @@ def test_state_is_fed_back_and_reset_between_streams(tmp_path):
     noise = sum(8 * np.sum(np.cumsum(0.01 * x.sum(1)) ** 2) for x in frames)
     result = verify(model, path, data)
     assert result.worst.sqnr_db == pytest.approx(10 * np.log10(signal / noise), abs=0.01)
-    assert not result.test_vector[0]["state"].any()
 
 
 def test_a_signature_with_no_samples_is_named(tmp_path):

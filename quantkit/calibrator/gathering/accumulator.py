@@ -42,6 +42,8 @@ class Accumulator:
     def __init__(self) -> None:
         self._folded: TensorStatistics | None = None
         self._width = 0
+        # The largest magnitude among the values that were added last.
+        self.peak = 0.0
         self._rows: list[Array] = []
         self._digests: list[_Digest] = []
         self._pending_bytes = 0
@@ -51,6 +53,7 @@ class Accumulator:
 
         `reductions` are each channel's minimum, maximum and sum, if the runtime found them.
         """
+        self.peak = 0.0
         if not values.size:
             return True
         width = values.shape[-1] if values.ndim else 1
@@ -59,13 +62,15 @@ class Accumulator:
             self._width = width
         if values.size == width <= _HISTOGRAM_ELEMENTS:
             # One short row, as in a recurrent cell: cheaper to summarize many at once.
-            if not np.isfinite(values).all():
+            self.peak = float(np.abs(values).max())
+            if not math.isfinite(self.peak):
                 return False
             self._rows.append(values.flatten())
             self._pending_bytes += values.nbytes + _OVERHEAD_BYTES
             return True
         digest = _digest(values.reshape(-1, width), reductions)
         if digest is not None:
+            self.peak = float(np.abs(digest.channels[:2]).max())
             self._digests.append(digest)
             self._pending_bytes += digest.channels.nbytes + digest.bins.nbytes + _OVERHEAD_BYTES
         return digest is not None

@@ -51,7 +51,8 @@ class Lane:
     def take(self) -> Statistics:
         count, self._sample_count = self._sample_count, 0
         taken, trials = self._arms.take()
-        return Statistics(self._fingerprint, count, self._recorder.take(), taken, trials)
+        peaks = dict(self._recorder.peaks)
+        return Statistics(self._fingerprint, count, self._recorder.take(), taken, trials, peaks)
 
 
 class Collector:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from quantkit.calibrator.gathering.accumulator import Accumulator
+from quantkit.calibrator.statistics.model import Peak
 from quantkit.calibrator.statistics.tensor import TensorStatistics
 from quantkit.execution.stepping.segment import Observation, ProbeError
 from quantkit.ir import Model, Tensor
@@ -28,11 +29,14 @@ class Recorder:
     def __init__(self, masked: Callable[[], set[Tensor]]) -> None:
         self._masked = masked
         self._accumulators: defaultdict[Tensor, Accumulator] = defaultdict(Accumulator)
+        self.peaks: dict[str, Peak] = {}
 
     def record(self, observations: Iterable[Observation], sample_index: int) -> None:
         for tensor, read, reductions in observations:
             accumulator = self._accumulators[tensor]
             if not tensor.is_float or accumulator.add(read(), reductions and reductions()):
+                peak = Peak(accumulator.peak, sample_index)
+                self.peaks[tensor.name] = max(peak, self.peaks.get(tensor.name, peak))
                 continue
             has_nan = np.isnan(read()).any()
             if has_nan or tensor not in self._masked():

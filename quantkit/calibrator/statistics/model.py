@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.calibrator.statistics.archive import read_archive, write_archive
@@ -17,6 +17,13 @@ from quantkit.ir import Model
 Tensors = Mapping[str, TensorStatistics]
 # The numbers of nested IF arms, from the outside in.
 Route = tuple[int, ...]
+
+
+class Peak(NamedTuple):
+    """A tensor's largest magnitude, and the index of the sample that gave it."""
+
+    magnitude: float
+    sample: int
 
 
 class UnknownTensorError(QuantkitError, KeyError):
@@ -66,7 +73,10 @@ class Statistics(Mapping[str, TensorStatistics]):
         observed: Tensors,
         arms_taken: frozenset[int],
         trials: Mapping[Route, ArmTrial],
+        peaks: Mapping[str, Peak] | None = None,
     ) -> None:
+        # They mean something only beside the data, so they are neither stored nor compared.
+        self._peaks = peaks or {}
         self._fingerprint, self._sample_count = model_fingerprint, sample_count
         self._observed, self._arms_taken = dict(sorted(observed.items())), arms_taken
         # Trials are kept apart until they are read, as another shard may yet take the arm.
@@ -156,6 +166,7 @@ class Statistics(Mapping[str, TensorStatistics]):
             _merged(self._observed, other._observed),
             self._arms_taken | other._arms_taken,
             _merged(self._trials, other._trials),
+            {**self._peaks, **{n: max(p, self._peaks.get(n, p)) for n, p in other._peaks.items()}},
         )
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -165,6 +176,11 @@ class Statistics(Mapping[str, TensorStatistics]):
     def load(cls, path: str | PathLike[str]) -> "Statistics":
         remedy = "Make one with `quantkit calibrate`."
         return read_archive(Path(path), "statistics", decode, remedy)
+
+
+def peaks_of(stats: Statistics) -> Mapping[str, Peak]:
+    """Empty for statistics that were loaded."""
+    return stats._peaks
 
 
 def _merged(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -1,6 +1,7 @@
 """WAV files as waveforms. Each file is a stream of windows."""
 
 import math
+import os
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -63,7 +64,10 @@ class AudioSource(RowSource):
     def read(self, rows: Sequence[int]) -> Iterator[Row]:
         for number, group in groupby(rows, lambda row: self._starts.searchsorted(row, "right") - 1):
             path, length = self._files[number], self._window or self._lengths[number]
-            with reading(path, soundfile.SoundFileError), soundfile.SoundFile(path) as file:
+            with (
+                reading(path, soundfile.SoundFileError),
+                soundfile.SoundFile(_native(path)) as file,
+            ):
                 for row in group:
                     window = row - int(self._starts[number])
                     x = _read_window(file, window * self._hop, length, self._rate)
@@ -79,6 +83,11 @@ class AudioSource(RowSource):
         if self._window is None or length <= self._window:
             return min(length, 1)
         return 1 + (length - self._window) // self._hop
+
+
+def _native(path: Path) -> str | bytes:
+    """soundfile encodes a name strictly, which fails for one that is not UTF-8."""
+    return os.fsencode(path) if os.name == "posix" else str(path)
 
 
 def _is_waveform(spec: Input) -> bool:
@@ -103,7 +112,7 @@ def _read_header(path: Path) -> tuple[int, int]:
         held = path.stat().st_size
         if magic == b"RIFF" and held < claimed < _PLACEHOLDER_SIZES:
             raise unreadable(path, f"it claims {claimed:,} bytes and holds {held:,}")
-        header = soundfile.info(path)
+        header = soundfile.info(_native(path))
     if header.samplerate > _MOST_HERTZ:
         raise unreadable(path, f"it claims a sample rate of {header.samplerate:,} Hz")
     return header.samplerate, header.frames

@@ -33,6 +33,7 @@ _ROOM_FOR_AN_ANSWER = 1 << 16
 _CHILD_SETTINGS = {
     # With a GPU in sight, Keras would trace cuDNN's recurrent ops, which TFLite lacks.
     "CUDA_VISIBLE_DEVICES": "-1",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
     "KERAS_BACKEND": "tensorflow",
     "PYTHONHASHSEED": "0",
     "TF_CPP_MIN_LOG_LEVEL": "2",

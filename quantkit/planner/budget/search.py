@@ -213,5 +213,5 @@ class _Search:
         cost = relative_cost(self.work, {n: layer.precision for n, layer in plan.layers.items()})
         log.debug("%s at a cost of %.2f", measured, cost)
         precisions = tuple(layer.precision for layer in plan.layers.values())
-        self.tried.append(Attempt((id(self.choices), precisions), measured, cost, confirm))
+        self.tried.append(Attempt((self, precisions), measured, cost, confirm))
         return _Candidate(plan, choices, measured)

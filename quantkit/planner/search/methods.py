@@ -6,6 +6,7 @@ from dataclasses import replace
 from operator import attrgetter, itemgetter
 
 from quantkit import numerics, progress
+from quantkit.fidelity.grades import WARNING_DB
 from quantkit.mathematics.ranges import MIN_MAX, PADDED, RANGE_METHODS
 from quantkit.methods import METHODS
 from quantkit.methods.method import Method, Price
@@ -38,6 +39,8 @@ _CLIPPING_GAIN_DB = {"percentile-99.99": 0.5, "percentile-99.9": 1.5}
 # A method that is sound in principle is kept even if it scores this much lower: scores are noisy.
 _BENEFIT_OF_DOUBT_DB = 0.3
 _MARGINS_DB = {Price.FREE: -_BENEFIT_OF_DOUBT_DB, Price.SMALL_OPS: 0.5}
+# On the samples that set the extremes, a loss of less than this may be chance.
+_WORSE_DB = 3.0
 # No rounding makes up for this much, in a recipe whose weights are as fine as its activations.
 _BEYOND_ROUNDING_DB = 12.0
 
@@ -63,6 +66,7 @@ class MethodSearch:
         self._asides: dict[str, list[str]] = {}
         self._work = builder.working_copy(self.best)
         self.score = self._measure(self.best, self._work)
+        self._plain_standouts_db = trial.standouts_db()
         if self.score == -math.inf and not builder.request.integer_only:
             # A loop that runs to a tolerance may circle for ever on rounded values.
             names = {
@@ -102,19 +106,22 @@ class MethodSearch:
             plan = builder.plan(choices)
             score = self._trial.score(plan)
             log.debug("%.2f dB in full with %s", score, choices)
-            return score + bonus, plan, choices
+            return -math.inf if self._ruins_extremes() else score + bonus, plan, choices
 
         def rounded(choices: Choices) -> tuple[float, Plan, Choices]:
             finalists = [build(choices.using(m.name, *m.needs), _BENEFIT_OF_DOUBT_DB) for m in slow]
             return max([*finalists, build(choices)], key=itemgetter(0))
 
+        plain = builder.plan(self._plain)
+        plain_score = self._trial.score(plain) + _BENEFIT_OF_DOUBT_DB
+        self._plain_standouts_db = self._trial.standouts_db()
         best = rounded(self.best)
         if self._narrow:
             # What widening seemed to gain may have been weight error, which rounding removes too.
             narrow = rounded(self._narrow)
             if narrow[0] >= _GOOD_ENOUGH_DB or best[0] < narrow[0] + _slowing_margin(narrow[0]):
                 best = narrow
-        return max(best, build(self._plain, _BENEFIT_OF_DOUBT_DB), key=itemgetter(0))[1:]
+        return best[1:] if best[0] >= plain_score else (plain, self._plain)
 
     def _measure(self, choices: Choices, work: WorkingCopy) -> float:
         progress.report("Trying methods", self._trial.runs)
@@ -124,9 +131,13 @@ class MethodSearch:
 
     def _try(self, choices: Choices, work: WorkingCopy, least: float) -> bool:
         score = self._measure(choices, work)
-        if accepted := score > least:
+        if accepted := score > least and not self._ruins_extremes():
             self.best, self._work, self.score = choices, work, score
         return accepted
+
+    def _ruins_extremes(self) -> bool:
+        """Whether the candidate that was scored last loses rare samples that min/max keeps."""
+        return self._trial.standouts_db() < min(WARNING_DB, self._plain_standouts_db - _WORSE_DB)
 
     def _try_method(self, method: Method) -> None:
         if method.price == Price.SLOWER_FILE and self.score >= _GOOD_ENOUGH_DB:

@@ -4,19 +4,29 @@ import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from scipy.special import softmax
+
 from quantkit.data import BoundedSamples, Dataset, Sample
 from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure
 from quantkit.execution.failure import HostFailure
 from quantkit.execution.threads import threads_for
 from quantkit.fidelity import LIMIT_DB, Tally, decibels
 from quantkit.fidelity.classes import softened_divergence
+from quantkit.fidelity.extremes import Extremes
 from quantkit.fidelity.parts import Part, all_parts
+from quantkit.fidelity.tally import PartTally
 from quantkit.ir import Array, Model, Tensor
 from quantkit.ir.packing import PACKED_BITS
 from quantkit.plan import Plan
 from quantkit.rewriter import rewrite
 
-_REFERENCE_BYTES = 256 << 20
+_REFERENCE_BYTES, _EXTREME_BYTES = 256 << 20, 64 << 20
+# How far the worst column may be below the whole before it sets the score. Among many columns, some
+# are quiet by chance.
+_FEW_COLUMNS, _SLACK_OF_FEW_DB, _SLACK_OF_MANY_DB = 64, 8.0, 16.0
+
+_Outputs = dict[str, Array]
+_Call = tuple[Sample, _Outputs]
 
 
 class Trial:
@@ -33,37 +43,66 @@ class Trial:
         for key, name in self._before_softmax:
             parts = self._parts[key]
             parts[:] = [Part(name, name, "logits") if p.output == name else p for p in parts]
-        self.samples: list[Sample] = []
-        self._expected: list[dict[str, Array]] = []
         self.runs = 0
-        with closing(Program(LITERT, threads_for(model.nodes()))) as litert:
-            self._record(program if program.runtime == LITERT else litert, model, data)
+        self._calls = self._record(model, data, _REFERENCE_BYTES)
+        self.samples = [sample for sample, _ in self._calls]
+        self._extremes: list[_Call] = []
+        self._usual = Tally(all_parts(model), by_column=True)
+
+    def watch(self, model: Model, extremes: Dataset) -> None:
+        """Keep the samples that set the extremes of the ranges, for `standouts_db`."""
+        self._extremes = self._record(model, extremes, _EXTREME_BYTES)
+        for sample, expected in self._calls:
+            outputs = self._as_returned(sample, expected)
+            self._usual.add(sample.signature, outputs, outputs)
 
     def score(self, plan: Plan) -> float:
         """In dB. A candidate that does not run, or gives NaN, scores minus infinity."""
         self.runs += 1
-        tally = Tally(self._parts, None if self._as_delivered else softened_divergence)
-        try:
+        searching = not self._as_delivered
+        tally = Tally(self._parts, softened_divergence if searching else None, searching)
+        for sums in tally.parts:
+            # Logits share one scale by their nature, and a vocabulary's columns take long.
+            sums.by_column &= sums.part.kind != "logits"
+        with _unless_it_fails():
             self._program.load(self._as_tried(rewrite(plan)), "candidate.tflite")
-            calls = self._program.stream(self.samples)
-            for expected, (sample, actual) in zip(self._expected, calls, strict=True):
+            for sample, expected, actual in self._run(self._calls):
                 tally.add(sample.signature, expected, actual)
-        except HostFailure:
-            raise
-        except RuntimeFailure:
-            return -math.inf
-        score = tally.worst_db() if self._as_delivered else self._steady_db(tally)
-        return score if score > -LIMIT_DB else -math.inf
+            score = self._steady_db(tally) if searching else tally.worst_db()
+            return score if score > -LIMIT_DB else -math.inf
+        return -math.inf
 
-    def _record(self, litert: Program, model: Model, data: Dataset) -> None:
+    def standouts_db(self) -> float:
+        """For the candidate that was scored last: how it fares on the extremes that matter."""
+        extremes = Extremes(self._usual)
+        with _unless_it_fails():
+            for sample, *outputs in self._run(self._extremes):
+                extremes.add(sample.signature, *(self._as_returned(sample, y) for y in outputs))
+            return extremes.worst_db
+        return -math.inf
+
+    def _run(self, calls: list[_Call]) -> Iterator[tuple[Sample, _Outputs, _Outputs]]:
+        found = self._program.stream(sample for sample, _ in calls)
+        for (sample, expected), (_, actual) in zip(calls, found, strict=True):
+            yield sample, expected, actual
+
+    def _record(self, model: Model, data: Dataset, most_bytes: int) -> list[_Call]:
         outputs = [tensor for signature in model.signatures for tensor in signature.graph.outputs]
-        samples = BoundedSamples(data, len(data), _REFERENCE_BYTES, outputs)
-        litert.load(self._as_tried(model.copy()), "float.tflite")
-        for sample, expected in litert.stream(samples.first_pass()):
-            self.samples.append(sample)
-            self._expected.append(expected)
-            samples.spend(sample, expected.values())
-        self._program.limit_loops(litert.slowest_run_s)
+        samples, calls = BoundedSamples(data, len(data), most_bytes, outputs), []
+        with closing(Program(LITERT, threads_for(model.nodes()))) as spare:
+            litert = self._program if self._program.runtime == LITERT else spare
+            litert.load(self._as_tried(model.copy()), "float.tflite")
+            for sample, expected in litert.stream(samples.first_pass()):
+                calls.append((sample, expected))
+                samples.spend(sample, expected.values())
+            self._program.limit_loops(litert.slowest_run_s)
+        return calls
+
+    def _as_returned(self, sample: Sample, outputs: _Outputs) -> _Outputs:
+        return {
+            name: softmax(y, -1) if (sample.signature, name) in self._before_softmax else y
+            for name, y in outputs.items()
+        }
 
     def _as_tried(self, model: Model) -> Model:
         for key, name in self._before_softmax:
@@ -84,8 +123,24 @@ class Trial:
             inner = (sums.signature, sums.part.output) in self._before_softmax
             measures = [sums.class_ratio] if inner else [sums.ratio, sums.class_ratio]
             if known := [ratio for ratio in measures if ratio is not None]:
-                ratios.append(sum(known) / len(known))
+                ratios.append(max(sum(known) / len(known), _column_ratio(sums)))
         return decibels(1.0, sum(ratios) / max(len(ratios), 1))
+
+
+def _column_ratio(sums: PartTally) -> float:
+    few = sums.columns and sums.columns.width <= _FEW_COLUMNS
+    return (sums.column_ratio or 0) / 10 ** ((_SLACK_OF_FEW_DB if few else _SLACK_OF_MANY_DB) / 10)
+
+
+@contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """A candidate's own failure ends the block. The host's is an error."""
+    try:
+        yield
+    except HostFailure:
+        raise
+    except RuntimeFailure:
+        return
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from quantkit.methods import METHODS
 from quantkit.plan import Plan
 from quantkit.planner.choices import Choices, LayerKey
 from quantkit.planner.prepare import FUSION_NAMES
+from quantkit.planner.stored.recipes import output_kinds
 from quantkit.precision import PRECISIONS, Precision
 from quantkit.working.request import LayerRule, Request
 
@@ -35,6 +36,7 @@ class SavedPlan:
     from_budget: bool
     rules: Mapping[str, LayerRule]
     choices: Choices
+    outputs: Mapping[str, str]
     unread_keys: Sequence[str] = ()
 
     def applied_to(self, model: Model, request: Request) -> Request:
@@ -92,6 +94,7 @@ def describe(
         "effort": request.effort,
         "integer_only": request.integer_only,
         "from_budget": from_budget,
+        "outputs": dict(model.output_kinds),
         "fusions": list(choices.fusions),
         "methods": [method for method in METHODS if method in choices.methods],
         "ranges": choices.ranges,
@@ -166,6 +169,7 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         _field(document, "from_budget", bool),
         {name: _rule(rule) for name, rule in _field(document, "rules", dict).items()},
         choices,
+        output_kinds(document),
     )
     return replace(saved, unread_keys=list(_unread_keys(document)))
 

@@ -5,7 +5,7 @@ import json
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Node
 from quantkit.ir.names import joined_names
+from quantkit.ir.running import M
 from quantkit.ir.schema import OP_CODES
 from quantkit.ops import WEIGHTS
 from quantkit.planner.stored.selection import descendants, named
@@ -23,6 +24,7 @@ VERSION = 1
 MAX_RECIPE_BYTES = 1 << 20
 
 _SELECTORS = ("layer", "op", "descendants_of")
+_KINDS = ("values", "logits", "probabilities")
 _SETTINGS = ("precision", "range", "per_tensor_weights", "symmetric_activations")
 
 
@@ -42,6 +44,7 @@ class Recipe:
     # None leaves the choice to the caller's default.
     precision: Precision | None
     rules: tuple[Rule, ...] = ()
+    outputs: Mapping[str, str] = field(default_factory=dict)
 
 
 def load_recipe(name_or_file: str | PathLike[str]) -> Recipe:
@@ -54,6 +57,8 @@ def load_recipe(name_or_file: str | PathLike[str]) -> Recipe:
         return _parse(name, document)
     except QuantkitError as error:
         raise QuantkitError(f"Recipe {name}: {error}") from None
+    except ValueError as error:
+        raise QuantkitError(f"Recipe {name}: {error}.") from None
 
 
 def resolve_rules(recipe: Recipe, model: Model, precision: Precision) -> dict[str, LayerRule]:
@@ -108,12 +113,37 @@ def _parse(source: str, document: dict[str, Any]) -> Recipe:
         raise QuantkitError(
             f"it has version {version}, and this quantkit reads up to {VERSION}. Upgrade quantkit."
         )
-    _check_keys(document, ("version", "recipe", "rule"), "the top of the file")
+    _check_keys(document, ("version", "recipe", "rule", "outputs"), "the top of the file")
     tables = document.get("rule", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise QuantkitError("start each rule with [[rule]], in double brackets.")
     rules = tuple(_parse_rule(table, f"rule {n}") for n, table in enumerate(tables, 1))
-    return Recipe(source, _precision(document, "recipe", "the file"), rules)
+    return Recipe(source, _precision(document, "recipe", "the file"), rules, output_kinds(document))
+
+
+def output_kinds(document: Mapping[str, Any]) -> dict[str, str]:
+    """What the `outputs` table of a recipe or a plan says that each output is."""
+    table = document.get("outputs", {})
+    if not isinstance(table, dict):
+        raise ValueError('`outputs` must be a table, with entries such as y = "logits"')
+    kinds = {name: str(table.get(name)).lower() for name in table}
+    for name, kind in kinds.items():
+        if kind not in _KINDS:
+            raise ValueError(
+                f"the output {name!r} must be one of {', '.join(_KINDS)}, not {kind!r}"
+            )
+    return kinds
+
+
+def with_output_kinds(model: M, kinds: Mapping[str, str], source: object) -> M:
+    names = [name for signature in model.signatures for name in signature.outputs]
+    for name in kinds:
+        if name not in names:
+            raise QuantkitError(
+                f"{source} says what the output {name!r} is, and the model's outputs are "
+                f"{names}.{_hint(name, names)}"
+            )
+    return replace(model, output_kinds=kinds)
 
 
 def _parse_rule(table: dict[str, Any], where: str) -> Rule:

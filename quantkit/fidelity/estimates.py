@@ -1,0 +1,106 @@
+"""From tallies of groups of samples to figures, each with an interval."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import attrgetter
+
+import numpy as np
+from scipy.special import stdtrit
+
+from quantkit.fidelity.decibels import decibels
+from quantkit.fidelity.grades import WARNING_DB, Fidelity
+from quantkit.fidelity.tally import PartTally
+from quantkit.numerics import Interval
+
+GROUPS = 16
+# Fewer samples than this give no interval, and so no good grade.
+FEWEST_SAMPLES = 8
+# The chance that the true figure is above an interval's low end, and below its high end.
+_CONFIDENCE = 0.975
+
+_Figure = Callable[[PartTally], float | None]
+
+
+def estimate(groups: Sequence[PartTally], fitted: PartTally | None = None) -> Fidelity:
+    """The groups are of one part, on independent samples, with `kl_divergence` as class error.
+
+    `fitted` samples flatter a file, so they count only where they lower its SQNR. That shows that
+    the others, being few, have missed a rare large error.
+    """
+    total = reduce(PartTally.merged, groups)
+    used = [group for group in groups if group.signal or group.noise or group.decisions]
+    others = ([*used[:at], *used[at + 1 :]] for at in range(len(used)))
+    rests = [reduce(PartTally.merged, rest) for rest in others if len(used) >= FEWEST_SAMPLES]
+
+    sqnr, ratios_of_noise = sqnr_db(total), _jackknife(_noise_ratio, total, rests)
+    pooled = total.merged(fitted) if fitted else total
+    if (ratio := _noise_ratio(pooled)) and ratio > (_noise_ratio(total) or math.inf):
+        sqnr = sqnr_db(pooled)
+        ratios_of_noise = ratios_of_noise and (ratios_of_noise[0], max(ratios_of_noise[1], ratio))
+
+    agreement, kl = _agreement(total), _kl(total)
+    ratios = total.columns.ratios(total.part.bounded) if total.columns else {}
+    return Fidelity(
+        total.signature,
+        total.part.label,
+        total.part.kind,
+        sqnr,
+        agreement,
+        kl,
+        _db(total.column_ratio),
+        [column for column, ratio in ratios.items() if decibels(1, ratio) < WARNING_DB],
+        sqnr_interval_db=_db_interval(ratios_of_noise),
+        agreement_interval=_wilson(total) if rests and agreement is not None else None,
+        kl_interval=_jackknife(_kl, total, rests),
+        columns_interval_db=_db_interval(_jackknife(attrgetter("column_ratio"), total, rests)),
+    )
+
+
+def sqnr_db(tally: PartTally) -> float | None:
+    return decibels(tally.signal, tally.noise) if tally.signal else None
+
+
+def _noise_ratio(tally: PartTally) -> float | None:
+    return tally.ratio if tally.signal else None
+
+
+def _db(ratio: float | None) -> float | None:
+    return None if ratio is None else decibels(1, ratio)
+
+
+def _db_interval(ratios: Interval | None) -> Interval | None:
+    return ratios and (decibels(1, ratios[1]), decibels(1, ratios[0]))
+
+
+def _agreement(tally: PartTally) -> float | None:
+    kind = tally.part.kind
+    decided = tally.decisions and kind != "values" and (tally.signal or kind == "indices")
+    return tally.agreed / tally.decisions if decided else None
+
+
+def _kl(tally: PartTally) -> float | None:
+    scored = _agreement(tally) is not None and tally.part.kind != "indices"
+    return tally.class_noise / tally.decisions if scored else None
+
+
+def _jackknife(figure: _Figure, total: PartTally, rests: list[PartTally]) -> Interval | None:
+    """For an amount of error, from how it moves as each group is left out.
+
+    The low end is as many times below the figure as the high end is above, so it stays positive.
+    """
+    centre, values = figure(total), [x for x in map(figure, rests) if x is not None]
+    if centre is None or len(values) < 2:
+        return None
+    error = math.sqrt((len(values) - 1) * np.var(values))
+    high = centre + float(stdtrit(len(values) - 1, _CONFIDENCE)) * error
+    return centre**2 / high if high else 0.0, high
+
+
+def _wilson(tally: PartTally) -> Interval:
+    """For a share, which is in doubt also when every sample agrees."""
+    z = float(stdtrit(math.inf, _CONFIDENCE))
+    count, missed = tally.decisions, tally.decisions - tally.agreed
+    reach = z * math.sqrt(tally.agreed * missed / count + z**2 / 4)
+    low, high = ((tally.agreed + z**2 / 2 + end) / (count + z**2) for end in (-reach, reach))
+    return max(low, 0.0), min(high, 1.0)
