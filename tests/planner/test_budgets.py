@@ -81,6 +81,18 @@ def test_optimizing_size_gives_a_smaller_file_that_still_meets_the_budget():
     assert result.sqnr() > 16
 
 
+def test_the_held_out_samples_must_meet_the_budget_too():
+    net = Net()
+    model = net.model(net.dense(net.input("x", (1, 4, 16)), 8, bias=np.zeros(8)))
+    quiet = noise(model, 32, std=0.05, seed=7)
+    plain = quantized(model, effort="fast")
+    assert plain.sqnr(quiet) < 20 < 30 < plain.sqnr()
+    held = open_dataset(quiet, model)
+    result = quantized(model, effort="fast", budget=Budget(min_sqnr=25), held_out=held)
+    assert result.matrix_types == {("float32", "float32")}
+    assert result.sqnr(quiet) > 25
+
+
 def test_a_metric_is_confirmed_on_its_other_half():
     model, asked = one_touchy_layer(), set()
     feed = {"x": noise(model, 1, seed=9)["x"]}

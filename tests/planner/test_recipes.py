@@ -79,6 +79,55 @@ def test_a_constant_is_dequantized_once(recipe):
     assert result.sqnr() > 35
 
 
+def test_a_layer_kept_float_by_a_rule_does_not_share_rounded_weights():
+    net = Net()
+    x, shared = net.input("x", (1, 16)), net.constant(net.normal(16, 16, std=0.25))
+    model = net.model(*(net.dense(x, 16, name, weights=shared) for name in ("rounded", "exact")))
+    result = quantized(model, "weights-int8", None, rules={"exact": LayerRule("rule 1", FLOAT)})
+    assert result.tensor("rounded").producer.input(1).producer.input(0).dtype == "int8"
+    kept = result.tensor("exact").producer.input(1)
+    assert kept.dtype == "float32"
+    assert np.array_equal(kept.data, shared.data)
+
+
+def test_a_table_is_int8_even_if_only_float_ops_read_its_rows():
+    net = Net()
+    rows = net.add("GATHER", [net.normal(50, 4, 8), net.input("ids", (6,), "int32")], (6, 4, 8))
+    model = net.model(net.add("CUMSUM", [rows, np.int32(2)], (6, 4, 8)))
+    data = {"ids": net.random.integers(0, 50, (32, 6), np.int32)}
+    result = quantized(model, data=data, effort="fast")
+    assert result.nodes("GATHER")[0].input(0).dtype == "int8"
+    assert result.float_ops == ["CUMSUM"]
+    assert result.sqnr(data) > 30
+
+
+def test_a_gather_of_columns_is_no_lookup_of_rows():
+    net = Net()
+    inputs = [net.normal(40, 40), net.input("ids", (40,), "int32")]
+    model = net.model(net.dense(net.add("GATHER", inputs, (40, 40), axis=1), 32))
+    result = quantized(model, "dynamic-int8", data=None)
+    assert result.matrix_types == {("float32", "int8")}
+    assert result.sqnr({"ids": net.random.integers(0, 40, (4, 40), np.int32)}) > 30
+
+
+@pytest.mark.parametrize("adj_x", [False, True])
+@pytest.mark.parametrize("adj_y", [False, True])
+def test_a_product_with_a_constant_keeps_its_transposes(adj_x, adj_y):
+    net = Net()
+    inputs = [net.input("x", (1, 8, 8)), net.normal(8, 8)]
+    model = net.model(net.add("BATCH_MATMUL", inputs, (1, 8, 8), adj_x=adj_x, adj_y=adj_y))
+    result = quantized(model, effort="fast")
+    assert result.matrix_types == {("int8", "int8")}
+    assert result.sqnr() > 28
+
+
+def test_int16_has_room_for_larger_values_than_calibration_saw():
+    model, signs = mlp(16), np.sign(Net(seed=1).normal(96, 4, 16))
+    result = quantized(model, "int16x8", {"x": signs}, effort="fast")
+    assert result.matrix_types == {("int16", "int8")}
+    assert result.sqnr({"x": signs * f32(1.4)}) > 35
+
+
 def test_per_channel_weights_never_reach_a_mul():
     net = Net()
     shared = net.constant(net.normal(16, 16, std=0.25))
@@ -202,6 +251,18 @@ def test_a_small_tensor_keeps_its_scale_beside_a_wide_concat():
     x = net.input("x", (1, 4, 16))
     small, large = net.dense(x, 16), net.dense(x, 16, weights=net.normal(16, 16) * 100)
     result = quantized(net.model(net.concat(small, large), net.dense(small, 4)), effort="fast")
+    assert result.sqnr() > 28
+
+
+def test_a_range_fixed_on_a_reshape_spares_the_other_readers_of_its_input():
+    net = Net()
+    x = net.dense(net.input("x", (1, 4, 16)), 16)
+    faint = net.op("MUL", net.reshape(x, 4, 16, name="view"), 1e-3)
+    model = net.model(net.op("ADD", net.dense(x, 16), faint))
+    rules = {"view": LayerRule("rule 1", output_range=(-127.5, 127.5))}
+    result = quantized(model, effort="fast", rules=rules)
+    assert result.tensor("view").quantization.scale == pytest.approx(1)
+    assert result.float_ops == []
     assert result.sqnr() > 28
 
 

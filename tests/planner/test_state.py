@@ -7,7 +7,7 @@ from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT, MICRO, Program
 from quantkit.execution.runtimes.litert import LiteRTSession, open_interpreter
 from quantkit.exporter import export
-from quantkit.ir import Model, Signature
+from quantkit.ir import Model, Signature, Tensor
 from quantkit.rewriter import add_reset_signature, rewrite
 from tests.calibrator.models import (
     assign,
@@ -136,6 +136,16 @@ def test_a_variable_is_shared_between_signatures():
     assert result.sqnr(data) > 25
 
 
+def test_a_variable_written_by_a_float_op_is_as_narrow_as_its_readers():
+    net = Net()
+    initialize(net, initializer(net.names, np.zeros(ROW, np.float32)))
+    assign(net, net.add("CUMSUM", [net.input("x", ROW), np.int32(1)], ROW))
+    result = quantized(net.model(net.dense(read(net, "stored"), 4)), effort="fast")
+    assert result.tensor("stored").dtype == "int8"
+    assert result.float_ops == ["CUMSUM"]
+    assert result.sqnr() > 22
+
+
 def test_a_slow_accumulator_is_stored_wider_with_a_reason():
     net = Net()
     initialize(net, initializer(net.names, np.zeros(ROW, np.float32)))
@@ -190,6 +200,19 @@ def test_a_fused_lstm_over_a_stream(target, steps, tmp_path):
     interpreter.reset_all_variables()
     assert not np.array_equal(first, second)
     assert np.array_equal(next(iter(call(**feed).values())), first)
+
+
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_a_cell_state_that_grows_one_way_is_not_clipped(sign):
+    model = fused_lstm(5)
+    (node,) = model.nodes()
+    # The biases of the input, forget, cell and output gates.
+    for index, bias in enumerate([8, 8, 8 * sign, 8], 12):
+        node.set_input(index, Tensor.constant(node.input(index).name, np.full(4, bias, "f4")))
+    data = noise(model, 2, std=0.3)
+    result = quantized(model, data=data, effort="fast")
+    assert result.nodes("UNIDIRECTIONAL_SEQUENCE_LSTM")[0].input(19).dtype == "int16"
+    assert result.sqnr(data) > 30
 
 
 def test_the_single_step_lstm_equals_a_sequence_of_one():
