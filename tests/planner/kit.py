@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from quantkit.calibrator import calibrate
 from quantkit.data import Splits, open_dataset
 from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.execution.stream import run_stream
@@ -13,6 +14,8 @@ from quantkit.ir import GraphBuilder, Model, Node, Tensor
 from quantkit.ir.running import run_with
 from quantkit.plan import Plan
 from quantkit.planner import make_plan
+from quantkit.planner.builder import PlanBuilder
+from quantkit.planner.choices import Choices
 from quantkit.precision import PRECISIONS
 from quantkit.rewriter import rewrite
 from quantkit.targets import target_named
@@ -170,6 +173,16 @@ def quantized(
     dataset = data and replace(Splits.of(open_dataset(data, model)), hold=held_out)
     request = saved.applied_to(model, request) if saved else request
     plan = make_plan(model, request, dataset, stats, saved)
+    return Quantized(model, plan, export(rewrite(plan)).to_bytes())
+
+
+def quantized_with(method, model, data, wide=(), **options):
+    """With one method and no search to drop it. The islands of the `wide` tensors are widened."""
+    dataset = open_dataset(data, model)
+    stats = calibrate(model, dataset, storable=False)
+    builder = PlanBuilder(model, request_for(**options), stats, Splits.of(dataset))
+    islands = [x.name for x in builder.islands.values() if x.tensors.intersection(wide)]
+    plan = builder.plan(Choices(frozenset([method]), widened=frozenset(islands)))
     return Quantized(model, plan, export(rewrite(plan)).to_bytes())
 
 

@@ -8,7 +8,9 @@ from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.mathematics import compensation
 from quantkit.planner.search.effort import Effort
-from tests.planner.kit import Net, f32, i32, mlp, noise, quantized, request_for
+from quantkit.precision import W4A8
+from quantkit.working.request import LayerRule
+from tests.planner.kit import Net, f32, i32, mlp, noise, quantized, quantized_with, request_for
 
 GAINS = np.geomspace(1, 1000, 16, dtype=np.float32)
 
@@ -106,6 +108,19 @@ def test_a_saturating_gate_limits_its_input():
     x = net.dense(net.input("x", (1, 8, 16)), 16, "wide", weights=net.normal(16, 16) * 20)
     result = quantized(net.model(net.op("TANH", net.reshape(x, 1, 128))), effort="fast")
     assert result.tensor("wide").quantization.scale == pytest.approx(8 / 255)
+
+
+@pytest.mark.parametrize("subtracted", [False, True])
+def test_a_limit_passes_back_through_either_side_of_a_difference(subtracted):
+    net = Net()
+    x = net.dense(net.input("x", (1, 8, 16)), 16)
+    # One for each row, so that it cannot fold into the bias.
+    level = np.linspace(0.3, 0.6, 8)[:, None]
+    difference = net.op("SUB", level, x) if subtracted else net.op("SUB", x, level)
+    result = quantized(net.model(net.op("RELU", difference)), effort="fast")
+    assert "consumer-limits" in result.layer("dense").methods
+    assert result.float_ops == []
+    assert result.sqnr() > 25
 
 
 def test_a_global_pool_gets_a_scale_of_its_own():
@@ -221,6 +236,15 @@ def test_compensated_rounding_beats_nearest_on_correlated_inputs(recipe):
     mixing = net.normal(8, 64)
     data, test = ({"x": net.normal(n, 4, 8) @ mixing / 3} for n in (256, 64))
     rescued(model, "compensated-rounding", 25, data, test, recipe=recipe)
+
+
+def test_a_layer_makes_up_for_the_rounded_weights_before_it():
+    net = Net()
+    model = net.model(net.dense(net.dense(net.input("x", (1, 16, 8)), 32, "coarse"), 8))
+    rules = {"coarse": LayerRule("rule 1", W4A8)}
+    result = quantized_with("compensated-rounding", model, noise(model), rules=rules)
+    assert result.matrix_types == {("int8", "int4"), ("int8", "int8")}
+    assert result.sqnr() > 28
 
 
 def test_max_effort_tries_more_and_is_no_worse(monkeypatch):

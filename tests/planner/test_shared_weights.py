@@ -5,8 +5,9 @@ import pytest
 
 from quantkit.ir import Model, Names, Signature
 from quantkit.mathematics.compensation import Moments
-from quantkit.working.request import Budget
-from tests.planner.kit import MATRIX_OPS, Net, f32, i32, quantized
+from quantkit.precision import W4A8
+from quantkit.working.request import Budget, LayerRule
+from tests.planner.kit import MATRIX_OPS, Net, f32, i32, quantized, quantized_with
 
 GAINS = np.geomspace(1, 1000, 16, dtype=np.float32)
 
@@ -77,6 +78,105 @@ def test_smoothing():
 
     shapes = [(1, 2, 16), (1, 4, 16)]
     assert assert_as_good_as_alone(build, shapes, "smoothing", recipe="dynamic-int8") > 35
+
+
+def one_layer(weights, bias=None):
+    """Signatures `a` and `b`, each of which is only this layer."""
+
+    def build(net, x):
+        return net.dense(x, len(weights), weights=weights, bias=bias)
+
+    return signatures(build, a=(1, 8, 16), b=(1, 8, 16))
+
+
+def edges(model, side, keys="ab"):
+    """The names of the "inputs" or "outputs" of these signatures."""
+    return [getattr(model.signature(key).graph, side)[0].name for key in keys]
+
+
+def worst_sqnr(result, data):
+    """Each signature by itself, so that a loud one cannot hide a quiet one's error."""
+    return min(result.sqnr({name: values}) for name, values in data.items())
+
+
+def test_smoothing_gives_each_input_its_own_shift():
+    model = one_layer(Net().normal(8, 16) / GAINS)
+    data = samples(model)
+    data = {"a/x": (data["a/x"] + 10) * GAINS, "b/x": (data["b/x"] - 10) * GAINS}
+    result = quantized_with("smoothing", model, data, edges(model, "inputs"))
+    assert result.float_ops == ["MUL", "ADD"] * 2
+    assert result.matrix_types == {("int8", "int8")}
+    assert stored_weights(result) == 1
+    assert worst_sqnr(result, data) > 35
+
+
+def test_smoothing_adds_no_float_op_to_a_signature_that_has_none():
+    model = one_layer(Net().normal(8, 16) / GAINS)
+    data = samples(model, shaped=lambda x: x * GAINS)
+    result = quantized_with("smoothing", model, data, edges(model, "inputs", "a"))
+    assert result.float_ops == []
+    assert stored_weights(result) == 1
+    assert any("a layer that borders no wider op" in note for note in result.plan.notes)
+
+
+def test_smoothed_outputs_have_room_for_the_louder_signature():
+    model = one_layer(Net().normal(16, 16) * GAINS[:, None])
+    data = samples(model)
+    data["b/x"] *= 2
+    result = quantized_with("smoothing", model, data, edges(model, "outputs"))
+    assert result.float_ops == ["MUL", "ADD"] * 2
+    assert result.matrix_types == {("int8", "int8")}
+    assert stored_weights(result) == 1
+    assert worst_sqnr(result, data) > 28
+
+
+def test_smoothing_one_output_leaves_the_weights_of_the_other_alone():
+    model = one_layer(Net().normal(16, 16) * GAINS[:, None], bias=np.full(16, 1e5))
+    data = samples(model)
+    result = quantized_with("smoothing", model, data, edges(model, "outputs", "a"))
+    assert result.float_ops == ["ADD"]
+    assert result.matrix_types == {("int8", "int8")}
+    assert stored_weights(result) == 1
+    assert worst_sqnr(result, data) > 35
+
+
+def test_a_common_row_is_split_off_in_every_signature():
+    net = Net()
+    model = one_layer(net.normal(32, 16) + net.normal(16, std=10))
+    data = samples(model)
+    result = quantized_with("smoothing", model, data, edges(model, "outputs"))
+    assert [node.input(1).shape for node in result.nodes(*MATRIX_OPS)] == [(32, 16), (1, 16)] * 2
+    assert result.matrix_types == {("int8", "int8")}
+    assert stored_weights(result) == 2
+    assert worst_sqnr(result, data) > 30
+
+
+def test_a_dead_channel_keeps_its_bias_beside_the_finer_input_scale():
+    weights = Net().normal(8, 16, std=0.25) * f32([1e-9] + [1] * 7)[:, None]
+    model = one_layer(weights, bias=np.full(8, 2))
+    data = samples(model)
+    data["b/x"] /= 100
+    result = quantized(model, data=data, effort="fast")
+    assert {node.input(2).dtype for node in result.nodes(*MATRIX_OPS)} == {"int32"}
+    assert stored_weights(result) == 1
+    assert worst_sqnr(result, data) > 35
+
+
+@pytest.mark.parametrize("late", ["a", "b"])
+def test_a_signature_waits_for_shared_weights_and_then_makes_up_for_their_error(late):
+    shared = Net(seed=1).normal(32, 8, std=0.35)
+
+    def build(net, x):
+        if net.graph.name == late:
+            x = net.dense(x, 8, weights=np.eye(8))
+        return net.dense(net.dense(x, 32, f"{net.graph.name}/shared", weights=shared), 8)
+
+    model = signatures(build, a=(1, 16, 8), b=(1, 16, 8))
+    rules = {f"{key}/shared": LayerRule("rule 1", W4A8) for key in "ab"}
+    result = quantized_with("compensated-rounding", model, samples(model), rules=rules)
+    assert result.matrix_types == {("int8", "int4"), ("int8", "int8")}
+    assert stored_weights(result) == 4
+    assert worst_sqnr(result, samples(model, seed=2)) > 28
 
 
 @pytest.mark.parametrize("recipe", ["w4a8", "dynamic-int4"])
