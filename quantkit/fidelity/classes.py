@@ -22,7 +22,7 @@ def kl_divergence(expected: Array, actual: Array, part: Part) -> tuple[float, fl
         # Where a class reads zero, allow it what could have rounded to zero.
         actual = np.where(actual > 0, actual, np.minimum(expected, _PROBABILITY_FLOOR))
         expected, actual = (np.log(np.maximum(p, 1e-30)) for p in (expected, actual))
-    log_p, log_q = _log_softmax(expected), _log_softmax(actual)
+    log_p, log_q = log_softmax(expected), log_softmax(actual)
     return max(0.0, float(np.sum(np.exp(log_p) * (log_p - log_q), dtype=np.float64))), len(log_p)
 
 
@@ -52,7 +52,7 @@ def centred_error(expected: Array, actual: Array, part: Part) -> tuple[float, fl
     return energy(actual - expected), energy(expected)
 
 
-def _log_softmax(logits: Array) -> Array:
+def log_softmax(logits: Array) -> Array:
     shifted = np.maximum(logits, -1e30)
     shifted -= shifted.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

@@ -6,7 +6,6 @@ from functools import reduce
 from operator import attrgetter
 
 import numpy as np
-from scipy.special import stdtrit
 
 from quantkit.fidelity.decibels import decibels
 from quantkit.fidelity.grades import WARNING_DB, Fidelity
@@ -16,8 +15,10 @@ from quantkit.numerics import Interval
 GROUPS = 16
 # Fewer samples than this give no interval, and so no good grade.
 FEWEST_SAMPLES = 8
-# The chance that the true figure is above an interval's low end, and below its high end.
-_CONFIDENCE = 0.975
+# The 97.5% points of the normal distribution, and of Student's t for 2 to `GROUPS` groups. SciPy
+# has them, and takes longer to import than a small model takes to quantize.
+_Z = 1.96
+_T = (12.71, 4.3, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.2, 2.18, 2.16, 2.14, 2.13)
 
 _Figure = Callable[[PartTally], float | None]
 
@@ -33,11 +34,11 @@ def estimate(groups: Sequence[PartTally], fitted: PartTally | None = None) -> Fi
     others = ([*used[:at], *used[at + 1 :]] for at in range(len(used)))
     rests = [reduce(PartTally.merged, rest) for rest in others if len(used) >= FEWEST_SAMPLES]
 
-    sqnr, ratios_of_noise = sqnr_db(total), _jackknife(_noise_ratio, total, rests)
-    pooled = total.merged(fitted) if fitted else total
-    if (ratio := _noise_ratio(pooled)) and ratio > (_noise_ratio(total) or math.inf):
-        sqnr = sqnr_db(pooled)
-        ratios_of_noise = ratios_of_noise and (ratios_of_noise[0], max(ratios_of_noise[1], ratio))
+    sqnr, interval = sqnr_db(total), _db_interval(_jackknife(_noise_ratio, total, rests))
+    pooled = sqnr_db(total.merged(fitted)) if fitted else None
+    if sqnr is not None and pooled is not None and pooled < sqnr:
+        interval = interval and (interval[0] - sqnr + pooled, interval[1] - sqnr + pooled)
+        sqnr = pooled
 
     agreement, kl = _agreement(total), _kl(total)
     ratios = total.columns.ratios(total.part.bounded) if total.columns else {}
@@ -50,7 +51,7 @@ def estimate(groups: Sequence[PartTally], fitted: PartTally | None = None) -> Fi
         kl,
         _db(total.column_ratio),
         [column for column, ratio in ratios.items() if decibels(1, ratio) < WARNING_DB],
-        sqnr_interval_db=_db_interval(ratios_of_noise),
+        sqnr_interval_db=interval,
         agreement_interval=_wilson(total) if rests and agreement is not None else None,
         kl_interval=_jackknife(_kl, total, rests),
         columns_interval_db=_db_interval(_jackknife(attrgetter("column_ratio"), total, rests)),
@@ -93,14 +94,13 @@ def _jackknife(figure: _Figure, total: PartTally, rests: list[PartTally]) -> Int
     if centre is None or len(values) < 2:
         return None
     error = math.sqrt((len(values) - 1) * np.var(values))
-    high = centre + float(stdtrit(len(values) - 1, _CONFIDENCE)) * error
+    high = centre + _T[len(values) - 2] * error
     return centre**2 / high if high else 0.0, high
 
 
 def _wilson(tally: PartTally) -> Interval:
     """For a share, which is in doubt also when every sample agrees."""
-    z = float(stdtrit(math.inf, _CONFIDENCE))
     count, missed = tally.decisions, tally.decisions - tally.agreed
-    reach = z * math.sqrt(tally.agreed * missed / count + z**2 / 4)
-    low, high = ((tally.agreed + z**2 / 2 + end) / (count + z**2) for end in (-reach, reach))
+    reach = _Z * math.sqrt(tally.agreed * missed / count + _Z**2 / 4)
+    low, high = ((tally.agreed + _Z**2 / 2 + end) / (count + _Z**2) for end in (-reach, reach))
     return max(low, 0.0), min(high, 1.0)

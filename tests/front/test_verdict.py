@@ -130,9 +130,8 @@ def test_errors_that_the_few_held_out_samples_miss_lower_the_figure(tmp_path):
     x[0, 0] = 60
     result = quantize(model, x, tmp_path, plan=plan)
     assert result.report.sqnr_db == pytest.approx(fresh_figures(model, result, x)[0], abs=0.01)
-    assert (
-        result.report.sqnr_db < 20 < result.report.to_dict()["fidelity"][0]["sqnr_interval_db"][1]
-    )
+    low, high = result.report.to_dict()["fidelity"][0]["sqnr_interval_db"]
+    assert low < result.report.sqnr_db < high < 20
     assert "on 12 held-out samples, checked on 88 fitted" in result.report.to_text()
 
 

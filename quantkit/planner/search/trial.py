@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from scipy.special import softmax
+import numpy as np
 
 from quantkit.data import BoundedSamples, Dataset, Sample
 from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure
 from quantkit.execution.failure import HostFailure
 from quantkit.execution.threads import threads_for
 from quantkit.fidelity import LIMIT_DB, Tally, decibels
-from quantkit.fidelity.classes import softened_divergence
+from quantkit.fidelity.classes import log_softmax, softened_divergence
 from quantkit.fidelity.extremes import Extremes
 from quantkit.fidelity.parts import Part, all_parts
 from quantkit.fidelity.tally import PartTally
@@ -100,7 +100,7 @@ class Trial:
 
     def _as_returned(self, sample: Sample, outputs: _Outputs) -> _Outputs:
         return {
-            name: softmax(y, -1) if (sample.signature, name) in self._before_softmax else y
+            name: np.exp(log_softmax(y)) if (sample.signature, name) in self._before_softmax else y
             for name, y in outputs.items()
         }
 
