@@ -1,5 +1,6 @@
 """The main job: load, read data, plan, rewrite, export, verify."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,19 +22,20 @@ from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_mod
 from quantkit.calibrator import Statistics
 from quantkit.calibrator.cluster import check_cluster
 from quantkit.data import DataOptions, Share, Splits, data_warnings
-from quantkit.data.splits import with_indices
+from quantkit.data.splits import ENOUGH_TO_GRADE, by_signature, with_indices
 from quantkit.errors import check_choice
 from quantkit.execution import scratch_file
-from quantkit.fidelity.estimates import FEWEST_SAMPLES
 from quantkit.planner import make_plan
 from quantkit.report import build_report
 from quantkit.rewriter import rewrite
 from quantkit.targets.c_self_test import candidates
 from quantkit.verifier import verify
 
-_TO_VERIFY = Share(0.1, most=32, most_steps=512, wanted=12, fewest=FEWEST_SAMPLES)
+_TO_VERIFY = Share(0.1, most=32, most_steps=512, wanted=12)
+# To show that 95% of indices are right takes 73 of them, and a sample may give only one.
+_TO_COUNT = Share(0.1, most=128, most_steps=512, wanted=128)
 # A budget is a promise, so it is confirmed on more.
-_TO_CONFIRM = Share(0.25, most=256, most_steps=2048, wanted=12)
+_TO_CONFIRM = Share(0.25, most=256, most_steps=2048)
 # Statistics from elsewhere may have seen the samples that we hold out. Over this many samples, no
 # one of them has much part in the ranges.
 _SETTLED_RANGES = 100
@@ -124,9 +126,10 @@ def quantize(
         constants=constants,
         reset_signature=reset_signature,
     )
-    splits = None
+    splits, scarce = None, False
     if samples and (settings.rounds or confirms):
-        splits = Splits.of(samples, hold=_TO_CONFIRM if confirms else _TO_VERIFY)
+        splits = Splits.of(samples, hold=_TO_CONFIRM if confirms else _to_verify(loaded))
+        scarce = min(map(len, by_signature(samples.signatures))) < ENOUGH_TO_GRADE
         samples = splits.hold or splits.seen
     with limits.budget(loaded, running, delivery) as budget:
         request = replace(request, budget=budget)
@@ -159,6 +162,7 @@ def quantize(
             fitted=splits.seen if splits and not confirms else None,
             extremes=with_indices(splits.seen, decided.extreme_samples) if splits else None,
         )
+        verification.scarce = scarce
         loaded.mapped.check_unchanged()
         data_name, flags = data_for_advice(data)
         parts = loaded.source, running, settings, delivery
@@ -186,3 +190,9 @@ def quantize(
     return Result(
         report, exported, decided, verification, npu, delivery, inputs, loaded.mapped, for_c
     )
+
+
+def _to_verify(model: LoadedModel) -> Share:
+    outputs = (tensor for signature in model.signatures for tensor in signature.graph.outputs)
+    counted = any(not t.is_float and math.prod(t.allocated_shape) < 8 for t in outputs)
+    return _TO_COUNT if counted else _TO_VERIFY

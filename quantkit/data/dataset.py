@@ -25,6 +25,14 @@ class Sample:
     index: int = 0
     label: Any = None
 
+    def digest(self) -> bytes:
+        """Equal for repeats of one input. A call with no input repeats no other."""
+        call = repr((self.signature, None if self.feed else self.index))
+        digest = hashlib.sha1(call.encode(), usedforsecurity=False)
+        for x in self.feed.values():
+            digest.update(repr(x.tolist()).encode() if x.dtype.hasobject else x.tobytes())
+        return digest.digest()
+
 
 class _Catalog:
     """Where each index of the opened data is found. Subsets share it."""

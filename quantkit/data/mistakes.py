@@ -1,6 +1,5 @@
 """Warn about data that runs but will calibrate badly."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -40,20 +39,18 @@ class _Survey:
 
     def add(self, sample: Sample) -> None:
         self.count += 1
-        digest = hashlib.sha1(usedforsecurity=False)
         flat = []
         for name, x in sample.feed.items():
-            digest.update(np.ascontiguousarray(x).data)
             if x.dtype.kind in "fiub":
                 low, high = float(x.min()), float(x.max())
                 before = self.ranges.get(name, (low, high))
                 self.ranges[name] = min(low, before[0]), max(high, before[1])
                 if x.size > 1:
                     flat.append(low == high)
-        first = self._seen.setdefault(digest.digest(), sample.index)
+        first = self._seen.setdefault(sample.digest(), sample.index)
         if flat and all(flat):
             self.constant.append(sample.index)
-        elif first != sample.index and sample.feed:
+        elif first != sample.index:
             self.repeats.append((sample.index, first))
 
 

@@ -10,6 +10,10 @@ import numpy as np
 from quantkit.data.dataset import Dataset, Sample
 from quantkit.ir import Array, Tensor
 
+# Ranges from fewer samples clip fresh ones in ways that the few held out do not show.
+ENOUGH_TO_GRADE = 60
+# Fewer say too little to be worth taking from calibration.
+_FEWEST_HELD = 4
 # A step of a stream comes with so many before it, in which state builds up.
 _LEAD_IN = 24
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -22,10 +26,12 @@ class Share:
     fraction: float
     most: int
     most_steps: int
-    # It is raised to this many, while that leaves two thirds. With under `fewest`, there is none.
+    # With `ENOUGH_TO_GRADE` samples, it is raised toward this many while that leaves two thirds.
     wanted: int = 0
-    # Fewer than 4 say too little to be worth taking from calibration.
-    fewest: int = 4
+
+    def of(self, count: int) -> int:
+        wanted = min(self.wanted, count // 3) if count >= ENOUGH_TO_GRADE else 0
+        return max(int(count * self.fraction), wanted)
 
 
 @dataclass(frozen=True)
@@ -120,9 +126,8 @@ def _divide(data: Dataset, share: Share) -> tuple[Dataset, Dataset | None]:
 
 def _held_out(data: Dataset, share: Share, most: int) -> Array:
     held, groups = np.zeros(len(data), bool), by_signature(data.signatures)
-    sizes = [len(group) for group in groups]
-    counts = [min(most, max(int(n * share.fraction), min(share.wanted, n // 3))) for n in sizes]
-    if not groups or min(counts) < max(1, min(share.fewest, most)):
+    counts = [min(most, share.of(len(group))) for group in groups]
+    if not groups or min(counts) < max(1, min(_FEWEST_HELD, most)):
         return held
     if data.stateful:
         whole = _whole_streams(np.asarray(data.streams), sum(counts), most * len(groups))

@@ -12,12 +12,16 @@ from quantkit.ir import Array
 
 # Past this width, the last axis is likelier to be time or a vocabulary than a list of quantities.
 _MOST_COLUMNS = 4096
-# In a wide output a few columns are quiet by chance, so this share of the worst is passed over.
-_PASSED_OVER = 0.02
-_FEWEST_ROWS = 8
-# A column is near constant if its spread is under this share of its mean, or of the widest spread.
-_OF_ITS_MEAN, _OF_THE_WIDEST = 1e-4, 1e-5
-# Or if it is zero in more rows than this, or is a probability that varies less than this.
+# Among more columns than this, a few are quiet by chance, so this share is passed over.
+_MANY_COLUMNS, _PASSED_OVER = 128, 0.02
+# What the fewest samples that get an interval leave, when one is left out.
+_FEWEST_ROWS = 7
+# A spread under this share of the column's mean is the float model's own rounding.
+_FLOAT_NOISE = 2e-6
+# Beside a column that varies a hundred times more, one is near constant if its spread is under this
+# share of its mean, or under this in any case.
+_BESIDE_THE_WIDEST, _OF_ITS_MEAN, _NEGLIGIBLE = 0.01, 1e-4, 1e-5
+# Nor does it count if it is zero in more rows than this, or a probability that varies less.
 _MOSTLY_ZERO, _LEAST_SWING = 0.75, 0.1
 
 
@@ -67,12 +71,16 @@ class ColumnSums:
         if self.width > _MOST_COLUMNS:
             return float(noise[varies].sum() / variance[varies].sum())
         ratios = np.sort(noise[varies] / variance[varies])
-        return float(ratios[-1 - int(_PASSED_OVER * len(ratios))])
+        passed_over = int(_PASSED_OVER * len(ratios)) if self.width > _MANY_COLUMNS else 0
+        return float(ratios[-1 - passed_over])
 
     def _judged(self, bounded: bool) -> tuple[Array, Array, Array]:
         mean, square, noise, zeros = self.sums / self.rows
         variance = np.maximum(square - mean**2, 0)
         spread = np.sqrt(variance)
-        least = np.maximum(_OF_ITS_MEAN * np.abs(mean), _OF_THE_WIDEST * spread.max())
+        small = np.maximum(_OF_ITS_MEAN * np.abs(mean), _NEGLIGIBLE)
+        least = np.maximum(
+            _FLOAT_NOISE * np.abs(mean), np.minimum(small, _BESIDE_THE_WIDEST * spread.max())
+        )
         varies = (spread > (_LEAST_SWING if bounded else least)) & (zeros <= _MOSTLY_ZERO)
         return variance, noise, varies & (self.rows >= _FEWEST_ROWS)

@@ -60,7 +60,9 @@ class Fidelity:
         agreement = self.agreement_interval[0] if self.agreement_interval else self.agreement
         kl = self.kl_interval[1] if self.kl_interval else self.kl
         caps = (_cap(self.least_columns_db), _cap(self.standouts_db))
-        return min(_grade(sqnr, agreement, kl), *caps)
+        # A count over few samples has a wide interval even with no miss, which shows no harm.
+        counted = min(_grade(sqnr, self.agreement, kl), Grade.FAIR)
+        return min(max(_grade(sqnr, agreement, kl), counted), *caps)
 
     @property
     def least_columns_db(self) -> float | None:
@@ -68,9 +70,10 @@ class Fidelity:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether more samples could raise the grade."""
+        """Whether it is graded lower than usable figures would be, for their intervals alone."""
         caps = (_cap(self.columns_db), _cap(self.standouts_db))
-        return min(_grade(self.sqnr_db, self.agreement, self.kl), *caps) > self.grade
+        by_figures = min(_grade(self.sqnr_db, self.agreement, self.kl), *caps)
+        return by_figures > max(self.grade, Grade.POOR)
 
     def badness(self) -> tuple[int, float]:
         """Sorts the worst first."""

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property, partial
 
+from quantkit.data.splits import ENOUGH_TO_GRADE
 from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT
 from quantkit.fidelity import Fidelity, Grade
@@ -67,13 +68,21 @@ class Findings:
     @property
     def _doubt(self) -> str:
         """Why the figures may be better than the truth."""
+        if self.verification.scarce:
+            return (
+                "The file was fitted to so few samples that its figures can be far too high. "
+                f"Give at least {ENOUGH_TO_GRADE} for each signature."
+            )
         if self.verification.held_out is False:
             return (
-                "The figures are from samples that the file was fitted to, and can be far too "
-                f"high. Give at least {3 * FEWEST_SAMPLES} samples, and 100 to any statistics."
+                "The statistics may have been fitted to these very samples, so the figures can be "
+                "far too high. Gather them from 100 samples or more, or leave out --stats."
             )
         if self.verification.fewest_samples < FEWEST_SAMPLES:
-            return f"A grade takes {FEWEST_SAMPLES} samples for each signature. Give more."
+            return (
+                f"A grade takes {FEWEST_SAMPLES} samples for each signature that repeat no other. "
+                "Give more."
+            )
         return ""
 
     @property
@@ -81,7 +90,7 @@ class Findings:
         if self.worst_part and self.verdict == NOT_MEASURED:
             return self._doubt
         if self.worst_part and self.worst_part.is_in_doubt:
-            return "The samples are too few to rule out a loss this large. More would settle it."
+            return "The samples are too few to rule out a loss. Run `compare` on more to settle it."
         if self.worst_part:
             return _VERDICTS[self.worst_part.grade]
         if not self.verification.synthetic:

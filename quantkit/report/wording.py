@@ -53,6 +53,8 @@ def figures(part: Fidelity) -> list[str]:
     if part.agreement is not None:
         what = "equal" if part.kind == "indices" else "top-1 agreement"
         found.append(f"{part.agreement:.1%} {what}")
+        if part.kind == "indices" and part.agreement_interval:
+            found[-1] += " ({:.1%} to {:.1%})".format(*part.agreement_interval)
     if part.kl is not None:
         found.append(f"KL {part.kl:.2g}" if part.kl >= 1e-4 else "KL < 0.0001")
     for what, db in (("worst column", part.columns_db), ("extremes", part.extremes_db)):

@@ -59,8 +59,10 @@ class Verification:
     size: int
     float_size: int = 0
     sample_count: int = 0
-    # Of the signature that was called least.
+    # Of the signature that had the fewest, leaving out those that repeat another.
     fewest_samples: int = 0
+    # Whether the file was fitted to too few samples for its error to be steady.
+    scarce: bool = False
     # How many fitted samples were run as well. They can only lower a figure.
     fitted_count: int = 0
     fidelity: list[Fidelity] = field(default_factory=list)
@@ -163,6 +165,8 @@ class _Measurement:
             fitted = data.subset([])
         self.fitted = BoundedSamples(fitted, more, _MOST_DISK_BYTES // 4, outputs)
         self.first_call: tuple[str, Values] | None = None
+        # The signature of each distinct sample, by its digest.
+        self.distinct: dict[bytes, str] = {}
 
     def run_float(self, program: Program, path: Path) -> bool:
         """Spool the float outputs. False if made-up inputs are not ones that the model accepts."""
@@ -193,6 +197,10 @@ class _Measurement:
                 self.check_reference(sample, name, outputs[name])
                 np.save(self.spool, _plain(outputs[name]), allow_pickle=False)
             samples.spend(sample, outputs.values())
+            if samples is self.samples:
+                self.distinct[sample.digest()] = sample.signature
+            else:
+                self.distinct.pop(sample.digest(), None)
 
     def check_reference(self, sample: Sample, name: str, value: Array) -> None:
         if not self.result.synthetic and value.dtype.kind == "f" and np.isnan(value).any():
@@ -238,7 +246,9 @@ class _Measurement:
             if rare.signature in counts
         ]
         result.fidelity = [part for part in found if part.measured]
-        result.fewest_samples = min(counts.values(), default=0)
+        # The same input gives a model with state another output.
+        distinct = counts if self.stateful else Counter(self.distinct.values())
+        result.fewest_samples = min((distinct[key] for key in counts), default=0)
         if not result.synthetic:
             result.warnings += _gaps([s.key for s in self.signatures if s.key not in counts], found)
         if self.first_call:

@@ -54,7 +54,7 @@ def test_held_out_samples_reach_the_verifier_and_not_the_ranges(folder):
 
 def test_a_generator_is_read_once(folder):
     result = quantkit.quantize("model.tflite", iter(models.samples(50)), effort="fast")
-    assert "on 12 held-out samples" in repr(result)
+    assert "on 5 held-out samples" in repr(result)
 
 
 def test_a_recipe_that_fits_nothing_is_verified_on_every_sample(folder):

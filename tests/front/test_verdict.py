@@ -59,7 +59,7 @@ def fresh_figures(model, result, x):
 
 def faulty(kind, net):
     """A model, its samples, and fresh ones among which any rare class is common."""
-    count, random = int(net.random.choice([30, 60, 130, 400])), net.random
+    count, random = int(net.random.choice([60, 90, 130, 400])), net.random
     if kind == "rare class":
         height = random.uniform(20, 200)
         x = inputs(net, count, max(1, count // 100), height)
@@ -84,7 +84,14 @@ def test_fresh_samples_contradict_no_good_verdict(seed, tmp_path, record_propert
 
 
 @pytest.mark.parametrize(
-    ("scales", "offsets"), [([1000, 1, 0.1], 0), ([300, 300, 300, 300, 0.1], 0), ([1], 1013)]
+    ("scales", "offsets"),
+    [
+        ([1000, 1, 0.1], 0),
+        ([300, 300, 300, 300, 0.1], 0),
+        ([1], 1013),
+        ([0.01, 0.01], [47.6, -122.3]),
+        ([1] * 59 + [0.001], 0),
+    ],
 )
 def test_the_search_mends_lost_columns_and_an_integer_output_names_them(scales, offsets, tmp_path):
     net = Net()
@@ -142,7 +149,7 @@ def test_a_near_constant_or_mostly_zero_column_raises_no_alarm(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("count", "recipe", "said"), [(23, "int8", "fitted"), (7, "fp16", "takes 8")]
+    ("count", "recipe", "said"), [(59, "int8", "at least 60"), (7, "fp16", "takes 8")]
 )
 def test_too_few_samples_give_no_grade(count, recipe, said, tmp_path):
     report = quantize(mlp(), noise(mlp(), count), tmp_path, recipe=recipe).report
@@ -151,6 +158,32 @@ def test_too_few_samples_give_no_grade(count, recipe, said, tmp_path):
     assert (
         quantize(mlp(), noise(mlp(), count + 1), tmp_path, recipe=recipe).report.verdict == "good"
     )
+
+
+def test_repeats_of_fitted_samples_give_no_grade(tmp_path):
+    net = Net()
+    report = quantize(regression(net), np.tile(inputs(net, 10), (20, 1)), tmp_path).report
+    assert report.verdict == "not measured" and "repeat no other" in report.to_text()
+
+
+@pytest.mark.parametrize(("count", "verdict", "held"), [(60, "fair", 20), (300, "good", 100)])
+def test_an_index_that_is_always_right_is_good_once_enough_are_counted(
+    count, verdict, held, tmp_path
+):
+    net = Net()
+    scores = net.dense(net.input("x", (1, 16)), 4, weights=np.eye(16)[:4], bias=np.zeros(4))
+    chosen = net.add("ARG_MAX", [scores, np.int32(1)], (1,), "int32", "y", output_type="int32")
+    x = inputs(net, count) + 10 * f32(np.eye(16))[np.arange(count) % 4]
+    report = quantize(net.model(chosen), x, tmp_path, effort="fast").report.to_dict()
+    assert report["fidelity"][0]["agreement"] == 1
+    assert (report["verdict"], report["samples"]["count"]) == (verdict, held)
+
+
+def test_a_single_score_cannot_be_called_logits(tmp_path):
+    net, recipe = Net(), tmp_path / "recipe.toml"
+    recipe.write_text('version = 1\n[outputs]\ny = "logits"\n')
+    with pytest.raises(quantkit.QuantkitError, match="two or more classes"):
+        quantize(regression(net, width=1), inputs(net, 60), tmp_path, recipe=recipe)
 
 
 def test_a_recipe_file_says_what_an_output_is_and_a_plan_keeps_that(tmp_path):

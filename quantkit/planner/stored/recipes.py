@@ -143,6 +143,14 @@ def with_output_kinds(model: M, kinds: Mapping[str, str], source: object) -> M:
                 f"{source} says what the output {name!r} is, and the model's outputs are "
                 f"{names}.{_hint(name, names)}"
             )
+    for signature in model.signatures:
+        for name, tensor in signature.output_tensors().items():
+            single = tensor.shape is not None and tensor.shape[-1:] in ((), (1,))
+            if single and kinds.get(name, "values") != "values":
+                raise QuantkitError(
+                    f"{source} says that the output {name!r} holds {kinds[name]}, which takes two "
+                    'or more classes along its last axis. Call a single score "values".'
+                )
     return replace(model, output_kinds=kinds)
 
 
