@@ -86,6 +86,11 @@ class Reached(NamedTuple):
         )
 
 
+def _rank(reached: Reached) -> Grade:
+    """With too few samples for a grade, a file that has figures is at least not poor."""
+    return _GRADES.get(reached.verdict, Grade.RUINED if reached.sqnr_db is None else Grade.FAIR)
+
+
 @dataclass(frozen=True)
 class Invocation:
     """How the result was asked for. `request` is None for a file from elsewhere."""
@@ -169,16 +174,16 @@ class Adviser:
                     f"{suggestion.change} (failed: {str(error).split('. ')[0].rstrip('.')})"
                 )
                 continue
-            if _GRADES.get(reached.verdict, Grade.RUINED) <= _GRADES[self.verdict]:
+            if _rank(reached) <= _GRADES[self.verdict]:
                 failed.append(f"{suggestion.change} ({reached})")
                 continue
             helped.append((suggestion, reached))
-            if _GRADES[reached.verdict] == Grade.GOOD:
+            if _GRADES.get(reached.verdict, Grade.GOOD) == Grade.GOOD:
                 break
         if not helped:
             tried = f"Nothing that was tried helps. At --effort fast: {'; '.join(failed)}."
             return NextStep(tried if failed else "There is no wider setting to try.")
-        best, reached = max(helped, key=lambda x: (_GRADES[x[1].verdict], x[1].sqnr_db or 0))
+        best, reached = max(helped, key=lambda x: (_rank(x[1]), x[1].sqnr_db or 0))
         size = wording.size_text(reached.size)
         return self._step(f"Use {best.change}. When tried, that gave {reached}, in {size}.", best)
 

@@ -209,10 +209,11 @@ def test_inspect_escapes_names(run, folder):
 
 def test_the_suggested_command_repeats_the_options(run, folder):
     models.write(models.classifier(batch=-1), folder / "my model.tflite")
-    np.savez("other.npz", values=models.samples(50))
+    np.savez("one.npz", values=models.samples(200)[:100])
+    np.savez("other.npz", values=models.samples(200)[100:])
     given = (
-        "'my model.tflite' -o retry.tflite --data other.npz --data other.npz --input-shape x=2,32 "
-        "--signature serving_default --data-name x=values --max-samples 40 --output-type int8 "
+        "'my model.tflite' -o retry.tflite --data one.npz --data other.npz --input-shape x=2,32 "
+        "--signature serving_default --data-name x=values --max-samples 160 --output-type int8 "
         "--constants appended"
     )
     report = run(f"quantize {given} --effort fast --json").json

@@ -160,6 +160,13 @@ def test_too_few_samples_give_no_grade(count, recipe, said, tmp_path):
     )
 
 
+def test_too_few_samples_for_a_grade_still_get_advice_for_a_poor_file(tmp_path):
+    net = Net()
+    model = regression(net, f32([1]), 1013, 1)
+    report = quantize(model, inputs(net, 30), tmp_path, io="int8").report
+    assert report.verdict == "poor" and "gave not measured" in report.next_step.text
+
+
 def test_repeats_of_fitted_samples_give_no_grade(tmp_path):
     net = Net()
     report = quantize(regression(net), np.tile(inputs(net, 10), (20, 1)), tmp_path).report
@@ -172,7 +179,7 @@ def test_an_index_that_is_always_right_is_good_once_enough_are_counted(
 ):
     net = Net()
     scores = net.dense(net.input("x", (1, 16)), 4, weights=np.eye(16)[:4], bias=np.zeros(4))
-    chosen = net.add("ARG_MAX", [scores, np.int32(1)], (1,), "int32", "y", output_type="int32")
+    chosen = net.add("ARG_MAX", [scores, np.int32(1)], (1,), "int32", "y", output_type=2)
     x = inputs(net, count) + 10 * f32(np.eye(16))[np.arange(count) % 4]
     report = quantize(net.model(chosen), x, tmp_path, effort="fast").report.to_dict()
     assert report["fidelity"][0]["agreement"] == 1

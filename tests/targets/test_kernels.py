@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from quantkit.calibrator import calibrate
-from quantkit.data import open_dataset
+from quantkit.data import Splits, open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT, MICRO, Program
 from quantkit.execution.runtimes.litert import LiteRTSession
@@ -68,7 +68,9 @@ def _quantizer(case: Case):
             return model
         # Unless a rule says otherwise, the planner keeps 8 bits for an embedding table.
         rules = {"y0": LayerRule("the test", precision)} if case.op == "EMBEDDING_LOOKUP" else {}
-        return rewrite(make_plan(model, Request(precision, target, rules, "fast"), data, stats))
+        return rewrite(
+            make_plan(model, Request(precision, target, rules, "fast"), Splits.of(data), stats)
+        )
 
     return model, feeds, quantize
 
@@ -173,7 +175,7 @@ def test_what_a_target_claims_runs_in_those_types_and_is_right(case, run):
         print(f"{target.name} {precision.name}")
         quantized = quantize(target, precision)
         found = run(target, quantized, feeds)
-        _assert_close(found, expected, SHARE[precision.weights])
+        _assert_close(found, expected, SHARE[precision.weights.dtype])
         (node,) = (n for n in quantized.nodes() if n.op not in ("QUANTIZE", "DEQUANTIZE"))
         if _stays_float(case):
             _assert_types(quantized, node, FLOAT, has_weights=False)
