@@ -25,8 +25,8 @@ from quantkit.planner.stored.plan_file import SavedPlan, describe
 from quantkit.precision import FLOAT
 from quantkit.working.request import Request
 
-# Fewer than this leave the extremes of a small tensor well short of what the app will meet.
-_FEW_SAMPLES = 20
+# Fewer than these leave the extremes of a small tensor well short of what the app will meet.
+_FEW_SAMPLES, _FEW_VALUES = 20, 500
 
 
 def make_plan(
@@ -70,9 +70,12 @@ def make_plan(
         check_integer_only(builder.working_copy(Choices()).layers.values())
 
     progress.report("Planning")
-    plan, choices = None, saved.choices if saved else _untried_choices(request, rounds, stats)
+    static = request.precision.static
+    pinned = _thinly_seen_outputs(prepared.model, stats) if samples and stats and static else {}
+    untried = replace(_untried_choices(request, rounds, stats), tensor_ranges=pinned)
+    plan, choices = None, saved.choices if saved else untried
     if samples and searches:
-        plan, choices, notes = _search(builder, for_search, samples, effort, extremes)
+        plan, choices, notes = _search(builder, for_search, samples, effort, extremes, pinned)
     if request.budget:
         plan, choices = meet_budget(builder, choices, plan, effort)
     plan = plan or builder.plan(choices)
@@ -105,6 +108,16 @@ def _calibrate(
         return stats, stats.merge(calibrate(model, samples.tune, storable=False))
 
 
+def _thinly_seen_outputs(model: Model, stats: Statistics) -> dict[str, str]:
+    """Outputs with padded ranges, since about 2 in n fresh values fall outside the range of n.
+
+    The few held-out samples often miss that, so it cannot be left to the verdict.
+    """
+    outputs = (tensor for signature in model.signatures for tensor in signature.graph.outputs)
+    counts = {t.name: stats[t.name].count for t in outputs if t.name in stats}
+    return {name: PADDED for name, count in counts.items() if 0 < count < _FEW_VALUES}
+
+
 def _untried_choices(request: Request, rounds: bool, stats: Statistics | None) -> Choices:
     """The methods that are safe with no trial."""
     if not rounds:
@@ -120,13 +133,14 @@ def _search(
     samples: Splits,
     effort: Effort,
     extremes: list[int],
+    pinned: dict[str, str],
 ) -> tuple[Plan, Choices, list[str]]:
     """Choose with `stats`, then build with all that is known, and keep the best that results."""
     with open_trial(builder.model, builder.request.target.runtime, samples.tune) as trial:
         trial.watch(builder.model, with_indices(samples.seen, extremes))
         blind = PlanBuilder(builder.model, builder.request, stats, samples)
         unseen = samples.tune is not samples.fit
-        search = MethodSearch(blind, trial, effort.refinements(len(trial.samples)), unseen)
+        search = MethodSearch(blind, trial, effort.refinements(len(trial.samples)), unseen, pinned)
         search.run()
         plan, choices = search.finish(builder)
         return plan, choices, search.notes(choices)

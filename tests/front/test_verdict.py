@@ -167,6 +167,16 @@ def test_too_few_samples_for_a_grade_still_get_advice_for_a_poor_file(tmp_path):
     assert report.verdict == "poor" and "gave not measured" in report.next_step.text
 
 
+@pytest.mark.parametrize("effort", ["fast", "standard"])
+def test_an_output_of_one_value_has_room_for_fresh_extremes(effort, tmp_path):
+    net = Net()
+    model, x = regression(net, width=1), inputs(net, 300)
+    session = LiteRTSession(export(model).to_bytes())
+    y = np.abs([session.run("serving_default", {"x": row[None]})["y"].item() for row in x])
+    tame = x[y < np.quantile(y, 0.9)][:60]
+    assert fresh_figures(model, quantize(model, tame, tmp_path, effort=effort), x)[0] > 22
+
+
 def test_repeats_of_fitted_samples_give_no_grade(tmp_path):
     net = Net()
     report = quantize(regression(net), np.tile(inputs(net, 10), (20, 1)), tmp_path).report

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from operator import attrgetter, itemgetter
 
@@ -52,14 +53,22 @@ def _slowing_margin(score: float) -> float:
 class MethodSearch:
     """Greedy: each step starts from the best candidate so far."""
 
-    def __init__(self, builder: PlanBuilder, trial: Trial, refinements: int, unseen: bool) -> None:
+    def __init__(
+        self,
+        builder: PlanBuilder,
+        trial: Trial,
+        refinements: int,
+        unseen: bool,
+        pinned: Mapping[str, str],
+    ) -> None:
         """`refinements` bounds the candidates of each step that looks at parts of the model.
 
         Unless the trial's samples are `unseen` by calibration, it cannot show a range too narrow.
+        Nor can so few show it for the tensors that are `pinned` to a range method.
         """
         self._builder, self._trial, self._refinements = builder, trial, refinements
-        self._unseen = unseen
-        self.best = Choices(ranges=MIN_MAX if unseen else PADDED)
+        self._unseen, self._pinned = unseen, pinned
+        self.best = Choices(ranges=MIN_MAX if unseen else PADDED, tensor_ranges=pinned)
         # The best before widening, if it may yet win once its weights are fitted.
         self._narrow: Choices | None = None
         self._tried: set[str] = set()
@@ -154,7 +163,7 @@ class MethodSearch:
         if not self._unseen:
             return
         self._builder.probe_again(self._work)
-        start = replace(self.best, tensor_ranges={})
+        start = replace(self.best, tensor_ranges=self._pinned)
         for method in (MIN_MAX, *RANGE_METHODS):
             if (choices := replace(start, ranges=method)) != self.best:
                 self._try(choices, self._work, self.score + _CLIPPING_GAIN_DB.get(method, 0.0))
@@ -176,6 +185,7 @@ class MethodSearch:
             *(user.inputs[i] for user, i in plan.read if user in plan.layers),
         }
         tensors = [t for t in work.model.tensors() if t in quantized and t.data is None]
+        tensors = [tensor for tensor in tensors if tensor.name not in self._pinned]
         ranges = {
             method: Ranges(work, replace(self.best, ranges=method, tensor_ranges={}))
             for method in (MIN_MAX, *RANGE_METHODS)
