@@ -59,10 +59,10 @@ class Fidelity:
         sqnr = self.sqnr_interval_db[0] if self.sqnr_interval_db else self.sqnr_db
         agreement = self.agreement_interval[0] if self.agreement_interval else self.agreement
         kl = self.kl_interval[1] if self.kl_interval else self.kl
-        caps = (_cap(self.least_columns_db), _cap(self.standouts_db))
-        # A count over few samples has a wide interval even with no miss, which shows no harm.
-        counted = min(_grade(sqnr, self.agreement, kl), Grade.FAIR)
-        return min(max(_grade(sqnr, agreement, kl), counted), *caps)
+        by_worse_ends = min(_grade(sqnr, agreement, kl), _cap(self.least_columns_db))
+        # Over few samples, a count and a single column have wide intervals, which show no harm.
+        at_least = min(_grade(sqnr, self.agreement, kl), _cap(self.columns_db), Grade.FAIR)
+        return min(max(by_worse_ends, at_least), _cap(self.standouts_db))
 
     @property
     def least_columns_db(self) -> float | None:

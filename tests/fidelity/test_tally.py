@@ -127,3 +127,11 @@ def test_one_quiet_class_among_a_thousand_raises_no_alarm():
     assert (
         estimate(groups_of("logits", y, y + 0.02 * normal(16, 1, 1000, seed=1))).grade == Grade.GOOD
     )
+
+
+@pytest.mark.parametrize(
+    ("figure", "low", "grade"), [(14, 11, "good"), (14, 9, "fair"), (7, 1, "fair"), (2, 1, "poor")]
+)
+def test_doubt_about_a_column_denies_good_and_only_its_figure_makes_poor(figure, low, grade):
+    part = Fidelity("", "y", "values", 35.0, columns_db=figure, columns_interval_db=(low, 20))
+    assert str(part.grade) == grade
