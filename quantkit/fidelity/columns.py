@@ -13,7 +13,7 @@ from quantkit.ir import Array
 # Past this width, the last axis is likelier to be time or a vocabulary than a list of quantities.
 _MOST_COLUMNS = 4096
 # Among more columns than this, a few are quiet by chance, so this share is passed over.
-_MANY_COLUMNS, _PASSED_OVER = 128, 0.02
+MANY_COLUMNS, _PASSED_OVER = 128, 0.02
 # What the fewest samples that get an interval leave, when one is left out.
 _FEWEST_ROWS = 7
 # A spread under this share of the column's mean is the float model's own rounding.
@@ -71,7 +71,7 @@ class ColumnSums:
         if self.width > _MOST_COLUMNS:
             return float(noise[varies].sum() / variance[varies].sum())
         ratios = np.sort(noise[varies] / variance[varies])
-        passed_over = int(_PASSED_OVER * len(ratios)) if self.width > _MANY_COLUMNS else 0
+        passed_over = int(_PASSED_OVER * len(ratios)) if self.width > MANY_COLUMNS else 0
         return float(ratios[-1 - passed_over])
 
     def _judged(self, bounded: bool) -> tuple[Array, Array, Array]:

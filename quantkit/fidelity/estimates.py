@@ -41,7 +41,7 @@ def estimate(groups: Sequence[PartTally], fitted: PartTally | None = None) -> Fi
         sqnr = pooled
 
     agreement, kl = _agreement(total), _kl(total)
-    ratios = total.columns.ratios(total.part.bounded) if total.columns else {}
+    ratios = total.judged_columns.ratios(total.part.bounded) if total.judged_columns else {}
     return Fidelity(
         total.signature,
         total.part.label,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantkit.fidelity.classes import ClassError
-from quantkit.fidelity.columns import ColumnSums
+from quantkit.fidelity.columns import MANY_COLUMNS, ColumnSums
 from quantkit.fidelity.decibels import LIMIT_DB, decibels, energy
 from quantkit.fidelity.parts import Part
 from quantkit.ir import Array
@@ -50,7 +50,13 @@ class PartTally:
 
     @property
     def column_ratio(self) -> float | None:
-        return self.columns.worst_ratio(self.part.bounded) if self.columns else None
+        return columns.worst_ratio(self.part.bounded) if (columns := self.judged_columns) else None
+
+    @property
+    def judged_columns(self) -> ColumnSums | None:
+        """Most of many logits are of classes that no sample has, and are judged by KL instead."""
+        many = self.columns and self.columns.width > MANY_COLUMNS
+        return None if many and self.part.kind == "logits" else self.columns
 
     def merged(self, other: "PartTally") -> "PartTally":
         total = replace(

@@ -135,3 +135,13 @@ def test_one_quiet_class_among_a_thousand_raises_no_alarm():
 def test_doubt_about_a_column_denies_good_and_only_its_figure_makes_poor(figure, low, grade):
     part = Fidelity("", "y", "values", 35.0, columns_db=figure, columns_interval_db=(low, 20))
     assert str(part.grade) == grade
+
+
+@pytest.mark.parametrize(("kind", "lost"), [("logits", 0), ("values", 100)])
+def test_quiet_classes_among_many_logits_are_not_lost_columns(kind, lost):
+    random = np.random.default_rng(0)
+    expected = random.normal(size=(64, 1000)) * np.where(np.arange(1000) < 100, 0.01, 3)
+    tally = PartTally("", Part("y", "y", kind), kl_divergence, by_column=True)
+    tally.add(expected, expected + random.normal(size=expected.shape) * 0.02)
+    found = estimate([tally])
+    assert (len(found.lost_columns), found.grade) == (lost, Grade.POOR if lost else Grade.GOOD)
