@@ -130,12 +130,11 @@ def test_a_file_that_loses_the_extreme_samples_is_not_good(tmp_path):
 
 
 def test_errors_that_the_few_held_out_samples_miss_lower_the_figure(tmp_path):
-    net = Net()
+    net, recipe = Net(), tmp_path / "clipping.toml"
     model, x = regression(net), inputs(net, 100)
-    quantize(model, x, tmp_path).save(tmp_path / "q.tflite", plan=(plan := tmp_path / "plan.json"))
-    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"ranges": "percentile-99.9"}))
-    x[0, 0] = 60
-    result = quantize(model, x, tmp_path, plan=plan)
+    recipe.write_text('version = 1\n[[rule]]\nlayer = "dense"\nrange = [0.0, 5.0]\n')
+    x[0] *= 8
+    result = quantize(model, x, tmp_path, recipe=recipe, effort="fast")
     assert result.report.sqnr_db == pytest.approx(fresh_figures(model, result, x)[0], abs=0.01)
     low, high = result.report.to_dict()["fidelity"][0]["sqnr_interval_db"]
     assert low < result.report.sqnr_db < high < 20
