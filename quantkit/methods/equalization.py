@@ -114,7 +114,8 @@ class _Equalizer:
         producer = tensor.producer
         assert producer is not None
         steps = 2**24
-        if self.work.precision(producer).static and not OPS[producer.op].selects:
+        selects = producer.op in OPS and OPS[producer.op].selects
+        if self.work.precision(producer).static and not selects:
             first, last = numerics.LIMITS[self.work.precision(producer).activations]
             steps = last - first
         elif any(k.source is tensor and self.work.precision(k.node).dynamic for k in readers):

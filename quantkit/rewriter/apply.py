@@ -35,6 +35,8 @@ class _GraphRewriter:
                 self.named.add(tensor)
         for user, node in zip(self.original.nodes, self.graph.nodes, strict=True):
             node.inputs = [t and self.operand(t, user, i) for i, t in enumerate(node.inputs)]
+            if node.op == "CAST":
+                _retype_cast(node)
             self.nodes.append(node)
         outputs = [self.operand(t, self.original, i) for i, t in enumerate(self.graph.outputs)]
         for before, after in dict(zip(self.graph.outputs, outputs, strict=True)).items():
@@ -90,6 +92,13 @@ class _GraphRewriter:
             op = "DEQUANTIZE" if wanted.dtype == "float32" else "QUANTIZE"
             self.nodes.append(Node(op, [tensor], [result]))
         return self.versions[tensor, form]
+
+
+def _retype_cast(node: Node) -> None:
+    """Its options may name the types that it had. Between two quantized tensors it rescales."""
+    quantized = [tensor.quantization is not None for tensor in node.tensors]
+    if any(quantized):
+        node.op, node.options, node.carried = "QUANTIZE" if all(quantized) else "CAST", {}, {}
 
 
 def _form(dtype: str, quantization: Quantization | None) -> Hashable:

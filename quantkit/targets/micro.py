@@ -68,6 +68,11 @@ def _plain_lstm(node: Node, _: Precision) -> str | None:
 
 def _check_runs(model: Model) -> None:
     """For what no table covers: integer ops, unusual options, sizes. Its messages name the op."""
+    model = model.copy()
+    for tensor in model.signatures[0].graph.inputs:
+        if tensor.dtype == "uint8" and all(node.op == "CAST" for node in tensor.readers):
+            # It has no CAST of uint8, and the quantized file will have a QUANTIZE there.
+            tensor.dtype = "int8"
     with Program(MICRO, timeout_s=_CHECK_SECONDS) as micro:
         key = model.signatures[0].key
         try:

@@ -44,6 +44,8 @@ class WorkingCopy:
         self.layers: dict[Node, Layer] = {}
         # Those that a method came to know while it edited the model.
         self.known_limits: dict[Tensor, Interval] = {}
+        # By name, what calibration saw of the casts whose other values the file may not hold.
+        self.unseen_integers: dict[str, Interval] = {}
         # By method and reason, the layers that it left alone.
         self.asides: dict[tuple[str, str], list[Node]] = {}
 

@@ -11,6 +11,7 @@ from quantkit.numerics import activation_parameters
 from quantkit.ops import OPS, SHAPE_READERS, real_activations, weight_tensor
 from quantkit.partition import Partition
 from quantkit.plan import Layer
+from quantkit.planner.assign.casts import spell_casts
 from quantkit.planner.assign.deciders import (
     ENDS_A_LOOP,
     PICKS_AN_ARM,
@@ -44,8 +45,13 @@ def assign_precisions(work: WorkingCopy, widened: Collection[str]) -> None:
     deciding = dict.fromkeys(branch_deciders(work.model), PICKS_AN_ARM)
     deciding |= {n: ENDS_A_LOOP for n in loop_deciders(work.model) if not weight_tensor(n)}
     may_be_float = request.precision.static and not request.integer_only
+    widened = {*widened, *spell_casts(work)}
     for graph in work.model.graphs:
         for node in filter(_computes, graph.nodes):
+            if node in work.layers:
+                # The layers keep the order of their ops.
+                work.layers[node] = work.layers.pop(node)
+                continue
             rule = work.rule(node)
             if graph in opaque:
                 wanted, reason = FLOAT, "it is inside an op that stays float"
@@ -60,7 +66,8 @@ def assign_precisions(work: WorkingCopy, widened: Collection[str]) -> None:
             else:
                 wanted, reason = request.precision, ""
             work.layers[node] = settle(work, node, wanted, reason)
-    _leave_idle_moves_float(work)
+    if not request.integer_only:
+        _leave_idle_moves_float(work)
 
 
 def _spared_from_narrow(work: WorkingCopy) -> dict[Node, str]:
@@ -161,6 +168,8 @@ def _opaque_graphs(model: Model) -> set[Graph]:
 def _obstacle(work: WorkingCopy, node: Node, precision: Precision) -> str | None:
     if node.op == "CUSTOM":
         return "custom ops stay float"
+    if node.op == "CAST" and precision.static and work.request.integer_only:
+        return "calibration never reached it, or its values are too large to count in int16"
     if refusal := work.request.target.refusal(node, precision):
         return refusal
     if precision == FP16 and not fit_float16(node):

@@ -18,6 +18,7 @@ from quantkit.partition import Partition
 from quantkit.plan import Encoding, Plan
 from quantkit.planner.ranges import Ranges
 from quantkit.planner.scales.carried import describe_variable, edge_types, float_links, link_types
+from quantkit.planner.scales.whole_numbers import encode_casts
 from quantkit.planner.weights.recurrent import RECURRENT_OPS
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.weight_layers import WeightLayer
@@ -50,7 +51,9 @@ def encode_activations(plan: Plan, work: WorkingCopy, ranges: Ranges) -> None:
 class _Solver:
     def __init__(self, plan: Plan, work: WorkingCopy, ranges: Ranges) -> None:
         self.plan, self.work, self.ranges = plan, work, ranges
-        self.static = [node for node in work.model.nodes() if work.precision(node).static]
+        static = [node for node in work.model.nodes() if work.precision(node).static]
+        self.static = [node for node in static if node.op != "CAST"]
+        self.casts = [node for node in static if node.op == "CAST"]
         self.types: dict[Tensor | Use, str] = edge_types(work)
         self.slots = Partition[_Slot]()
         self.groups: dict[_Slot, _Group] = {}
@@ -62,6 +65,10 @@ class _Solver:
         links = self.assign_types()
         for node in self.static:
             self.constrain(node)
+        for source in (node.input(0) for node in self.casts if node.input(0).is_float):
+            # The ops that carry whole numbers to a cast must not round them on the way.
+            if not (group := self.group((source, "int16"))).computed_on:
+                group.pinned = group.pinned or (1.0, 0)
         for link in links:
             self.join(link)
         for node in self.static:
@@ -73,6 +80,7 @@ class _Solver:
                 self.plan.written[place] = self.encoding(place)
             else:
                 self.plan.read[place] = self.read_encoding(place)
+        encode_casts(self.plan, self.work, self.casts)
         for node in self.work.model.nodes():
             if node.op in SHAPE_READERS and node.input(0) in self.plan.written:
                 self.plan.read[node, 0] = self.plan.written[node.input(0)]

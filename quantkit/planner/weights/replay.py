@@ -95,7 +95,7 @@ class Replay:
         return results
 
     def _written(self, tensor: Tensor, value: Array) -> Array:
-        encoding = self._plan.written.get(tensor)
+        encoding = self._plan.written.get(tensor) if tensor.is_float else None
         return numerics.round_trip(value, *_parameters(encoding)) if encoding else value
 
     def _calls_that_fit(self, sources: list[Tensor], held_at_once: int) -> int:
