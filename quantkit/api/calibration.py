@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
+from quantkit.api.edge_options import edges_of
 from quantkit.api.outputs import check_outputs, paths_in
 from quantkit.api.run_options import RunOptions
-from quantkit.api.source import InputShapes, PathArgument, load
+from quantkit.api.source import InputShapes, PathArgument, open_model
 from quantkit.calibrator import Statistics, calibrate
 from quantkit.calibrator.cluster import check_cluster
 from quantkit.data import DataOptions, data_warnings
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
+from quantkit.targets import target_named
 from quantkit.targets.target import Target
 
 
@@ -24,6 +26,7 @@ def calibrate_to_file(
     signatures: Sequence[str],
     input_shapes: InputShapes,
     layout: str | None,
+    split_outputs: bool,
     data_options: DataOptions,
     state_pairs: Mapping[str, str],
     custom_op_libraries: Sequence[Path],
@@ -36,9 +39,8 @@ def calibrate_to_file(
     check_outputs([output, checkpoint], paths_in(model, data, custom_op_libraries))
     check_cluster(workers, scheduler)
     running = RunOptions.of(data_options, state_pairs, custom_op_libraries)
-    loaded = load(
-        model, signatures=signatures, input_shapes=input_shapes, layout=layout, target=target
-    )
+    edges, static = edges_of((), split_outputs), target_named(target).fixed_shapes
+    loaded = open_model(model, signatures, input_shapes, layout, static, edges, running.state_pairs)
     loaded = running.applied_to(loaded)
     samples = running.open(data, loaded)
     warnings = data_warnings(samples, loaded)

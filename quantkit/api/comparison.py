@@ -7,6 +7,7 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 
+from quantkit.api.edge_options import edges_of
 from quantkit.api.option_values import IO_TYPES
 from quantkit.api.quantization import quantize
 from quantkit.api.retrial import Retrial
@@ -32,6 +33,7 @@ def compare(
     signatures: Sequence[str] = (),
     input_shapes: InputShapes | None = None,
     layout: str | None = None,
+    split_outputs: bool = False,
     data_options: DataOptions | None = None,
     state_pairs: Mapping[str, str] | None = None,
     custom_op_libraries: Sequence[PathArgument] = (),
@@ -45,7 +47,10 @@ def compare(
         raise QuantkitError("A comparison needs samples. Give some with --data.")
     # Lowering the float model is slow, so a bad second file is refused first.
     read_tflite(Path(quantized))
-    model = open_model(float_model, signatures, input_shapes, layout, destination.fixed_shapes)
+    edges, static = edges_of((), split_outputs), destination.fixed_shapes
+    model = open_model(
+        float_model, signatures, input_shapes, layout, static, edges, running.state_pairs
+    )
     model = running.applied_to(model)
     samples = running.open(data, model)
     warnings = data_warnings(samples, model)

@@ -10,6 +10,7 @@ from quantkit import progress
 from quantkit.api.budget_options import BudgetOptions
 from quantkit.api.calibration import check_statistics, open_statistics
 from quantkit.api.delivery import Delivery
+from quantkit.api.edge_options import edges_of
 from quantkit.api.metrics import Metric
 from quantkit.api.option_values import REQUIREMENTS
 from quantkit.api.outputs import paths_in
@@ -67,6 +68,7 @@ def quantize(
     signatures: Sequence[str] = (),
     input_shapes: InputShapes | None = None,
     layout: str | None = None,
+    split_outputs: bool = False,
     data_options: DataOptions | None = None,
     state_pairs: Mapping[str, str] | None = None,
     custom_op_libraries: Sequence[PathArgument] = (),
@@ -104,8 +106,12 @@ def quantize(
     recipe_file = settings.recipe_file(recipe)
     check_cluster(workers, scheduler)
     statistics = open_statistics(stats)
+    edges = edges_of((), split_outputs)
+    if settings.saved:
+        edges = edges.over(settings.saved.edges)
 
-    loaded = open_model(model, signatures, input_shapes, layout, delivery.target.fixed_shapes)
+    static = delivery.target.fixed_shapes
+    loaded = open_model(model, signatures, input_shapes, layout, static, edges, running.state_pairs)
     delivery.check(loaded)
     loaded = settings.applied_to(running.applied_to(loaded))
     check_statistics(statistics, loaded, delivery.target)
@@ -114,7 +120,8 @@ def quantize(
     confirms = limits.given or bool(settings.saved and settings.saved.from_budget)
     samples = opened = None if data is None else running.open(data, loaded)
     warnings = data_warnings(samples, loaded) if samples else []
-    # With the samples as they were opened, since an iterable may be read only once.
+    # The model as it was loaded, so with its edges, and the samples as they were opened, since an
+    # iterable may be read only once.
     again = partial(
         quantize,
         loaded,

@@ -1,16 +1,18 @@
 """Where a float model comes from."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 
 from quantkit import progress
+from quantkit.api.edge_options import apply_edges, edges_of
 from quantkit.api.mapped_files import MappedFiles
 from quantkit.api.option_values import LAYOUTS
 from quantkit.errors import QuantkitError, check_choice
 from quantkit.importer import load_model
 from quantkit.ir import Model
+from quantkit.ir.edges import Edges
 from quantkit.targets import target_named
 
 PathArgument = str | PathLike[str]
@@ -25,11 +27,15 @@ class ModelSource:
     signatures: Sequence[str] = ()
     input_shapes: InputShapes = field(default_factory=dict)
     layout: str | None = None
+    edges: Edges = field(default_factory=Edges)
+    # `edges` leave these inputs and outputs as they are.
+    state_pairs: Mapping[str, str] = field(default_factory=dict)
 
     def load(self, static: bool) -> "LoadedModel":
         progress.report("Loading")
         model = load_model(self.path, self.signatures, self.input_shapes, self.layout, static)
-        return LoadedModel(**vars(model), source=self, mapped=MappedFiles.of(model))
+        apply_edges(model, self.edges, self.state_pairs)
+        return LoadedModel(**vars(model), source=self, static=static, mapped=MappedFiles.of(model))
 
     def flags(self) -> Iterator[str]:
         for key in self.signatures:
@@ -38,6 +44,7 @@ class ModelSource:
             yield from ("--input-shape", f"{name}={','.join(map(str, shape))}")
         if self.layout:
             yield from ("--layout", self.layout)
+        yield from self.edges.flags()
 
 
 @dataclass(eq=False)
@@ -45,7 +52,15 @@ class LoadedModel(Model):
     """A float model that remembers its source, to name it in advice and never to overwrite it."""
 
     source: ModelSource = field(kw_only=True)
+    static: bool = field(kw_only=True)
     mapped: MappedFiles = field(kw_only=True)
+
+    def feeding_back(self, state_pairs: Mapping[str, str]) -> "LoadedModel":
+        """`load` is not told what is state, and may have changed it as any other output."""
+        model = self
+        if self.edges.split_outputs and state_pairs != self.source.state_pairs:
+            model = replace(self.source, state_pairs=state_pairs).load(self.static)
+        return replace(model, state_pairs=state_pairs)
 
     def __repr__(self) -> str:
         keys = ", ".join(signature.key for signature in self.signatures)
@@ -58,6 +73,7 @@ def load(
     signatures: Sequence[str] = (),
     input_shapes: InputShapes | None = None,
     layout: str | None = None,
+    split_outputs: bool = False,
     target: str = "cpu",
 ) -> LoadedModel:
     """Import a SavedModel, or a float .keras, .h5, .tflite or .onnx file.
@@ -65,7 +81,8 @@ def load(
     The result is a handle for `quantize`, `compare` and `Calibrator`. For a `target` that needs
     fixed shapes, an unknown batch size becomes 1.
     """
-    return open_model(path, signatures, input_shapes, layout, target_named(target).fixed_shapes)
+    static, edges = target_named(target).fixed_shapes, edges_of((), split_outputs)
+    return open_model(path, signatures, input_shapes, layout, static, edges)
 
 
 def open_model(
@@ -74,6 +91,8 @@ def open_model(
     input_shapes: InputShapes | None,
     layout: str | None,
     static: bool,
+    edges: Edges,
+    state_pairs: Mapping[str, str] | None = None,
 ) -> LoadedModel:
     """A path or a loaded model, with fixed shapes if `static`."""
     if isinstance(model, LoadedModel):
@@ -83,7 +102,11 @@ def open_model(
                 "quantkit.load instead."
             )
         model.mapped.check_unchanged()
-        return model.source.load(static) if static and _has_unknown_sizes(model) else model
+        edges = edges.over(model.edges)
+        if edges == model.edges and not (static and _has_unknown_sizes(model)):
+            return model
+        source = replace(model.source, edges=edges, state_pairs=state_pairs or {})
+        return source.load(static or model.static)
     if not isinstance(model, str | PathLike):
         raise QuantkitError(
             f"The model must be a path or the result of quantkit.load, not {type(model).__name__}. "
@@ -94,7 +117,8 @@ def open_model(
     if not isinstance(input_shapes, Mapping | None):
         raise QuantkitError("input_shapes maps names to shapes, as in {'ids': (1, 64)}.")
     keys = [signatures] if isinstance(signatures, str) else list(signatures)
-    return ModelSource(Path(model), keys, dict(input_shapes or {}), layout).load(static)
+    shapes = dict(input_shapes or {})
+    return ModelSource(Path(model), keys, shapes, layout, edges, state_pairs or {}).load(static)
 
 
 def _has_unknown_sizes(model: Model) -> bool:

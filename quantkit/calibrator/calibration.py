@@ -100,7 +100,7 @@ class Calibrator:
                 " quantkit.load(path)."
             )
         self._model = run_with(model, state_pairs, custom_op_libraries)
-        self._collector = Collector(self._model, fingerprint(model), usable_cores())
+        self._collector = Collector(self._model, fingerprint(self._model), usable_cores())
         self._statistics = self._collector.take()
         self._sample_count = self._stream = 0
         self._intact = True

@@ -104,14 +104,15 @@ def compare(report: Path | None, as_json: bool, **given: Any) -> None:
 
 @options.command(options.INSPECT)
 @click.argument("path", type=PATH, metavar="MODEL")
-def inspect(as_json: bool, **given: Any) -> None:
+def inspect(as_json: bool, split_outputs: bool, **given: Any) -> None:
     """List a float or quantized model's inputs, outputs and layers."""
     with working():
         from quantkit.api.description import describe
+        from quantkit.api.edge_options import edges_of
         from quantkit.api.source import ModelSource
         from quantkit.cli.listing import listing
 
-        description = describe(ModelSource(**given))
+        description = describe(ModelSource(**given, edges=edges_of((), split_outputs)))
     click.echo(json.dumps(description, indent=2) if as_json else listing(description))
 
 

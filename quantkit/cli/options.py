@@ -130,6 +130,7 @@ IMPORT = _group(
     _option("--signature signatures", "Keep this signature. Repeatable.", "KEY", multiple=True),
     _pairs("--input-shape input_shapes", "Fix unknown sizes.", "NAME=1,64", values.shapes),
     _choice("--layout", option_values.LAYOUTS, "Make an ONNX model's images channels-last."),
+    _option("--split-outputs", "A joined output NAME becomes NAME_0, NAME_1, ...", is_flag=True),
 )
 RUN = _group(
     "The model",

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
+from quantkit.ir.edges import Edges
 from quantkit.ir.graph import Graph, Node
 from quantkit.ir.tensor import Tensor
 
@@ -45,6 +47,7 @@ class Model:
     # What the user says that an output is, by its name: "values", "logits" or "probabilities".
     output_kinds: Mapping[str, str] = field(default_factory=dict, repr=False)
     custom_op_libraries: tuple[Path, ...] = field(default=(), repr=False)
+    edges: Edges = field(default=Edges(), repr=False)
 
     @classmethod
     def of(cls, graph: Graph) -> "Model":
@@ -77,6 +80,9 @@ class Model:
             node.op == "ASSIGN_VARIABLE" or any(tensor.is_variable for tensor in node.operands)
             for node in running
         )
+
+    def feeding_back(self, state_pairs: Mapping[str, str]) -> Self:
+        return replace(self, state_pairs=state_pairs)
 
     def copy(self) -> "Model":
         """A model that can be edited freely. Constant data is shared."""

@@ -16,8 +16,9 @@ Libraries = Sequence[str | PathLike[str]]
 
 def run_with(model: M, state_pairs: Mapping[str, str] | None, libraries: Libraries = ()) -> M:
     """The same graphs, in a model that carries both. Pairs that it does not have are refused."""
-    _check_pairs(model, pairs := checked_pairs(state_pairs))
-    return replace(model, state_pairs=pairs, custom_op_libraries=checked_libraries(libraries))
+    model = model.feeding_back(checked_pairs(state_pairs))
+    _check_pairs(model, model.state_pairs)
+    return replace(model, custom_op_libraries=checked_libraries(libraries))
 
 
 def checked_pairs(state_pairs: Mapping[str, str] | None) -> dict[str, str]:

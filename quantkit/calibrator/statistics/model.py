@@ -148,7 +148,8 @@ class Statistics(Mapping[str, TensorStatistics]):
         if fingerprint(model) != self._fingerprint:
             raise QuantkitError(
                 "The statistics come from another model: its weights, ops, signatures or input"
-                " shapes differ. Calibrate this model, loaded with the same options."
+                " shapes differ. Calibrate this model, loaded with the same options: --outputs,"
+                " --split-outputs and --fold-normalization are among them."
             )
 
     def merge(self, other: "Statistics") -> "Statistics":

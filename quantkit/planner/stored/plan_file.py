@@ -10,6 +10,7 @@ from typing import Any
 from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
+from quantkit.ir.edges import Edges
 from quantkit.mathematics.ranges import MIN_MAX, RANGE_METHODS
 from quantkit.methods import METHODS
 from quantkit.plan import Plan
@@ -37,10 +38,17 @@ class SavedPlan:
     rules: Mapping[str, LayerRule]
     choices: Choices
     outputs: Mapping[str, str]
+    edges: Edges
     unread_keys: Sequence[str] = ()
 
     def applied_to(self, model: Model, request: Request) -> Request:
         if fingerprint(model) != self.model:
+            if model.edges != self.edges:
+                made, given = (" ".join(x.edges.flags()) or "none" for x in (self, model))
+                raise QuantkitError(
+                    f"{self.path} is a plan for other inputs or outputs. Its options for them are "
+                    f"{made}, and these are {given}. Leave them to the plan, or make a new one."
+                )
             raise QuantkitError(
                 f"{self.path} is a plan for another model: its weights, ops or shapes differ. "
                 "Load the model with the same options and target, or make a new plan."
@@ -95,6 +103,7 @@ def describe(
         "integer_only": request.integer_only,
         "from_budget": from_budget,
         "outputs": dict(model.output_kinds),
+        **_described(model.edges),
         "fusions": list(choices.fusions),
         "methods": [method for method in METHODS if method in choices.methods],
         "ranges": choices.ranges,
@@ -118,6 +127,12 @@ def describe(
             if x.op != "READ_VARIABLE"
         ],
     }
+
+
+def _described(edges: Edges) -> dict[str, Any]:
+    """Only those that are set."""
+    entries = {"end_at": list(edges.outputs), "split_outputs": edges.split_outputs}
+    return {key: value for key, value in entries.items() if value}
 
 
 def save_plan(plan: Plan, path: Path) -> None:
@@ -170,8 +185,15 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         {name: _rule(rule) for name, rule in _field(document, "rules", dict).items()},
         choices,
         output_kinds(document),
+        _edges(document),
     )
     return replace(saved, unread_keys=list(_unread_keys(document)))
+
+
+def _edges(document: Any) -> Edges:
+    names = _field(document, "end_at", list) if "end_at" in document else []
+    split = "split_outputs" in document and _field(document, "split_outputs", bool)
+    return Edges(tuple(map(str, names)), split)
 
 
 def _unread_keys(document: Any) -> Iterator[str]:
