@@ -26,7 +26,9 @@ def calibrate_to_file(
     signatures: Sequence[str],
     input_shapes: InputShapes,
     layout: str | None,
+    outputs: Sequence[str],
     split_outputs: bool,
+    fold_normalization: bool,
     data_options: DataOptions,
     state_pairs: Mapping[str, str],
     custom_op_libraries: Sequence[Path],
@@ -39,7 +41,8 @@ def calibrate_to_file(
     check_outputs([output, checkpoint], paths_in(model, data, custom_op_libraries))
     check_cluster(workers, scheduler)
     running = RunOptions.of(data_options, state_pairs, custom_op_libraries)
-    edges, static = edges_of((), split_outputs), target_named(target).fixed_shapes
+    edges = edges_of(outputs, split_outputs, fold_normalization, data_options)
+    static = target_named(target).fixed_shapes
     loaded = open_model(model, signatures, input_shapes, layout, static, edges, running.state_pairs)
     loaded = running.applied_to(loaded)
     samples = running.open(data, loaded)

@@ -33,7 +33,9 @@ def compare(
     signatures: Sequence[str] = (),
     input_shapes: InputShapes | None = None,
     layout: str | None = None,
+    outputs: Sequence[str] = (),
     split_outputs: bool = False,
+    fold_normalization: bool = False,
     data_options: DataOptions | None = None,
     state_pairs: Mapping[str, str] | None = None,
     custom_op_libraries: Sequence[PathArgument] = (),
@@ -47,11 +49,12 @@ def compare(
         raise QuantkitError("A comparison needs samples. Give some with --data.")
     # Lowering the float model is slow, so a bad second file is refused first.
     read_tflite(Path(quantized))
-    edges, static = edges_of((), split_outputs), destination.fixed_shapes
+    edges = edges_of(outputs, split_outputs, fold_normalization, data_options)
+    static = destination.fixed_shapes
     model = open_model(
         float_model, signatures, input_shapes, layout, static, edges, running.state_pairs
     )
-    model = running.applied_to(model)
+    model, running = running.applied_to(model), running.reading_for(model)
     samples = running.open(data, model)
     warnings = data_warnings(samples, model)
     with _private_copy(Path(quantized)) as path:

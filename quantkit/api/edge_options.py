@@ -2,30 +2,53 @@
 
 from collections.abc import Mapping, Sequence
 
+from quantkit.data import DataOptions
+from quantkit.data.options import checked_options
+from quantkit.data.pixels import image_inputs
 from quantkit.errors import QuantkitError
-from quantkit.ir import Graph, Model, check, make_names_unique
+from quantkit.ir import Model, Quantization, check
 from quantkit.ir.edges import Edges
+from quantkit.numerics import LIMITS
+from quantkit.passes.normalization import fold_normalization
+from quantkit.passes.signatures import separate_signatures
 from quantkit.passes.splitting import split_outputs
+from quantkit.plan import Encoding, Plan
 
 # Describes each input and output to the Task and MediaPipe libraries.
 _DESCRIPTION = "TFLITE_METADATA"
 
 
-def edges_of(outputs: Sequence[str], split: bool) -> Edges:
+def edges_of(outputs: Sequence[str], split: bool, fold: bool, options: DataOptions | None) -> Edges:
     names = [outputs] if isinstance(outputs, str) else outputs or ()
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
         raise QuantkitError("outputs is a list of names, as in ['boxes', 'scores'].")
-    return Edges(tuple(dict.fromkeys(names)), bool(split))
+    options = checked_options(options)
+    if fold and not (options.normalizes or options.bgr):
+        raise QuantkitError(
+            "--fold-normalization has nothing to fold. Say how the model's pixels are normalized, "
+            "with --preset, or --mean and --std."
+        )
+    return Edges(tuple(dict.fromkeys(names)), bool(split), options.normalization if fold else None)
 
 
 def apply_edges(model: Model, edges: Edges, state_pairs: Mapping[str, str]) -> None:
     """To a model that was imported with `edges.outputs`. State keeps its form."""
     if edges == Edges():
         return
-    model.edges, changed = edges, bool(edges.outputs)
-    _separate_signatures(model)
+    model.edges, changed = edges, bool(edges.outputs or edges.folded)
+    separate_signatures(model)
     if edges.split_outputs:
         changed |= split_outputs(model, whole=state_pairs)
+    if edges.folded:
+        model.pixel_inputs = image_inputs(model, edges.folded, fed=state_pairs.values())
+        model.notes += dict.fromkeys(
+            f"Input {name!r} takes pixels from 0 to 255{', red first' * edges.folded.bgr}, "
+            f"with {edges.folded} folded in."
+            for signature in model.signatures
+            for name, tensor in signature.input_tensors().items()
+            if tensor.name in model.pixel_inputs
+        )
+        fold_normalization(model, edges.folded, model.pixel_inputs)
     if changed and _DESCRIPTION in model.metadata:
         del model.metadata[_DESCRIPTION]
         model.notes.append(
@@ -34,12 +57,9 @@ def apply_edges(model: Model, edges: Edges, state_pairs: Mapping[str, str]) -> N
     check(model, after="changing the inputs and outputs")
 
 
-def _separate_signatures(model: Model) -> None:
-    """Give each a graph that nothing else runs."""
-    used = {graph for node in model.nodes() for graph in node.subgraphs}
-    for signature in model.signatures:
-        if (graph := signature.graph) in used:
-            signature.graph = Graph.excerpt(graph.inputs, graph.outputs, graph.nodes)
-            signature.graph.name = signature.key
-        used.add(graph)
-    make_names_unique(model)
+def take_bytes_as_pixels(plan: Plan) -> None:
+    """Whatever range was chosen for the first op, a step of an 8-bit input is one of a pixel."""
+    for tensor, encoding in plan.written.items():
+        if tensor.name in plan.model.pixel_inputs and encoding.dtype in ("int8", "uint8"):
+            black = LIMITS[encoding.dtype][0]
+            plan.written[tensor] = Encoding(encoding.dtype, Quantization.per_tensor(1, black))

@@ -10,7 +10,7 @@ from quantkit import progress
 from quantkit.api.budget_options import BudgetOptions
 from quantkit.api.calibration import check_statistics, open_statistics
 from quantkit.api.delivery import Delivery
-from quantkit.api.edge_options import edges_of
+from quantkit.api.edge_options import edges_of, take_bytes_as_pixels
 from quantkit.api.metrics import Metric
 from quantkit.api.option_values import REQUIREMENTS
 from quantkit.api.outputs import paths_in
@@ -68,7 +68,9 @@ def quantize(
     signatures: Sequence[str] = (),
     input_shapes: InputShapes | None = None,
     layout: str | None = None,
+    outputs: Sequence[str] = (),
     split_outputs: bool = False,
+    fold_normalization: bool = False,
     data_options: DataOptions | None = None,
     state_pairs: Mapping[str, str] | None = None,
     custom_op_libraries: Sequence[PathArgument] = (),
@@ -106,7 +108,7 @@ def quantize(
     recipe_file = settings.recipe_file(recipe)
     check_cluster(workers, scheduler)
     statistics = open_statistics(stats)
-    edges = edges_of((), split_outputs)
+    edges = edges_of(outputs, split_outputs, fold_normalization, data_options)
     if settings.saved:
         edges = edges.over(settings.saved.edges)
 
@@ -116,6 +118,7 @@ def quantize(
     loaded = settings.applied_to(running.applied_to(loaded))
     check_statistics(statistics, loaded, delivery.target)
     request = replace(settings.request(loaded), workers=workers, scheduler=scheduler)
+    running = running.reading_for(loaded)
 
     confirms = limits.given or bool(settings.saved and settings.saved.from_budget)
     samples = opened = None if data is None else running.open(data, loaded)
@@ -145,6 +148,7 @@ def quantize(
         warnings += settings.saved.warnings(loaded, decided.model)
 
     progress.report("Writing")
+    take_bytes_as_pixels(decided)
     exported = delivery.export(rewrite(decided))
     limits.check_size(exported.size)
 

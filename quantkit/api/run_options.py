@@ -1,14 +1,14 @@
 """How samples are read, and how a model is run on them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from quantkit import progress
 from quantkit.api.outputs import paths_in
 from quantkit.api.source import PathArgument
 from quantkit.data import DataOptions, Dataset, open_dataset
-from quantkit.errors import QuantkitError
+from quantkit.data.options import checked_options
 from quantkit.ir import Model
 from quantkit.ir.running import M, check_state_fits, checked_libraries, checked_pairs, run_with
 
@@ -26,16 +26,18 @@ class RunOptions:
         state_pairs: Mapping[str, str] | None,
         libraries: Sequence[PathArgument],
     ) -> "RunOptions":
-        if not isinstance(options, DataOptions | None):
-            raise QuantkitError("data_options must be a quantkit.DataOptions.")
         return cls(
-            options or DataOptions(), checked_pairs(state_pairs), checked_libraries(libraries)
+            checked_options(options), checked_pairs(state_pairs), checked_libraries(libraries)
         )
 
     def applied_to(self, model: M) -> M:
         model = run_with(model, self.state_pairs, self.custom_op_libraries)
         check_state_fits(model)
         return model
+
+    def reading_for(self, model: Model) -> "RunOptions":
+        """With the normalization that a plan or `load` folded in, so that `flags` repeat it."""
+        return replace(self, options=self.options.agreeing_with(model.edges.folded))
 
     def open(self, data: object, model: Model) -> Dataset:
         progress.report("Reading samples")

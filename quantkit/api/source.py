@@ -9,6 +9,7 @@ from quantkit import progress
 from quantkit.api.edge_options import apply_edges, edges_of
 from quantkit.api.mapped_files import MappedFiles
 from quantkit.api.option_values import LAYOUTS
+from quantkit.data import DataOptions
 from quantkit.errors import QuantkitError, check_choice
 from quantkit.importer import load_model
 from quantkit.ir import Model
@@ -33,7 +34,9 @@ class ModelSource:
 
     def load(self, static: bool) -> "LoadedModel":
         progress.report("Loading")
-        model = load_model(self.path, self.signatures, self.input_shapes, self.layout, static)
+        model = load_model(
+            self.path, self.signatures, self.input_shapes, self.layout, static, self.edges.outputs
+        )
         apply_edges(model, self.edges, self.state_pairs)
         return LoadedModel(**vars(model), source=self, static=static, mapped=MappedFiles.of(model))
 
@@ -56,9 +59,11 @@ class LoadedModel(Model):
     mapped: MappedFiles = field(kw_only=True)
 
     def feeding_back(self, state_pairs: Mapping[str, str]) -> "LoadedModel":
-        """`load` is not told what is state, and may have changed it as any other output."""
+        """`load` is not told what is state, and may have split it or taken it for an image."""
         model = self
-        if self.edges.split_outputs and state_pairs != self.source.state_pairs:
+        if (
+            self.edges.split_outputs or self.edges.folded
+        ) and state_pairs != self.source.state_pairs:
             model = replace(self.source, state_pairs=state_pairs).load(self.static)
         return replace(model, state_pairs=state_pairs)
 
@@ -73,15 +78,19 @@ def load(
     signatures: Sequence[str] = (),
     input_shapes: InputShapes | None = None,
     layout: str | None = None,
+    outputs: Sequence[str] = (),
     split_outputs: bool = False,
+    fold_normalization: bool = False,
+    data_options: DataOptions | None = None,
     target: str = "cpu",
 ) -> LoadedModel:
     """Import a SavedModel, or a float .keras, .h5, .tflite or .onnx file.
 
     The result is a handle for `quantize`, `compare` and `Calibrator`. For a `target` that needs
-    fixed shapes, an unknown batch size becomes 1.
+    fixed shapes, an unknown batch size becomes 1. `data_options` has the normalization to fold.
     """
-    static, edges = target_named(target).fixed_shapes, edges_of((), split_outputs)
+    edges = edges_of(outputs, split_outputs, fold_normalization, data_options)
+    static = target_named(target).fixed_shapes
     return open_model(path, signatures, input_shapes, layout, static, edges)
 
 

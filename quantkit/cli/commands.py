@@ -104,7 +104,13 @@ def compare(report: Path | None, as_json: bool, **given: Any) -> None:
 
 @options.command(options.INSPECT)
 @click.argument("path", type=PATH, metavar="MODEL")
-def inspect(as_json: bool, split_outputs: bool, **given: Any) -> None:
+def inspect(
+    as_json: bool,
+    outputs: tuple[str, ...],
+    split_outputs: bool,
+    fold_normalization: bool,
+    **given: Any,
+) -> None:
     """List a float or quantized model's inputs, outputs and layers."""
     with working():
         from quantkit.api.description import describe
@@ -112,7 +118,9 @@ def inspect(as_json: bool, split_outputs: bool, **given: Any) -> None:
         from quantkit.api.source import ModelSource
         from quantkit.cli.listing import listing
 
-        description = describe(ModelSource(**given, edges=edges_of((), split_outputs)))
+        arguments = _arguments(given)
+        edges = edges_of(outputs, split_outputs, fold_normalization, arguments.pop("data_options"))
+        description = describe(ModelSource(**arguments, edges=edges))
     click.echo(json.dumps(description, indent=2) if as_json else listing(description))
 
 
@@ -125,7 +133,8 @@ def _arguments(given: dict[str, Any]) -> dict[str, Any]:
     from quantkit.data import DataOptions
 
     arguments = dict(given)
-    reading = {name: arguments.pop(name) for option in options.READING if (name := option.name)}
+    names = (option.name for option in options.READING)
+    reading = {name: arguments.pop(name) for name in names if name and name in given}
     for name in arguments.keys() & {"data", "eval_data"}:
         paths = arguments[name]
         arguments[name] = list(paths) if len(paths) > 1 else next(iter(paths), None)

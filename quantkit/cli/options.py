@@ -130,7 +130,15 @@ IMPORT = _group(
     _option("--signature signatures", "Keep this signature. Repeatable.", "KEY", multiple=True),
     _pairs("--input-shape input_shapes", "Fix unknown sizes.", "NAME=1,64", values.shapes),
     _choice("--layout", option_values.LAYOUTS, "Make an ONNX model's images channels-last."),
+    _option(
+        "--outputs", "End the model at this tensor or layer. Repeatable.", "NAME", multiple=True
+    ),
     _option("--split-outputs", "A joined output NAME becomes NAME_0, NAME_1, ...", is_flag=True),
+    _option(
+        "--fold-normalization",
+        "Take raw pixels: fold --preset, --mean and --std into the first layer.",
+        is_flag=True,
+    ),
 )
 RUN = _group(
     "The model",
@@ -195,4 +203,4 @@ CALIBRATE = (
     *CLUSTER,
 )
 COMPARE = (_data(required=True), TARGET, REPORT, JSON, *IMPORT, *RUN, *READING)
-INSPECT = (JSON, *IMPORT)
+INSPECT = (JSON, *IMPORT, *(x for x in READING if x.name in ("preset", "mean", "std", "bgr")))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.data.pixels import PixelInputs
 from quantkit.data.source import Excerpt, RowSource
 from quantkit.ir import Array
 
@@ -73,6 +74,8 @@ class Dataset:
         # What was assumed while opening the data, which the user should hear of.
         self.notes = list(notes)
         self.stateful = stateful
+        # The inputs whose values are turned back into pixels.
+        self.pixels: PixelInputs | None = None
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -89,8 +92,9 @@ class Dataset:
             left[number] -= len(rows)
             reader = islice(readers[number], len(rows)) if left[number] else readers.pop(number)
             for feed, label in reader:
-                index = int(self._indices[position])
-                yield Sample(self.signatures[position], feed, self.streams[position], index, label)
+                key, index = self.signatures[position], int(self._indices[position])
+                fed = self.pixels.restored(key, feed) if self.pixels else feed
+                yield Sample(key, fed, self.streams[position], index, label)
                 position += 1
 
     @property
@@ -138,4 +142,5 @@ class Dataset:
             "_span_streams": self._span_streams,
             "notes": self.notes,
             "stateful": self.stateful,
+            "pixels": self.pixels,
         }

@@ -1,7 +1,7 @@
 """What a model's input takes: how an array's axes line up with it, and the checks on values."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,14 @@ from quantkit.errors import QuantkitError
 from quantkit.ir import Array
 
 Shape = tuple[int, ...]
+_IMAGE_CHANNELS = (1, 3, 4)
+
+
+class ImageAxes(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    channels_first: bool
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,29 @@ class Input:
         if self.shape is None:
             return (-1,)
         return self.shape[1:] if len(self.shape) > 1 and self.shape[0] in (1, -1) else self.shape
+
+    @property
+    def image_axes(self) -> ImageAxes | None:
+        """None if its shape is not an image's."""
+        shape = self.shape or ()
+        if len(shape) == 3 and shape[0] in (1, -1) and shape[2] not in _IMAGE_CHANNELS:
+            return ImageAxes(shape[1], shape[2], 1, True)
+        if len(shape) != 3 and not (len(shape) == 4 and shape[0] in (1, -1)):
+            return None
+        first, second, third = shape[-3:]
+        if third in _IMAGE_CHANNELS:
+            return ImageAxes(first, second, third, False)
+        return ImageAxes(second, third, first, True) if first in _IMAGE_CHANNELS else None
+
+    def check_channels(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        assert self.image_axes is not None
+        channels = self.image_axes.channels
+        for values in (mean, std):
+            if len(values) not in (1, channels):
+                raise QuantkitError(
+                    f"The mean and std are for {len(values)} channels, and input {self} has "
+                    f"{channels}. Give --mean and --std with one value, or one per channel."
+                )
 
     def check_type(self, found: np.dtype[Any], where: str) -> None:
         """Widths may differ. Kinds may not, but for masks and for pixels given to a float input."""

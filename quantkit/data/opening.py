@@ -10,15 +10,17 @@ import numpy as np
 from quantkit.data.dataset import Dataset
 from quantkit.data.interface import Interface
 from quantkit.data.options import DataOptions
+from quantkit.data.pixels import PixelInputs
 from quantkit.data.readers import objects
 from quantkit.data.readers.paths import PathReader
 from quantkit.data.source import RowSource, check_sample_count
-from quantkit.data.splits import at_most, by_signature
+from quantkit.data.splits import at_most, by_signature, spread
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array, Model
 
 # Sources that continue each other's streams, such as the signatures of one .npz file.
 Group = list[RowSource]
+_EXAMINED_FOR_PIXELS = 4
 
 
 def open_dataset(
@@ -32,11 +34,12 @@ def open_dataset(
     """
     if isinstance(source, Dataset):
         return source
-    options = options or DataOptions()
+    options = (options or DataOptions()).agreeing_with(model.edges.folded)
     interface = Interface.of(model, options.names, set(model.state_pairs.values()))
     stateful = model.has_state()
     notes: list[str] = []
-    groups = list(_open_groups(source, PathReader(interface, options, notes), stateful))
+    paths = PathReader(interface, options, notes, folded=bool(model.edges.folded))
+    groups = list(_open_groups(source, paths, stateful))
     sources = [part for group in groups for part in group]
     where = str(source) if _is_path(source) else "the data"
     count = sum(map(len, sources))
@@ -47,6 +50,11 @@ def open_dataset(
     dataset = Dataset(sources, streams, list(dict.fromkeys(notes)), stateful)
     if stateful and len(model.signatures) > 1:
         dataset = dataset.subset(_call_order(dataset, groups))
+    if pixels := PixelInputs.of(model):
+        for group in by_signature(dataset.signatures):
+            some = dataset.subset(group[spread(len(group), _EXAMINED_FOR_PIXELS)])
+            dataset.notes += pixels.doubts(some.signatures[0], [sample.feed for sample in some])
+        dataset.pixels = pixels
     if options.max_samples is None:
         return dataset
     return at_most(dataset, options.max_samples)
@@ -93,7 +101,7 @@ def _open_groups(source: Any, paths: PathReader, stateful: bool) -> Iterator[Gro
         return
     else:
         yield [objects.open_iterable(source, interface, "the data", options.max_samples)]
-    if unused := options.unused_by("Python"):
+    if unused := options.unused_by("Python", paths.folded):
         notes.append(f"{unused} had no effect on the data from Python.")
 
 

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from quantkit.errors import QuantkitError, check_choice
+from quantkit.ir.edges import Normalization
 
 CROPS = ("center", "none")
+_FOLDABLE = ("preset", "mean", "std", "bgr")
 _KINDS_AFFECTED = {
     **dict.fromkeys(("preset", "resize", "crop", "mean", "std", "bgr"), ("image", "TFRecord")),
     **dict.fromkeys(("sample_rate", "hop"), ("WAV",)),
@@ -72,13 +74,31 @@ class DataOptions:
     def normalizes(self) -> bool:
         return any(value is not None for value in (self.preset, self.mean, self.std))
 
-    def unused_by(self, kind: str) -> str:
+    @property
+    def normalization(self) -> Normalization:
+        preset = self.preprocessing()
+        return Normalization(preset.mean, preset.std, preset.bgr)
+
+    def agreeing_with(self, folded: Normalization | None) -> "DataOptions":
+        """For a model with this normalization folded in, as by a plan."""
+        if folded is None or (self.normalizes and folded == self.normalization):
+            return self
+        if self.normalizes or self.bgr > folded.bgr:
+            raise QuantkitError(
+                f"The model has {folded} folded in, and the data's options say "
+                f"{self.normalization}. Give the same preset for both."
+            )
+        return replace(self, mean=folded.mean, std=folded.std, bgr=folded.bgr)
+
+    def unused_by(self, kind: str, folded: bool) -> str:
         """The names of the options that were set, but do nothing for this kind of data."""
         defaults = DataOptions()
         return ", ".join(
             option
             for option, kinds in _KINDS_AFFECTED.items()
-            if kind not in kinds and getattr(self, option) != getattr(defaults, option)
+            if kind not in kinds
+            and getattr(self, option) != getattr(defaults, option)
+            and not (folded and option in _FOLDABLE)
         )
 
     def preprocessing(self) -> Preset:
@@ -91,6 +111,12 @@ class DataOptions:
         if self.std is not None:
             preset = replace(preset, std=tuple(unit * value for value in self.std))
         return replace(preset, bgr=preset.bgr or self.bgr)
+
+
+def checked_options(options: DataOptions | None) -> DataOptions:
+    if not isinstance(options, DataOptions | None):
+        raise QuantkitError("data_options must be a quantkit.DataOptions.")
+    return options or DataOptions()
 
 
 def _finite_numbers(option: str, values: float | tuple[float, ...]) -> tuple[float, ...]:

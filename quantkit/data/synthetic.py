@@ -12,6 +12,7 @@ from quantkit.ir import Array, Model, Node, Tensor
 
 # Lengths for unknown sizes: a sequence, and an image side that the usual five halvings divide.
 _LENGTH, _SIDE = 16, 64
+_PIXELS = 0, 256
 # Ops whose output holds the values of their first input.
 _CARRYING_OPS = frozenset(
     {"CAST", "EXPAND_DIMS", "RESHAPE", "SLICE", "SQUEEZE", "STRIDED_SLICE", "TRANSPOSE", "UNPACK"}
@@ -26,7 +27,9 @@ def synthetic_dataset(model: Model, count: int) -> Dataset:
     sources = []
     for signature in model.signatures:
         inputs = {
-            Input(name, tensor.dtype, _shape(tensor), tensor.name): _bounds(name, tensor)
+            Input(name, tensor.dtype, _shape(tensor), tensor.name): (
+                _PIXELS if tensor.name in model.pixel_inputs else _bounds(name, tensor)
+            )
             for name, tensor in signature.input_tensors().items()
         }
         sources.append(_Synthetic(StreamSpan(signature.key, count), inputs))

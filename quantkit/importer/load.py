@@ -1,6 +1,7 @@
 """From a path to a float model that is ready to calibrate."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
@@ -21,6 +22,7 @@ from quantkit.passes import (
     propagate_shapes,
     prune,
 )
+from quantkit.passes.cutting import cut_at
 
 
 def load_model(
@@ -29,10 +31,12 @@ def load_model(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     layout: str | None = None,
     static: bool = False,
+    outputs: Sequence[str] = (),
 ) -> Model:
     """A float model: folded, pruned to `signatures`, and with unique tensor names.
 
-    With `static`, an unknown batch size becomes 1, and any other unknown size is an error.
+    With `static`, an unknown batch size becomes 1, and any other unknown size is an error. With
+    `outputs` the model ends at those tensors, and may have any op after them.
     """
     path, kind = identify(Path(path))
     given = {name: [int(size) for size in sizes] for name, sizes in (input_shapes or {}).items()}
@@ -40,13 +44,19 @@ def load_model(
         # Importing onnx takes a while.
         from quantkit.importer.onnx import import_onnx
 
-        model = import_onnx(path, input_shapes, layout, static)
+        model = import_onnx(path, input_shapes, layout, static, outputs)
         _keep_signatures(model, signatures, path)
     else:
         if kind == "tflite":
-            model = _load_tflite(path, signatures, given, static)
+            model = _load_tflite(path, signatures, given, static, outputs)
         else:
             model = lower(Job(str(path), kind, list(signatures), given, static))
+            if outputs:
+                _cut(model, outputs, path)
+                # The tail may be what kept the fixed sizes from being carried through.
+                if given or static:
+                    with suppress(RuntimeFailure):
+                        propagate_shapes(model)
             admission.check_float(model, path)
         _simplify(model)
         admission.check_variables(model, path)
@@ -61,10 +71,16 @@ def load_model(
 
 
 def _load_tflite(
-    path: Path, signatures: Sequence[str], given: Mapping[str, Sequence[int]], static: bool
+    path: Path,
+    signatures: Sequence[str],
+    given: Mapping[str, Sequence[int]],
+    static: bool,
+    outputs: Sequence[str],
 ) -> Model:
     model = read_tflite(path)
     _keep_signatures(model, signatures, path)
+    if outputs:
+        _cut(model, outputs, path)
     # An NPU's compiled program reads scratch tensors, and is better called quantized than corrupt.
     admission.check_float(model, path)
     admission.check_sound(model, path)
@@ -72,6 +88,12 @@ def _load_tflite(
     prune(model)
     _fix_input_shapes(model, given, static, path)
     return model
+
+
+def _cut(model: Model, outputs: Sequence[str], path: Path) -> None:
+    admission.check_sound(model, path)
+    name_sources(model)
+    cut_at(model, outputs)
 
 
 def _keep_signatures(model: Model, wanted: Sequence[str], path: Path) -> None:

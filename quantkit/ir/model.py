@@ -48,6 +48,8 @@ class Model:
     output_kinds: Mapping[str, str] = field(default_factory=dict, repr=False)
     custom_op_libraries: tuple[Path, ...] = field(default=(), repr=False)
     edges: Edges = field(default=Edges(), repr=False)
+    # The inputs that `edges.folded` is folded into: a tensor's name, to its channel axis.
+    pixel_inputs: Mapping[str, int] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, graph: Graph) -> "Model":

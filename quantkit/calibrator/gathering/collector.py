@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, reduce
 
 from quantkit.calibrator.gathering.recorder import Recorder, masked_tensors
@@ -12,6 +13,7 @@ from quantkit.data import Sample
 from quantkit.execution.stepping.probe import Probe
 from quantkit.execution.threads import is_heavy
 from quantkit.ir import Model
+from quantkit.ir.edges import BRIGHTEST
 
 # More lanes than this mostly wait for Python's lock.
 _MAX_LANES = 4
@@ -23,7 +25,7 @@ class Lane:
     """One probe, which takes samples one after another."""
 
     def __init__(self, model: Model, model_fingerprint: str, threads: int) -> None:
-        self._fingerprint = model_fingerprint
+        self._fingerprint, self._pixel_inputs = model_fingerprint, model.pixel_inputs
         self._probe = Probe(model, None, threads, reduces=True)
         masked = cache(lambda: masked_tensors(model))
         self._recorder = Recorder(masked)
@@ -51,8 +53,11 @@ class Lane:
     def take(self) -> Statistics:
         count, self._sample_count = self._sample_count, 0
         taken, trials = self._arms.take()
-        peaks = dict(self._recorder.peaks)
-        return Statistics(self._fingerprint, count, self._recorder.take(), taken, trials, peaks)
+        peaks, seen = dict(self._recorder.peaks), self._recorder.take()
+        # With every pixel value in range, 8 bits hold each exactly.
+        for name in seen.keys() & self._pixel_inputs:
+            seen[name] = replace(seen[name], min=0.0, max=BRIGHTEST)
+        return Statistics(self._fingerprint, count, seen, taken, trials, peaks)
 
 
 class Collector:

@@ -58,24 +58,19 @@ class ImageSource(RowSource):
 
 
 def is_image(spec: Input) -> bool:
-    return spec.kind in "fiu" and _axes(spec) is not None
+    return spec.kind in "fiu" and spec.image_axes is not None
 
 
 class ImageDecoder:
     """Turns an encoded image into one input's value."""
 
     def __init__(self, spec: Input, options: DataOptions) -> None:
-        axes = _axes(spec)
+        axes = spec.image_axes
         assert axes is not None and spec.shape is not None
         self.spec, self._options, self._preset = spec, options, options.preprocessing()
         self._height, self._width, self._channels, self._channels_first = axes
         self._rank = len(spec.shape)
-        for values in (self._preset.mean, self._preset.std):
-            if len(values) not in (1, self._channels):
-                raise QuantkitError(
-                    f"The mean and std are for {len(values)} channels, and input {spec} has "
-                    f"{self._channels}. Give --mean and --std with one value, or one per channel."
-                )
+        spec.check_channels(self._preset.mean, self._preset.std)
         if options.resize and options.resize < min(self._height, self._width):
             raise QuantkitError(
                 f"Images resized to {options.resize} are too small to crop for input {spec}. "
@@ -90,8 +85,8 @@ class ImageDecoder:
             ImageOps.exif_transpose(image, in_place=True)
             x = np.asarray(self._resized(_in_mode(image, _MODES[self._channels])))
         x = x.reshape(*x.shape[:2], self._channels)
-        if self._preset.bgr and self._channels > 1:
-            x = x[..., [2, 1, 0, 3][: self._channels]]
+        if self._preset.bgr:
+            x = x[..., self._options.normalization.order(self._channels)]
         # An integer input takes the pixels themselves: the model does its own normalizing.
         if self.spec.kind == "f":
             mean, std = (np.array(v, np.float32) for v in (self._preset.mean, self._preset.std))
@@ -129,19 +124,6 @@ class ImageDecoder:
             self._width if self._width > 0 else max(1, round(width * scale)),
             self._height if self._height > 0 else max(1, round(height * scale)),
         )
-
-
-def _axes(spec: Input) -> tuple[int, int, int, bool] | None:
-    """Height, width, channels and whether channels come first, if the input can be an image."""
-    shape = spec.shape or ()
-    if len(shape) == 3 and shape[0] in (1, -1) and shape[2] not in _MODES:
-        return shape[1], shape[2], 1, True
-    if len(shape) != 3 and not (len(shape) == 4 and shape[0] in (1, -1)):
-        return None
-    first, second, third = shape[-3:]
-    if third in _MODES:
-        return first, second, third, False
-    return (second, third, first, True) if first in _MODES else None
 
 
 @contextmanager

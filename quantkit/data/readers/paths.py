@@ -38,14 +38,18 @@ _FORMS = ".npz, .npy, CSV, TFRecord, WAV or image files"
 class PathReader:
     """Opens the files and folders of one dataset. What was assumed is added to `notes`."""
 
-    def __init__(self, interface: Interface, options: DataOptions, notes: list[str]) -> None:
+    def __init__(
+        self, interface: Interface, options: DataOptions, notes: list[str], folded: bool
+    ) -> None:
+        # Whether the model has the options' normalization folded in.
+        self.folded = folded
         self.interface, self.options, self.notes = interface, options, notes
 
     def open(self, path: Path) -> Iterator[list[RowSource]]:
         """The sources of each file that starts a stream."""
         interface, options, notes = self.interface, self.options, self.notes
         kind, files = _find_files(path)
-        if unused := options.unused_by(kind):
+        if unused := options.unused_by(kind, self.folded):
             notes.append(f"{unused} had no effect on {path}, which is {kind} data.")
         # These readers import large libraries, which data of another kind should not wait for.
         if kind == "image":

@@ -1,6 +1,7 @@
 """Plans as JSON: the decisions, from which the same samples give the same file again."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Any
 from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
-from quantkit.ir.edges import Edges
+from quantkit.ir.edges import Edges, Normalization
 from quantkit.mathematics.ranges import MIN_MAX, RANGE_METHODS
 from quantkit.methods import METHODS
 from quantkit.plan import Plan
@@ -44,10 +45,10 @@ class SavedPlan:
     def applied_to(self, model: Model, request: Request) -> Request:
         if fingerprint(model) != self.model:
             if model.edges != self.edges:
-                made, given = (" ".join(x.edges.flags()) or "none" for x in (self, model))
                 raise QuantkitError(
                     f"{self.path} is a plan for other inputs or outputs. Its options for them are "
-                    f"{made}, and these are {given}. Leave them to the plan, or make a new one."
+                    f"{self.edges}, and these are {model.edges}. Leave them to the plan, or make "
+                    "a new one."
                 )
             raise QuantkitError(
                 f"{self.path} is a plan for another model: its weights, ops or shapes differ. "
@@ -131,7 +132,11 @@ def describe(
 
 def _described(edges: Edges) -> dict[str, Any]:
     """Only those that are set."""
-    entries = {"end_at": list(edges.outputs), "split_outputs": edges.split_outputs}
+    entries = {
+        "end_at": list(edges.outputs),
+        "split_outputs": edges.split_outputs,
+        "fold_normalization": edges.folded and vars(edges.folded),
+    }
     return {key: value for key, value in entries.items() if value}
 
 
@@ -193,7 +198,18 @@ def _parse(path: Path, document: Any) -> SavedPlan:
 def _edges(document: Any) -> Edges:
     names = _field(document, "end_at", list) if "end_at" in document else []
     split = "split_outputs" in document and _field(document, "split_outputs", bool)
-    return Edges(tuple(map(str, names)), split)
+    folded = document.get("fold_normalization")
+    return Edges(tuple(map(str, names)), split, None if folded is None else _normalization(folded))
+
+
+def _normalization(table: Any) -> Normalization:
+    mean, std = _field(table, "mean", list), _field(table, "std", list)
+    finite = all(isinstance(x, int | float) and math.isfinite(x) for x in (*mean, *std))
+    if not (mean and std and finite and min(std) > 0):
+        raise ValueError("'mean' and 'std' must be lists of numbers, with 'std' above 0")
+    return Normalization(
+        tuple(map(float, mean)), tuple(map(float, std)), _field(table, "bgr", bool)
+    )
 
 
 def _unread_keys(document: Any) -> Iterator[str]:
