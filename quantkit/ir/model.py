@@ -42,6 +42,8 @@ class Model:
     attachments: bytes = field(default=b"", repr=False)
     # What the importer changed that the user should hear of.
     notes: list[str] = field(default_factory=list, repr=False)
+    # What release 0.1.0 imported wrongly, so that its statistics and plans fit this graph no more.
+    corrected: list[str] = field(default_factory=list, repr=False)
     # An output's name, to the input that the app feeds it to on the next call.
     state_pairs: Mapping[str, str] = field(default_factory=dict, repr=False)
     # What the user says that an output is, by its name: "values", "logits" or "probabilities".

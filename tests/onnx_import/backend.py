@@ -15,7 +15,7 @@ from quantkit.execution import Program, RuntimeFailure
 from quantkit.exporter import export
 from quantkit.importer.onnx.conversion import convert
 from quantkit.importer.onnx.loading import prepare
-from quantkit.importer.onnx.values.value import WIDENED_TYPES
+from quantkit.importer.values.value import WIDENED_TYPES
 
 # Each verdict, in the words of docs/onnx.md.
 VERDICTS = {

@@ -3,6 +3,7 @@
 import onnx
 
 from quantkit.importer.onnx.ops import EXPANDED, TRANSLATORS
+from quantkit.importer.onnx.ops.contributed import CONTRIBUTED
 from tests.onnx_import import tables
 from tests.onnx_import.backend import node_cases, run_cases
 
@@ -22,6 +23,7 @@ def test_the_op_table_is_current():
     assert tables.section("ops")[1] == tables.op_table(), tables.__doc__
 
 
-def test_each_op_is_standard_and_has_one_translation():
-    assert [op for op in (*TRANSLATORS, *EXPANDED) if not onnx.defs.has(op)] == []
+def test_each_op_has_a_schema_and_one_translation():
+    unknown = {op for op in (*TRANSLATORS, *EXPANDED) if not onnx.defs.has(op)}
+    assert unknown == {op for _, op in CONTRIBUTED}
     assert not EXPANDED & TRANSLATORS.keys()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from quantkit.errors import QuantkitError
-from quantkit.importer.onnx.values import sizes
+from quantkit.importer.values import sizes
 from tests.onnx_import.models import agrees, build, converted, normal, ops
 
 ATTENTION = build(

@@ -13,7 +13,7 @@ from quantkit.execution.runtimes.litert import open_interpreter
 from quantkit.exporter import export
 from quantkit.importer.onnx import import_onnx
 from quantkit.importer.onnx.ops.table import TRANSLATORS
-from quantkit.importer.onnx.values.arithmetic import mul
+from quantkit.importer.values.arithmetic import mul
 from tests.onnx_import.models import build, converted, saved
 
 

@@ -8,9 +8,9 @@ from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.naming import name_tensors
 from quantkit.importer.onnx.translation import edges
 from quantkit.importer.onnx.translation.walker import Walker
-from quantkit.importer.onnx.values.scope import Scope
-from quantkit.importer.onnx.values.sizes import Size
-from quantkit.importer.onnx.values.value import Layout, Value, plain
+from quantkit.importer.values.scope import Scope
+from quantkit.importer.values.sizes import Size
+from quantkit.importer.values.value import Layout, Value, plain
 from quantkit.ir import Model, Signature, check_wiring
 
 
@@ -45,6 +45,7 @@ def convert(
         scope.shared.note("--layout changed nothing: no input or output is a channels-first image.")
     positions = ({name: i for i, name in enumerate(names)} for names in (inputs, layouts))
     model = Model([Signature("serving_default", scope.graph, *positions)], notes=scope.shared.notes)
+    model.corrected = sorted(scope.shared.corrected)
     check_wiring(model, "translation from ONNX")
     fuse(model, scope.shared.names)
     bodies = {node.subgraphs[1] for node in model.nodes() if node.op == "WHILE"}

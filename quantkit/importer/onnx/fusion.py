@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from quantkit.importer.onnx.naming import name_after_sources, onnx_nodes
-from quantkit.importer.onnx.values.kernels import COMPARISONS
+from quantkit.importer.values.kernels import COMPARISONS
 from quantkit.ir import Array, Model, Names, Node, Tensor, check_wiring
 from quantkit.passes import prune
 from quantkit.passes.fusion import fold, merge, norms, recognise

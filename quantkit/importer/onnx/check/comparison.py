@@ -12,7 +12,7 @@ from quantkit.importer.onnx.check.reference import NoReference, Reference, refer
 from quantkit.importer.onnx.conversion import Conversion
 from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.translation.walker import node_name
-from quantkit.importer.onnx.values.value import Layout, laid_out
+from quantkit.importer.values.value import Layout, laid_out
 from quantkit.ir import Array, Graph, Model, Signature
 
 _LEAST_DB = 60.0

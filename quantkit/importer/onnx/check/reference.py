@@ -12,7 +12,7 @@ import onnx
 
 from quantkit.importer.onnx.conversion import Conversion
 from quantkit.importer.onnx.loading import OnnxModel
-from quantkit.importer.onnx.values import sizes
+from quantkit.importer.values import sizes
 from quantkit.ir import Array
 
 # What unknown sizes are tried as, until the model accepts them: the batch size, and the others.

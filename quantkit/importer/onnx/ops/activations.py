@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from quantkit.importer.onnx.ops.elementwise import log1p
 from quantkit.importer.onnx.ops.reductions import arg_extreme
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
-from quantkit.importer.onnx.values.arithmetic import (
+from quantkit.importer.values.arithmetic import (
     add,
     cast,
     clip,
@@ -16,11 +15,12 @@ from quantkit.importer.onnx.values.arithmetic import (
     sub,
     where,
 )
-from quantkit.importer.onnx.values.broadcasting import broadcasting
-from quantkit.importer.onnx.values.indexing import along, arange
-from quantkit.importer.onnx.values.layout import arrange, flatten, layout_ending_in, reshape
-from quantkit.importer.onnx.values.scope import emit
-from quantkit.importer.onnx.values.value import Value
+from quantkit.importer.values.broadcasting import broadcasting
+from quantkit.importer.values.formulas import log1p
+from quantkit.importer.values.indexing import along, arange
+from quantkit.importer.values.layout import arrange, flatten, layout_ending_in, reshape
+from quantkit.importer.values.scope import emit
+from quantkit.importer.values.value import Value
 
 
 def _kernel(op: str, x: Value, **options: object) -> Value:

@@ -6,13 +6,13 @@ from functools import partial
 import onnx
 
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
-from quantkit.importer.onnx.values.arithmetic import cast
-from quantkit.importer.onnx.values.control import Step, branch, loop
-from quantkit.importer.onnx.values.indexing import END, gather, reverse, sizes_in
-from quantkit.importer.onnx.values.layout import move_axis, reshape
-from quantkit.importer.onnx.values.scope import current
-from quantkit.importer.onnx.values.sizes import at_least, maximum
-from quantkit.importer.onnx.values.value import Value, known
+from quantkit.importer.values.arithmetic import cast
+from quantkit.importer.values.control import Step, branch, loop
+from quantkit.importer.values.indexing import END, gather, reverse, sizes_in
+from quantkit.importer.values.layout import move_axis, reshape
+from quantkit.importer.values.scope import current
+from quantkit.importer.values.sizes import at_least, maximum
+from quantkit.importer.values.value import Value, known
 
 
 @translates("If", limits="both branches give the same ranks")

@@ -14,12 +14,12 @@ from quantkit.importer.onnx.ops.windows import (
     widths,
     windows,
 )
-from quantkit.importer.onnx.values.arithmetic import add
-from quantkit.importer.onnx.values.indexing import along, concatenate, narrow, pad, split
-from quantkit.importer.onnx.values.layout import arrange, channels_last, in_layout
-from quantkit.importer.onnx.values.scope import emit, vector
-from quantkit.importer.onnx.values.sizes import Size, at_least, maximum
-from quantkit.importer.onnx.values.value import (
+from quantkit.importer.values.arithmetic import add
+from quantkit.importer.values.indexing import along, concatenate, narrow, pad, split
+from quantkit.importer.values.layout import arrange, channels_last, in_layout
+from quantkit.importer.values.scope import emit, vector
+from quantkit.importer.values.sizes import Size, at_least, maximum
+from quantkit.importer.values.value import (
     Layout,
     Unsupported,
     Value,

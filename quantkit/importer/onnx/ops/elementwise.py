@@ -1,23 +1,22 @@
 """Arithmetic, comparisons and casts."""
 
-import math
 from collections.abc import Callable
 from functools import partial, reduce
 
 import numpy as np
 
 from quantkit.importer.onnx.ops.table import OnnxCall, tensor_type, translates
-from quantkit.importer.onnx.values.arithmetic import (
+from quantkit.importer.values.arithmetic import (
     add,
     cast,
     clip,
     div,
     elementwise,
     mul,
-    sub,
     where,
 )
-from quantkit.importer.onnx.values.value import Unsupported, Value
+from quantkit.importer.values.formulas import UNARY, erf
+from quantkit.importer.values.value import Unsupported, Value
 
 _SAME_MEANING = {
     "Abs": "ABS",
@@ -47,27 +46,11 @@ _SAME_MEANING = {
     "Xor": "NOT_EQUAL",
 }
 _FOLDS = {"Max": "MAXIMUM", "Min": "MINIMUM", "Sum": "ADD"}
-# erf(x) = tanh(x * p(x * x)) to within 6e-8, by a minimax fit on |x| <= 4.5. Highest power first.
-_ERF = (
-    1.58963428e-7,
-    -5.9857435e-6,
-    8.97128894e-5,
-    -6.25720315e-4,
-    -1.84382908e-4,
-    0.102765481,
-    1.12837971,
-)
-
-exp, log, sqrt = (partial(elementwise, op) for op in ("EXP", "LOG", "SQRT"))
 # Ops with no attributes that are one formula of their inputs.
 _FORMULAS: dict[str, Callable[..., Value]] = {
-    "Acosh": lambda x: log(add(x, mul(sqrt(sub(x, 1)), sqrt(add(x, 1))))),
-    "Atanh": lambda x: mul(sub(log1p(x), log1p(mul(x, -1))), 0.5),
+    **UNARY,
     "Div": div,
-    "Expm1": lambda x: mul(elementwise("TANH", mul(x, 0.5)), add(exp(x), 1)),
     "IsNaN": lambda x: elementwise("NOT_EQUAL", x, x),
-    "Reciprocal": lambda x: div(1, x),
-    "Tan": lambda x: div(elementwise("SIN", x), elementwise("COS", x)),
     "Where": where,
 }
 
@@ -119,45 +102,7 @@ def _pow(call: OnnxCall) -> Value:
 
 @translates("Erf", limits="outside a GELU, a polynomial that is exact to float32 precision")
 def _erf(call: OnnxCall) -> Value:
-    x = clip(call[0], -4.5, 4.5)
-    square = mul(x, x)
-    series = add(mul(square, _ERF[0]), _ERF[1])
-    for coefficient in _ERF[2:]:
-        series = add(mul(series, square), coefficient)
-    return elementwise("TANH", mul(x, series))
-
-
-@translates("Atan")
-def _atan(call: OnnxCall) -> Value:
-    # ATAN2 does not broadcast, so the ones are made in the shape and layout of the input.
-    return elementwise("ATAN2", call[0], clip(call[0], 1, 1))
-
-
-@translates("Asin", "Acos")
-def _arcsine(call: OnnxCall) -> Value:
-    x = call[0]
-    other = sqrt(mul(sub(1, x), add(1, x)))
-    return elementwise("ATAN2", *((x, other) if call.op == "Asin" else (other, x)))
-
-
-@translates("Cosh", "Sinh")
-def _hyperbolic(call: OnnxCall) -> Value:
-    cosh = add(exp(sub(call[0], math.log(2))), exp(sub(-math.log(2), call[0])))
-    # The difference of two exponentials would lose all precision near zero.
-    return cosh if call.op == "Cosh" else mul(elementwise("TANH", call[0]), cosh)
-
-
-def log1p(x: Value) -> Value:
-    """Rounding 1 + x loses a small x, but the result is certain to lie in a narrow interval."""
-    total = add(x, 1)
-    return clip(log(total), div(x, total), x)
-
-
-@translates("Asinh")
-def _asinh(call: OnnxCall) -> Value:
-    size, square = elementwise("ABS", call[0]), mul(call[0], call[0])
-    excess = div(square, add(sqrt(add(square, 1)), 1))
-    return mul(log1p(add(size, excess)), elementwise("SIGN", call[0]))
+    return erf(call[0])
 
 
 @translates("IsInf")

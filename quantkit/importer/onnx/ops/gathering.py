@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
-from quantkit.importer.onnx.values import sizes
-from quantkit.importer.onnx.values.arithmetic import add, cast, elementwise, where
-from quantkit.importer.onnx.values.broadcasting import expand
-from quantkit.importer.onnx.values.indexing import (
+from quantkit.importer.values import sizes
+from quantkit.importer.values.arithmetic import add, cast, elementwise, where
+from quantkit.importer.values.broadcasting import expand
+from quantkit.importer.values.indexing import (
     along,
     arange,
     concatenate,
@@ -18,10 +18,10 @@ from quantkit.importer.onnx.values.indexing import (
     sizes_in,
     stack,
 )
-from quantkit.importer.onnx.values.layout import arrange, move_axis, reshape, unsqueeze
-from quantkit.importer.onnx.values.scope import emit, vector
-from quantkit.importer.onnx.values.sizes import Size
-from quantkit.importer.onnx.values.value import Unsupported, Value, static
+from quantkit.importer.values.layout import arrange, move_axis, reshape, unsqueeze
+from quantkit.importer.values.scope import emit, vector
+from quantkit.importer.values.sizes import Size
+from quantkit.importer.values.value import Unsupported, Value, static
 
 
 @translates("Gather", limits="a negative index into an embedding table is an error at run time")

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
-from quantkit.importer.onnx.values.arithmetic import add, mul, reduction
-from quantkit.importer.onnx.values.broadcasting import broadcast_shape, expand
-from quantkit.importer.onnx.values.layout import move_axis, reshape, transpose, unsqueeze
-from quantkit.importer.onnx.values.products import matmul
-from quantkit.importer.onnx.values.sizes import product
-from quantkit.importer.onnx.values.value import Unsupported, Value
+from quantkit.importer.values.arithmetic import add, mul, reduction
+from quantkit.importer.values.broadcasting import broadcast_shape, expand
+from quantkit.importer.values.layout import move_axis, reshape, transpose, unsqueeze
+from quantkit.importer.values.products import matmul
+from quantkit.importer.values.sizes import product
+from quantkit.importer.values.value import Unsupported, Value
 
 # A value and the label of each of its axes.
 _Term = tuple[Value, list[str]]

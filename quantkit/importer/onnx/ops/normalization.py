@@ -6,7 +6,7 @@ import numpy as np
 
 from quantkit.importer.onnx.ops.reductions import norm
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
-from quantkit.importer.onnx.values.arithmetic import (
+from quantkit.importer.values.arithmetic import (
     add,
     div,
     elementwise,
@@ -15,10 +15,10 @@ from quantkit.importer.onnx.values.arithmetic import (
     sub,
     where,
 )
-from quantkit.importer.onnx.values.indexing import along, gather, narrow, pad
-from quantkit.importer.onnx.values.layout import arrange, channels_last, reshape
-from quantkit.importer.onnx.values.scope import emit
-from quantkit.importer.onnx.values.value import Value, known, static
+from quantkit.importer.values.indexing import along, full, gather, narrow, pad
+from quantkit.importer.values.layout import arrange, channels_last, reshape
+from quantkit.importer.values.scope import emit
+from quantkit.importer.values.value import Value, known, static
 
 
 def _standardize(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
@@ -48,10 +48,24 @@ def _layer_norm(call: OnnxCall) -> list[Value]:
     return [add(mul(y, call[1]), call.optional(2) or 0), mean, inverse]
 
 
-@translates("RMSNormalization")
-def _rms_norm(call: OnnxCall) -> Value:
+@translates("RMSNormalization", "SimplifiedLayerNormalization")
+def _rms_norm(call: OnnxCall) -> list[Value]:
     inverse = _inverse_rms(call[0], _trailing_axes(call), call.attribute("epsilon"))
-    return mul(mul(call[0], inverse), call[1])
+    return [mul(mul(call[0], inverse), call[1]), inverse]
+
+
+@translates("SkipLayerNormalization")
+def _skip_layer_norm(call: OnnxCall) -> list[Value]:
+    x = add(add(call[0], call[1]), call.optional(4) or 0)
+    y, mean, inverse = _standardize(x, [-1], call.attribute("epsilon"))
+    return [add(mul(y, call[2]), call.optional(3) or 0), mean, inverse, x]
+
+
+@translates("SkipSimplifiedLayerNormalization")
+def _skip_rms_norm(call: OnnxCall) -> list[Value]:
+    x = add(add(call[0], call[1]), call.optional(3) or 0)
+    inverse = _inverse_rms(x, [-1], call.attribute("epsilon"))
+    return [mul(mul(x, inverse), call[2]), full(inverse.shape, 0), inverse, x]
 
 
 @translates("BatchNormalization", limits="not in training mode")

@@ -17,12 +17,12 @@ from quantkit.importer.onnx.ops.windows import (
     widths,
     windows,
 )
-from quantkit.importer.onnx.values.arithmetic import cast, div, elementwise, mul, reduction
-from quantkit.importer.onnx.values.indexing import along, mirror_pad, pad, strided_slice
-from quantkit.importer.onnx.values.layout import arrange, channels_last, in_layout
-from quantkit.importer.onnx.values.scope import emit
-from quantkit.importer.onnx.values.sizes import at_least, ceil_divide, maximum, minimum
-from quantkit.importer.onnx.values.value import Unsupported, Value, known, static
+from quantkit.importer.values.arithmetic import cast, div, elementwise, mul, reduction
+from quantkit.importer.values.indexing import along, mirror_pad, pad, strided_slice
+from quantkit.importer.values.layout import arrange, channels_last, in_layout
+from quantkit.importer.values.scope import emit
+from quantkit.importer.values.sizes import at_least, ceil_divide, maximum, minimum
+from quantkit.importer.values.value import Unsupported, Value, known, static
 from quantkit.ir import Array
 
 

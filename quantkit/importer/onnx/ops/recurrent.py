@@ -7,12 +7,12 @@ from functools import partial
 from quantkit.importer.onnx.ops.activations import hard_sigmoid
 from quantkit.importer.onnx.ops.gathering import reverse_sequences
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
-from quantkit.importer.onnx.values.arithmetic import add, cast, clip, elementwise, mul, sub, where
-from quantkit.importer.onnx.values.control import loop
-from quantkit.importer.onnx.values.indexing import full, gather, narrow, reverse, split, stack
-from quantkit.importer.onnx.values.layout import move_axis, unsqueeze
-from quantkit.importer.onnx.values.products import dense
-from quantkit.importer.onnx.values.value import Unsupported, Value, known
+from quantkit.importer.values.arithmetic import add, cast, clip, elementwise, mul, sub, where
+from quantkit.importer.values.control import loop
+from quantkit.importer.values.indexing import full, gather, narrow, reverse, split, stack
+from quantkit.importer.values.layout import move_axis, unsqueeze
+from quantkit.importer.values.products import dense
+from quantkit.importer.values.value import Unsupported, Value, known
 
 _Activation = Callable[[Value], Value]
 _PLAIN_ACTIVATIONS = {"sigmoid": "LOGISTIC", "tanh": "TANH", "relu": "RELU"}

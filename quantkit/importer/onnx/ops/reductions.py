@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
-from quantkit.importer.onnx.values.arithmetic import (
+from quantkit.importer.values.arithmetic import (
     add,
     cast,
     div,
@@ -16,12 +16,12 @@ from quantkit.importer.onnx.values.arithmetic import (
     sub,
     where,
 )
-from quantkit.importer.onnx.values.indexing import of_sizes, reverse, sizes_in
-from quantkit.importer.onnx.values.kernels import kernel_type
-from quantkit.importer.onnx.values.layout import arrange, layout_ending_in, layout_with, squeeze
-from quantkit.importer.onnx.values.scope import current, emit, int32
-from quantkit.importer.onnx.values.sizes import product
-from quantkit.importer.onnx.values.value import Unsupported, Value, laid_out
+from quantkit.importer.values.indexing import of_sizes, reverse, sizes_in
+from quantkit.importer.values.kernels import kernel_type
+from quantkit.importer.values.layout import arrange, layout_ending_in, layout_with, squeeze
+from quantkit.importer.values.scope import current, emit, int32
+from quantkit.importer.values.sizes import product
+from quantkit.importer.values.value import Unsupported, Value, laid_out
 from quantkit.ir.schema import TYPE_CODES
 
 

@@ -6,13 +6,14 @@ from functools import reduce
 
 import numpy as np
 
+from quantkit.importer.onnx.ops.nearest import litert_indices, onnx_indices
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
-from quantkit.importer.onnx.values.arithmetic import add, mul
-from quantkit.importer.onnx.values.indexing import along, gather, sizes_in
-from quantkit.importer.onnx.values.layout import arrange, layout_with
-from quantkit.importer.onnx.values.scope import emit, vector
-from quantkit.importer.onnx.values.sizes import Size
-from quantkit.importer.onnx.values.value import (
+from quantkit.importer.values.arithmetic import add, mul
+from quantkit.importer.values.indexing import along, gather, sizes_in
+from quantkit.importer.values.layout import arrange, layout_with
+from quantkit.importer.values.scope import current, emit, vector
+from quantkit.importer.values.sizes import Size, evaluate, unknowns
+from quantkit.importer.values.value import (
     Layout,
     Unsupported,
     Value,
@@ -38,6 +39,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 # Sizes to try a method on when the real ones are unknown.
 _TRIALS = ((5, 13), (12, 7), (4, 8), (6, 9))
+_TIE_TRIALS = (*range(1, 17), 255, 512)
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,9 @@ class _Method:
         near = ((self.cubic + 2) * d - (self.cubic + 3)) * d * d + 1
         return np.where(d <= 1, near, np.where(d < 2, (((d - 5) * d + 8) * d - 4) * self.cubic, 0))
 
+    def nearest(self, old: Size, new: Size, scale: float | None) -> Value:
+        return onnx_indices(old, new, scale, self.coordinates, self.rounding)
+
     def sample(self, old: int, new: int, scale: float) -> Array:
         indices, weights = self.taps(old, new, scale)
         return np.asarray((np.random.default_rng(0).normal(size=old)[indices] * weights).sum(1))
@@ -128,7 +133,9 @@ _NATIVE = [
 
 
 @translates(
-    "Resize", limits="constant scales; not `tf_crop_and_resize`; unusual modes need fixed sizes"
+    "Resize",
+    limits="constant scales; not `tf_crop_and_resize`; `cubic` and unusual `linear` modes need "
+    "fixed sizes",
 )
 def _resize(call: OnnxCall) -> Value:
     call.ignore("extrapolation_value")
@@ -151,6 +158,9 @@ def _resize(call: OnnxCall) -> Value:
     if axes and (result := _native(x, axes, method)):
         return result
     for index, axis in axes.items():
+        if method.mode == "nearest":
+            x = gather(x, method.nearest(axis.old, axis.new, axis.scale), index)
+            continue
         static([axis.old, axis.new], "for this kind of resize, the sizes")
         x = _interpolate(x, index, *method.taps(*next(axis.cases())))
     return x
@@ -192,10 +202,30 @@ def _native(x: Value, axes: dict[int, _Axis], method: _Method) -> Value | None:
             np.allclose(method.sample(old, new, scale), native.sample(old, new, new / old), 0, 1e-5)
             for old, new, scale in cases
         ):
+            if method.mode == "nearest" and not all(
+                _ties_agree(axis, method, options) for axis in axes.values()
+            ):
+                current().shared.corrected.add("nearest Resize")
+                continue
             shape = [axes[a].new if a in axes else size for a, size in enumerate(x.shape)]
             target = vector([1 if a is None else shape[a] for a in layout[1:3]])
             return emit(op, [arrange(x, layout), target], x.dtype, shape, layout, **options)
     return None
+
+
+def _ties_agree(axis: _Axis, method: _Method, options: dict[str, bool]) -> bool:
+    """Whether LiteRT's op rounds as ONNX Runtime does, at every size that the axis may have."""
+    parts = [*unknowns(axis.old), *unknowns(axis.new)]
+    for size in _TIE_TRIALS if parts else [1]:
+        old, new = (evaluate(n, dict.fromkeys(parts, size)) or 0 for n in (axis.old, axis.new))
+        if min(old, new) < 1:
+            continue
+        # Only a fixed ratio rounds alike at all sizes.
+        if axis.old * new != axis.new * old:
+            return False
+        if np.any(method.nearest(old, new, axis.scale).data != litert_indices(old, new, **options)):
+            return False
+    return True
 
 
 def _image_layout(x: Value, resized: Sequence[int]) -> Layout | None:
@@ -209,8 +239,6 @@ def _image_layout(x: Value, resized: Sequence[int]) -> Layout | None:
 
 
 def _interpolate(x: Value, axis: int, indices: Array, weights: Array) -> Value:
-    if weights.shape[1] == 1:
-        return gather(x, known(indices[:, 0]), axis)
     if x.dtype != "float32":
         raise Unsupported(f"interpolation of {x.dtype} is not supported")
     terms = [

@@ -1,15 +1,26 @@
 """Ops of detectors and warping networks, which pick data by coordinates."""
 
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 
 import numpy as np
 
 from quantkit.importer.onnx.ops.gathering import gather_nd
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
-from quantkit.importer.onnx.values import sizes
-from quantkit.importer.onnx.values.arithmetic import add, cast, clip, elementwise, mul, sub
-from quantkit.importer.onnx.values.indexing import (
+from quantkit.importer.values import sizes
+from quantkit.importer.values.arithmetic import add, cast, clip, elementwise, mul, reduction, sub
+from quantkit.importer.values.detection import (
+    MOST_SUPPRESSIONS,
+    Tap,
+    images_and_classes,
+    linear_taps,
+    suppress,
+    weighted_pixels,
+    within,
+)
+from quantkit.importer.values.indexing import (
+    along,
+    arange,
     concatenate,
     gather,
     narrow,
@@ -17,12 +28,9 @@ from quantkit.importer.onnx.values.indexing import (
     sizes_in,
     split,
 )
-from quantkit.importer.onnx.values.layout import arrange, in_layout, move_axis, reshape, unsqueeze
-from quantkit.importer.onnx.values.scope import current
-from quantkit.importer.onnx.values.sizes import Size
-from quantkit.importer.onnx.values.value import Unsupported, Value, known, plain, static
-
-_MOST_SUPPRESSIONS = 256
+from quantkit.importer.values.layout import in_layout, move_axis, reshape, unsqueeze
+from quantkit.importer.values.sizes import Size
+from quantkit.importer.values.value import Value, known, plain
 
 
 @translates("GridSample", limits="`linear` and `nearest`; padding `zeros` and `border`")
@@ -61,12 +69,10 @@ def _taps(call: OnnxCall, coordinate: Value, size: Size) -> list[tuple[Value, Va
     return result
 
 
-@translates("NonMaxSuppression", limits=f"at most {_MOST_SUPPRESSIONS} images times classes, fixed")
+@translates("NonMaxSuppression", limits=f"at most {MOST_SUPPRESSIONS} images times classes, fixed")
 def _non_max_suppression(call: OnnxCall) -> Value:
     boxes, scores = call[0], call[1]
-    images, classes = static(scores.shape[:2], "the batch size and number of classes")
-    if images * classes > _MOST_SUPPRESSIONS:
-        raise Unsupported(f"{images} images of {classes} classes need too many ops")
+    images, classes = images_and_classes(scores.shape[:2])
     if call.attribute("center_point_box"):
         centre, size = split(boxes, -1, [2, 2])
         boxes = concatenate([sub(centre, mul(size, 0.5)), add(centre, mul(size, 0.5))], -1)
@@ -81,12 +87,55 @@ def _non_max_suppression(call: OnnxCall) -> Value:
 
 def _suppress(call: OnnxCall, boxes: Value, scores: Value) -> Value:
     most = sizes.minimum(sizes_in(call.optional(2) or known(0))[0], scores.shape[0])
-    overlap = reshape(call.optional(3) or known(0, "float32"), ())
-    # TFLite suppresses at the threshold, and ONNX only above it.
-    overlap = elementwise("MINIMUM", add(mul(overlap, 1 + 2**-23), 1e-30), 1)
-    lowest = reshape(call.optional(4) or known(np.finfo(np.float32).min), ())
-    operands = [arrange(x) for x in (boxes, scores, of_sizes(most, "int32"), overlap, lowest)]
-    indices, count = current().add(
-        "NON_MAX_SUPPRESSION_V4", operands, [("int32", [most]), ("int32", [])]
+    overlap = call.optional(3) or known(0, "float32")
+    lowest = call.optional(4) or known(np.finfo(np.float32).min)
+    indices, count = suppress(boxes, scores, most, overlap, lowest)
+    return narrow(indices, 0, 0, sizes_in(count)[0])
+
+
+@translates("RoiAlign", limits="with `sampling_ratio` 0, memory grows with the largest box")
+def _roi_align(call: OnnxCall) -> Value:
+    images, boxes = move_axis(call[0], 1, -1), mul(call[1], call.attribute("spatial_scale"))
+    # The columns are x1, y1, x2, y2. Taps are laid out as [box, bin y, bin x, sample y, sample x].
+    left, top, right, bottom = (
+        reshape(column, [boxes.shape[0], 1, 1, 1, 1]) for column in split(boxes, 1, [1] * 4)
     )
-    return narrow(current().value(indices, [most]), 0, 0, sizes_in(current().value(count, []))[0])
+    bins = call.attribute("output_height"), call.attribute("output_width")
+    rows = _bin_taps(call, top, bottom, bins[0], images.shape[1], axis=1)
+    columns = _bin_taps(call, left, right, bins[1], images.shape[2], axis=2)
+    terms = weighted_pixels(images, call[2], rows, columns)
+    join, pool = ("ADD", "SUM") if call.attribute("mode") == "avg" else ("MAXIMUM", "REDUCE_MAX")
+    count, channels = boxes.shape[0], images.shape[3]
+    samples = rows[0][0].shape[3] * columns[0][0].shape[4]
+    binned = [count, bins[0] * bins[1], samples, channels]
+    pooled = reduction(pool, reshape(reduce(partial(elementwise, join), terms), binned), [2])
+    return move_axis(reshape(pooled, [count, *bins, channels]), -1, 1)
+
+
+def _bin_taps(
+    call: OnnxCall, start: Value, end: Value, bins: int, size: Size, axis: int
+) -> list[Tap]:
+    """Along one axis, the taps of evenly spread samples in each of a box's bins."""
+    length = sub(end, start)
+    centres = call.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel")
+    if centres == "half_pixel":
+        start = sub(start, 0.5)
+    else:
+        length = elementwise("MAXIMUM", length, 1)
+    step = elementwise("DIV", length, bins)
+    if most := call.attribute("sampling_ratio"):
+        count = known(most, "float32")
+    else:
+        # Each box has its own number of samples. All get the most, and spare ones repeat the last.
+        count = elementwise("CEIL", step)
+        (most,) = sizes_in(cast(reduction("REDUCE_MAX", count, [0]), "int32"))
+        most = sizes.maximum(most, 1)
+    sample = along(arange(most, "float32"), axis + 2, 5)
+    share = elementwise("DIV", 1, elementwise("MAXIMUM", count, 1))
+    offset = mul(add(elementwise("MINIMUM", sample, sub(count, 1)), 0.5), share)
+    position = add(start, mul(add(along(arange(bins, "float32"), axis, 5), offset), step))
+    if call.choice("mode", "avg", "max") == "avg":
+        weight = mul(clip(sub(count, sample), 0, 1), share)
+    else:
+        weight = clip(count, 0, 1)
+    return linear_taps(position, size, mul(within(position, -1, of_sizes(size, "float32")), weight))

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
-from quantkit.importer.onnx.values.indexing import concatenate, sizes_in, split, stack
-from quantkit.importer.onnx.values.layout import squeeze
-from quantkit.importer.onnx.values.value import Unsupported, Value, check_op_count, known, static
+from quantkit.importer.values.indexing import concatenate, sizes_in, split, stack
+from quantkit.importer.values.layout import squeeze
+from quantkit.importer.values.value import Unsupported, Value, check_op_count, known, static
 
 _LIMITS = "inside one graph, with a length and positions that are known at conversion"
 

@@ -4,11 +4,11 @@ import numpy as np
 from onnx import numpy_helper
 
 from quantkit.importer.onnx.ops.table import OnnxCall, tensor_type, translates
-from quantkit.importer.onnx.values import sizes
-from quantkit.importer.onnx.values.arithmetic import add, cast, elementwise, mul, sub, where
-from quantkit.importer.onnx.values.broadcasting import expand
-from quantkit.importer.onnx.values.indexing import along, arange, full, gather, of_sizes, sizes_in
-from quantkit.importer.onnx.values.layout import (
+from quantkit.importer.values import sizes
+from quantkit.importer.values.arithmetic import add, cast, elementwise, mul, sub, where
+from quantkit.importer.values.broadcasting import expand
+from quantkit.importer.values.indexing import along, arange, full, gather, of_sizes, sizes_in
+from quantkit.importer.values.layout import (
     arrange,
     channels_last,
     flatten,
@@ -20,9 +20,9 @@ from quantkit.importer.onnx.values.layout import (
     transpose,
     unsqueeze,
 )
-from quantkit.importer.onnx.values.scope import emit, vector
-from quantkit.importer.onnx.values.sizes import Size, Symbolic, is_static, product
-from quantkit.importer.onnx.values.value import (
+from quantkit.importer.values.scope import emit, vector
+from quantkit.importer.values.sizes import Size, Symbolic, is_static, product
+from quantkit.importer.values.value import (
     Unsupported,
     Value,
     check_foldable,

@@ -5,11 +5,11 @@ import numpy as np
 from quantkit.importer.onnx.ops.convolution import convolve
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
 from quantkit.importer.onnx.ops.windows import AxisWindow
-from quantkit.importer.onnx.values.arithmetic import mul
-from quantkit.importer.onnx.values.indexing import along
-from quantkit.importer.onnx.values.layout import move_axis, reshape, unsqueeze
-from quantkit.importer.onnx.values.products import dense
-from quantkit.importer.onnx.values.value import Value, check_foldable, known, static
+from quantkit.importer.values.arithmetic import mul
+from quantkit.importer.values.indexing import along
+from quantkit.importer.values.layout import move_axis, reshape, unsqueeze
+from quantkit.importer.values.products import dense
+from quantkit.importer.values.value import Value, check_foldable, known, static
 
 
 def _basis(length: int, samples: int, parts: int, onesided: bool) -> Value:

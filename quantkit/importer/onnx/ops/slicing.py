@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
-from quantkit.importer.onnx.values import sizes
-from quantkit.importer.onnx.values.arithmetic import clip, elementwise, sub
-from quantkit.importer.onnx.values.indexing import (
+from quantkit.importer.values import sizes
+from quantkit.importer.values.arithmetic import clip, elementwise, sub
+from quantkit.importer.values.indexing import (
     END,
     arange,
     concatenate,
@@ -18,8 +18,8 @@ from quantkit.importer.onnx.values.indexing import (
     split,
     strided_slice,
 )
-from quantkit.importer.onnx.values.sizes import Size, at_least
-from quantkit.importer.onnx.values.value import Value
+from quantkit.importer.values.sizes import Size, at_least
+from quantkit.importer.values.value import Value
 
 
 @translates("Slice", limits="constant axes and steps")

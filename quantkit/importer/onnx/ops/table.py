@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from quantkit.importer.onnx.values.indexing import sizes_in
-from quantkit.importer.onnx.values.scope import current
-from quantkit.importer.onnx.values.value import WIDENED_TYPES, Unsupported, Value, held_as, static
+from quantkit.importer.values.indexing import sizes_in
+from quantkit.importer.values.scope import current
+from quantkit.importer.values.value import WIDENED_TYPES, Unsupported, Value, held_as, static
 from quantkit.ir import Array
 
 Translator: TypeAlias = Callable[["OnnxCall"], Value | Sequence[Value]]

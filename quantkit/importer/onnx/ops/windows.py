@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantkit.importer.onnx.ops.table import OnnxCall
-from quantkit.importer.onnx.values import sizes
-from quantkit.importer.onnx.values.scope import current
-from quantkit.importer.onnx.values.sizes import Size
-from quantkit.importer.onnx.values.value import Unsupported
+from quantkit.importer.values import sizes
+from quantkit.importer.values.scope import current
+from quantkit.importer.values.sizes import Size
+from quantkit.importer.values.value import Unsupported
 
 
 @dataclass(frozen=True)

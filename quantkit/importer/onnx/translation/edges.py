@@ -9,10 +9,10 @@ from quantkit.errors import QuantkitError
 from quantkit.importer.input_shapes import require_static
 from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.ops.table import tensor_type
-from quantkit.importer.onnx.values.layout import arrange, channels_last
-from quantkit.importer.onnx.values.scope import current
-from quantkit.importer.onnx.values.sizes import Size, unknown
-from quantkit.importer.onnx.values.value import Layout, Unsupported, Value, plain
+from quantkit.importer.values.layout import arrange, channels_last
+from quantkit.importer.values.scope import current
+from quantkit.importer.values.sizes import Size, unknown
+from quantkit.importer.values.value import Layout, Unsupported, Value, plain
 from quantkit.ir import Graph, Names, Node, Tensor
 from quantkit.ir.schema import TYPE_CODES
 

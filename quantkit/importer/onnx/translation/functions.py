@@ -9,8 +9,8 @@ from onnx import helper
 
 from quantkit.importer.onnx.loading import all_nodes, subgraphs
 from quantkit.importer.onnx.ops.table import OnnxCall
-from quantkit.importer.onnx.values.sizes import Symbolic
-from quantkit.importer.onnx.values.value import Unsupported, Value, check_foldable, known
+from quantkit.importer.values.sizes import Symbolic
+from quantkit.importer.values.value import Unsupported, Value, check_foldable, known
 
 _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "ImageDecoder")
 

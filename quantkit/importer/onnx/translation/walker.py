@@ -13,11 +13,12 @@ from quantkit.errors import QuantkitError
 from quantkit.escaping import printable
 from quantkit.importer.onnx import ops
 from quantkit.importer.onnx.loading import DEFAULT_DOMAINS, OnnxModel, opset_of, subgraphs
+from quantkit.importer.onnx.ops.contributed import CONTRIBUTED
 from quantkit.importer.onnx.ops.table import OnnxCall, tensor_type
 from quantkit.importer.onnx.translation import functions
-from quantkit.importer.onnx.values.scope import current
-from quantkit.importer.onnx.values.sizes import unknown
-from quantkit.importer.onnx.values.value import Unsupported, Value, known
+from quantkit.importer.values.scope import current
+from quantkit.importer.values.sizes import unknown
+from quantkit.importer.values.value import Unsupported, Value, known
 from quantkit.ir import Array
 
 # None stands for the output of a refused node, when not even its shape is known.
@@ -86,9 +87,7 @@ class Walker:
     def _translate(self, node: onnx.NodeProto, environment: Environment, opset: int) -> None:
         if any(part in node.op_type for part in _QUANTIZED_OPS):
             raise Unsupported(_QUANTIZED)
-        if node.domain not in DEFAULT_DOMAINS or not onnx.defs.has(node.op_type, opset):
-            raise Unsupported(f"it is not a standard op of opset {opset}")
-        schema = _schema(node.op_type, opset)
+        schema = _schema(node.domain, node.op_type, opset)
         translated = node.op_type in ops.TRANSLATORS or node.op_type in ops.EXPANDED
         if not translated and any(environment.get(name, 0) is None for name in node.input):
             raise Unsupported("there is no translation for this op")
@@ -165,8 +164,13 @@ def _qualified(node: onnx.NodeProto) -> str:
 
 
 @cache
-def _schema(op: str, opset: int) -> onnx.defs.OpSchema:
-    return onnx.defs.get_schema(op, opset)
+def _schema(domain: str, op: str, opset: int) -> onnx.defs.OpSchema:
+    domain = "" if domain in DEFAULT_DOMAINS else domain
+    if not domain and onnx.defs.has(op, opset):
+        return onnx.defs.get_schema(op, opset)
+    if (domain, op) not in CONTRIBUTED:
+        raise Unsupported(f"it is not a standard op of opset {opset}")
+    return CONTRIBUTED[domain, op]
 
 
 def _look_up(environment: Environment, name: str) -> Value:

@@ -7,23 +7,23 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantkit.importer.onnx.values.broadcasting import (
+from quantkit.importer.values.broadcasting import (
     broadcast_shape,
     broadcasting,
     expand,
     unexpanded,
 )
-from quantkit.importer.onnx.values.kernels import KERNELS, NUMBERS, Elementwise, kernel_type
-from quantkit.importer.onnx.values.layout import (
+from quantkit.importer.values.kernels import KERNELS, NUMBERS, Elementwise, kernel_type
+from quantkit.importer.values.layout import (
     arrange,
     at_run_time,
     layout_with,
     squeeze,
     with_rank,
 )
-from quantkit.importer.onnx.values.scope import emit, int32
-from quantkit.importer.onnx.values.sizes import Shape, Symbolic
-from quantkit.importer.onnx.values.value import Unsupported, Value, check_foldable, known
+from quantkit.importer.values.scope import emit, int32
+from quantkit.importer.values.sizes import Shape, Symbolic
+from quantkit.importer.values.value import Unsupported, Value, check_foldable, known
 
 Number: TypeAlias = Value | float
 _WHOLE = np.frompyfunc(lambda x: x if isinstance(x, Symbolic) else int(x), 1, 1)

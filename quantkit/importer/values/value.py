@@ -1,4 +1,4 @@
-"""What an ONNX tensor is while its graph is being translated."""
+"""What a source's tensor is while its graph is being translated."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quantkit.importer.onnx.values.sizes import Shape, Size, Symbolic, is_static
+from quantkit.importer.values.sizes import Shape, Size, Symbolic, is_static
 from quantkit.ir import Array, Tensor
 from quantkit.limits import MAX_OPS
 
-# For each axis of a TFLite tensor, the ONNX axis that it holds, or None for an extra axis of size
-# 1. ONNX axes of size 1 may be missing. So an NCHW value held as NHWC has the layout (0, 2, 3, 1).
+# For each axis of a TFLite tensor, the source's axis that it holds, or None for an extra axis of
+# size 1. Axes of size 1 may be missing. So an NCHW value held as NHWC has the layout (0, 2, 3, 1).
 Layout: TypeAlias = tuple[int | None, ...]
 
 WIDENED_TYPES = ("float16", "bfloat16", "float64")
@@ -27,7 +27,7 @@ class Unsupported(Exception):
 class Value:
     """Either `data`, known now, or a `tensor` that holds the value in some `layout`.
 
-    `shape` is always ONNX's. Data made from dynamic shapes is an object array of sizes.
+    `shape` is always the source's. Data made from dynamic shapes is an object array of sizes.
     """
 
     dtype: str
@@ -61,7 +61,7 @@ class Value:
         return None
 
     def axis(self, axis: int) -> int:
-        """An ONNX axis, which may count from the end."""
+        """An axis, which may count from the end."""
         if not -self.rank <= axis < self.rank:
             raise Unsupported(f"axis {axis} is out of range for shape {list(self.shape)}")
         return int(axis % self.rank)
@@ -115,5 +115,5 @@ def plain(rank: int) -> Layout:
 
 
 def laid_out(per_axis: Sequence[Any], layout: Layout, extra: Any = 1) -> list[Any]:
-    """Something that is given for each ONNX axis, for each axis of the tensor."""
+    """Something that is given for each axis of the value, for each axis of the tensor."""
     return [extra if axis is None else per_axis[axis] for axis in layout]

@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quantkit.importer.onnx.values import sizes
-from quantkit.importer.onnx.values.arithmetic import cast, elementwise
-from quantkit.importer.onnx.values.broadcasting import expand
-from quantkit.importer.onnx.values.layout import (
+from quantkit.importer.values import sizes
+from quantkit.importer.values.arithmetic import cast, elementwise
+from quantkit.importer.values.broadcasting import expand
+from quantkit.importer.values.layout import (
     arrange,
     at_run_time,
     layout_with,
@@ -19,9 +19,9 @@ from quantkit.importer.onnx.values.layout import (
     squeeze,
     unsqueeze,
 )
-from quantkit.importer.onnx.values.scope import SizeOrigin, current, emit, int32, vector
-from quantkit.importer.onnx.values.sizes import Size, Symbolic, at_least, is_static
-from quantkit.importer.onnx.values.value import (
+from quantkit.importer.values.scope import SizeOrigin, current, emit, int32, vector
+from quantkit.importer.values.sizes import Size, Symbolic, at_least, is_static
+from quantkit.importer.values.value import (
     Unsupported,
     Value,
     check_foldable,

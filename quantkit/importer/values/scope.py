@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quantkit.importer.onnx.values.sizes import (
+from quantkit.importer.values.sizes import (
     Shape,
     Size,
     Symbolic,
@@ -19,7 +19,7 @@ from quantkit.importer.onnx.values.sizes import (
     is_static,
     unknowns,
 )
-from quantkit.importer.onnx.values.value import (
+from quantkit.importer.values.value import (
     Layout,
     Value,
     check_op_count,
@@ -44,6 +44,8 @@ class Translation:
     notes: list[str] = field(default_factory=list)
     # The float types that became float32.
     widened: set[str] = field(default_factory=set)
+    # What an earlier release translated otherwise, and wrongly.
+    corrected: set[str] = field(default_factory=set)
     # Unknown output sizes of convolutions and pools. An input must make them all positive.
     window_counts: list[Size] = field(default_factory=list)
     # What building each loop's body has shown, by the loop's name: the carried sizes that change,
@@ -52,7 +54,7 @@ class Translation:
         default_factory=lambda: defaultdict(set)
     )
     stopping_loops: set[str] = field(default_factory=set)
-    # The ONNX node in hand, after which new tensors are named.
+    # The source's node in hand, after which new tensors are named.
     label: str = ""
 
     def note(self, text: str) -> None:
@@ -81,6 +83,13 @@ class Scope:
         self._constants: dict[Any, Tensor] = {}
         self._results: dict[Any, list[Tensor]] = {}
         self._unknowns: dict[Unknown, Tensor] = {}
+
+    @classmethod
+    def extending(cls, graph: Graph, shared: Translation) -> "Scope":
+        """Ops are added to a graph that exists, and may read its tensors."""
+        scope = cls(graph.name)
+        scope.graph, scope.shared, scope._own = graph, shared, set(graph.tensors())
+        return scope
 
     @contextmanager
     def entered(self) -> Iterator["Scope"]:
@@ -225,7 +234,7 @@ def emit(
     layout: Layout | None = None,
     **options: Any,
 ) -> Value:
-    """Add an op whose one output holds a value of ONNX shape `shape` in `layout`."""
+    """Add an op whose one output holds a value of shape `shape` in `layout`."""
     if 0 in shape and is_static(shape):
         return known(np.zeros(np.array(shape, int), dtype))
     sizes = shape if layout is None else laid_out(shape, layout)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.importer.onnx.values import sizes
-from quantkit.importer.onnx.values.scope import current
-from quantkit.importer.onnx.values.sizes import Size, Symbolic
-from quantkit.importer.onnx.values.value import Unsupported
+from quantkit.importer.values import sizes
+from quantkit.importer.values.scope import current
+from quantkit.importer.values.sizes import Size, Symbolic
+from quantkit.importer.values.value import Unsupported
 from quantkit.passes.elementwise import CONTINUOUS
 
 NUMBERS = ("float32", "int32", "int64")

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.importer.onnx.values import sizes
-from quantkit.importer.onnx.values.layout import (
+from quantkit.importer.values import sizes
+from quantkit.importer.values.layout import (
     arrange,
     at_run_time,
     layout_with,
     shared_layout,
     with_rank,
 )
-from quantkit.importer.onnx.values.scope import emit, vector
-from quantkit.importer.onnx.values.sizes import Shape, Size, Symbolic
-from quantkit.importer.onnx.values.value import (
+from quantkit.importer.values.scope import emit, vector
+from quantkit.importer.values.sizes import Shape, Size, Symbolic
+from quantkit.importer.values.value import (
     Layout,
     Unsupported,
     Value,

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from quantkit.importer.onnx.values.arithmetic import add, elementwise
-from quantkit.importer.onnx.values.indexing import concatenate, full, narrow, of_sizes
-from quantkit.importer.onnx.values.layout import arrange, layout_with, reshape, unsqueeze
-from quantkit.importer.onnx.values.scope import Operand, Scope, current, emit
-from quantkit.importer.onnx.values.sizes import Shape, Size, unknown
-from quantkit.importer.onnx.values.value import Layout, Unsupported, Value, known, laid_out
+from quantkit.importer.values.arithmetic import add, elementwise
+from quantkit.importer.values.indexing import concatenate, full, narrow, of_sizes
+from quantkit.importer.values.layout import arrange, layout_with, reshape, unsqueeze
+from quantkit.importer.values.scope import Operand, Scope, current, emit
+from quantkit.importer.values.sizes import Shape, Size, unknown
+from quantkit.importer.values.value import Layout, Unsupported, Value, known, laid_out
 from quantkit.ir import Tensor
 
 # Takes the iteration's number and the carried values. Gives the new ones, and values to collect.

@@ -9,14 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.importer.onnx.values.scope import current, emit, int32, vector
-from quantkit.importer.onnx.values.sizes import Shape, Size, Symbolic, is_static, product
-from quantkit.importer.onnx.values.value import Layout, Unsupported, Value, known, laid_out, plain
+from quantkit.importer.values.scope import current, emit, int32, vector
+from quantkit.importer.values.sizes import Shape, Size, Symbolic, is_static, product
+from quantkit.importer.values.value import Layout, Unsupported, Value, known, laid_out, plain
 from quantkit.ir import Array, Tensor
 
 
 def arrange(x: Value, layout: Layout | None = None) -> Tensor | Array:
-    """The operand that holds `x` in a layout; by default in ONNX's own."""
+    """The operand that holds `x` in a layout; by default in the source's own."""
     if x.items is not None:
         raise Unsupported("a sequence is used where TFLite needs a tensor")
     layout = plain(x.rank) if layout is None else layout

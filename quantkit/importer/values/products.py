@@ -1,7 +1,7 @@
 """Matrix products on values. A product with a constant is a FULLY_CONNECTED."""
 
-from quantkit.importer.onnx.values.broadcasting import broadcast_shape
-from quantkit.importer.onnx.values.layout import (
+from quantkit.importer.values.broadcasting import broadcast_shape
+from quantkit.importer.values.layout import (
     arrange,
     layout_ending_in,
     move_axis,
@@ -9,8 +9,9 @@ from quantkit.importer.onnx.values.layout import (
     unsqueeze,
     with_rank,
 )
-from quantkit.importer.onnx.values.scope import Operand, emit
-from quantkit.importer.onnx.values.value import Unsupported, Value, plain
+from quantkit.importer.values.scope import Operand, emit
+from quantkit.importer.values.value import Unsupported, Value, known, plain
+from quantkit.ir import Array
 
 
 def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
@@ -49,3 +50,8 @@ def matmul(a: Value, b: Value) -> Value:
     swapped = b.layout[-1:] == (rank - 2,)
     layout = (*plain(rank - 2), rank - 1, rank - 2) if swapped else None
     return emit("BATCH_MATMUL", [arrange(a), arrange(b, layout)], a.dtype, shape, adj_y=swapped)
+
+
+def dense_along(x: Value, matrix: Array, axis: int) -> Value:
+    """A constant matrix applied along any one axis."""
+    return move_axis(dense(move_axis(x, axis, -1), known(matrix, "float32")), -1, axis)

@@ -1,1 +1,0 @@
-"""The values that ONNX ops are translated on, and the functions that add TFLite ops for them."""
