@@ -6,7 +6,6 @@ from quantkit.errors import QuantkitError
 from quantkit.importer.refusals import (
     already_quantized_error,
     fake_quant_error,
-    tensorflow_ops_error,
 )
 from quantkit.ir import Model, Node, Tensor, check_wiring
 from quantkit.ir.check import MalformedModelError
@@ -45,18 +44,20 @@ def check_sound(model: Model, source: object) -> None:
 
 
 def check_float(model: Model, source: object) -> None:
-    flex_ops: dict[str, str] = {}
-    for node in model.nodes():
-        if (node.custom_code or "").startswith("Flex"):
-            flex_ops.setdefault(str(node.custom_code).removeprefix("Flex"), node.name)
-    if flex_ops:
-        raise tensorflow_ops_error(source, flex_ops)
     quantized = [tensor for tensor in model.tensors() if _is_quantized(tensor)]
     if any(node.op == "FAKE_QUANT" for node in model.nodes()) or _only_simulates(quantized):
         raise fake_quant_error(source)
     if quantized:
         evidence = f"tensor {quantized[0].name!r} is {quantized[0].dtype}"
         raise already_quantized_error(source, evidence)
+
+
+def is_beyond_litert(node: Node) -> bool:
+    """A Flex op, or an FFT whose length is no power of two, which converts and then cannot run."""
+    lengths = node.optional_input(1) if node.op == "RFFT2D" else None
+    if lengths and lengths.data is not None and lengths.dtype == "int32":
+        return bool((lengths.data & (lengths.data - 1)).any())
+    return node.tensorflow_op is not None
 
 
 def _is_quantized(tensor: Tensor) -> bool:

@@ -5,13 +5,13 @@ from pathlib import Path
 from quantkit.errors import QuantkitError
 
 _BY_SUFFIX = {".tflite": "tflite", ".lite": "tflite", ".onnx": "onnx", ".keras": "keras"}
-_BY_SUFFIX |= {".h5": "h5", ".hdf5": "h5"}
+_BY_SUFFIX |= {".h5": "h5", ".hdf5": "h5", ".pb": "frozen_graph", ".pbtxt": "frozen_graph"}
 _GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_ACCEPTED = "Give a SavedModel folder, or a .keras, .h5, .onnx or float .tflite file."
+_ACCEPTED = "Give a SavedModel folder, or a .keras, .h5, .onnx, frozen .pb or float .tflite file."
 
 
 def identify(path: Path) -> tuple[Path, str]:
-    """The model's path, and "saved_model", "keras", "h5", "onnx" or "tflite"."""
+    """The model's path, and "saved_model", "frozen_graph", "keras", "h5", "onnx" or "tflite"."""
     try:
         if not path.exists():
             raise QuantkitError(f"There is no model at {path}. Check the path.")

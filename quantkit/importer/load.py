@@ -7,6 +7,7 @@ from pathlib import Path
 from quantkit.errors import QuantkitError
 from quantkit.execution import RuntimeFailure
 from quantkit.importer import admission
+from quantkit.importer.flex import translate_flex_ops
 from quantkit.importer.formats import identify
 from quantkit.importer.input_shapes import choose_signatures, resolve
 from quantkit.importer.layer_names import name_sources
@@ -58,6 +59,7 @@ def load_model(
                     with suppress(RuntimeFailure):
                         propagate_shapes(model)
             admission.check_float(model, path)
+            _use_builtin_ops(model, path)
         _simplify(model)
         admission.check_variables(model, path)
         if layout:
@@ -86,6 +88,7 @@ def _load_tflite(
     admission.check_sound(model, path)
     _drop_unnamed_outputs(model)
     prune(model)
+    _use_builtin_ops(model, path)
     _fix_input_shapes(model, given, static, path)
     return model
 
@@ -94,6 +97,19 @@ def _cut(model: Model, outputs: Sequence[str], path: Path) -> None:
     admission.check_sound(model, path)
     name_sources(model)
     cut_at(model, outputs)
+
+
+def _use_builtin_ops(model: Model, path: Path) -> None:
+    if not any(map(admission.is_beyond_litert, model.nodes())):
+        return
+    # Translators need lengths and axes as constants.
+    fold_constants(model)
+    translate_flex_ops(model, path)
+    prune(model)
+    check_wiring(model, after="translating TensorFlow's ops")
+    # The converter cannot see through some of them. If the model does not run, later steps say why.
+    with suppress(RuntimeFailure):
+        propagate_shapes(model)
 
 
 def _keep_signatures(model: Model, wanted: Sequence[str], path: Path) -> None:

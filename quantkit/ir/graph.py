@@ -106,6 +106,12 @@ class Node:
     def activation(self) -> str:
         return str(self.options.get("fused_activation_function", "NONE"))
 
+    @property
+    def tensorflow_op(self) -> str | None:
+        """The op of TensorFlow's that a Flex op calls."""
+        code = self.custom_code or ""
+        return code.removeprefix("Flex") if code.startswith("Flex") else None
+
     def input(self, index: int) -> Tensor:
         """A required input."""
         tensor = self._inputs[index]

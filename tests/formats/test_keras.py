@@ -2,7 +2,6 @@
 
 import io
 import json
-import subprocess
 import zipfile
 from pathlib import Path
 
@@ -12,7 +11,6 @@ import pytest
 
 from quantkit.errors import QuantkitError
 from quantkit.importer import load_model
-from quantkit.importer.lowering import child
 from tests.formats.graphs import normal, run
 
 
@@ -22,17 +20,6 @@ def keras():
 
     keras.utils.set_random_seed(0)
     return keras
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Runs the child's code here, which saves importing TensorFlow for every test."""
-
-    def serve_here(command, **_):
-        child.serve(command[-1])
-        return subprocess.CompletedProcess(command, 0)
-
-    monkeypatch.setattr(subprocess, "run", serve_here)
 
 
 def recurrent(keras):

@@ -203,9 +203,9 @@ def test_fake_quant(load, lowered):
 
 def test_tensorflow_ops_are_named_and_other_custom_ops_pass(load):
     model = dense_model()
-    for node, code in zip(model.nodes(), ("FlexErf", "FlexQr"), strict=True):
+    for node, code in zip(model.nodes(), ("FlexSvd", "FlexQr"), strict=True):
         node.op, node.custom_code, node.options = "CUSTOM", code, {}
-    with pytest.raises(QuantkitError, match=r"lacks: 'Erf' \(in 'h'\), 'Qr' \(in 'y'\)"):
+    with pytest.raises(QuantkitError, match=r"lacks: 'Svd' \(in 'h'\), 'Qr' \(in 'y'\)"):
         load(model)
     for node in model.nodes():
         node.custom_code = "Mine"

@@ -22,12 +22,15 @@ from quantkit.importer.lowering.lost_activations import activations_named, fused
 if TYPE_CHECKING:
     from quantkit.importer.lowering.saved_model import SavedModel
 
+_KERAS_KINDS = ("keras", "h5")
 _LOOP_NEEDS_BATCH = "TFLite needs it fixed for this model's loop"
+_NMS_NEEDS_BATCH = "TFLite's non-max suppression takes one image at a time"
+_WIDENED = "The model's 16-bit floats are held and computed in float32."
 
 
 def serve(folder: Path) -> None:
     job = Job(**json.loads((folder / JOB_FILE).read_text()))
-    lower = _lower_saved_model if job.kind == "saved_model" else _lower_keras
+    lower = _lower_keras if job.kind in _KERAS_KINDS else _lower_saved_model
     try:
         answer = lower(job, folder)
     except converter.NativeConverterMissingError:
@@ -40,15 +43,22 @@ def serve(folder: Path) -> None:
 
 
 def _lower_saved_model(job: Job, folder: Path) -> Answer:
-    if not job.public_api:
+    path = Path(job.path)
+    if job.kind == "frozen_graph":
+        from quantkit.importer.lowering.frozen_graph import save_frozen_graph
+
+        path = Path(tempfile.mkdtemp(dir=folder))
+        save_frozen_graph(Path(job.path), path)
+    elif not job.public_api:
         converter.skip_python_api()
     from quantkit.importer.lowering.saved_model import SavedModel
 
-    model = SavedModel(Path(job.path), job.path)
+    model = SavedModel(path, job.path)
     keys = input_shapes.choose_signatures(
         model.keys(), job.signatures or model.default_keys(), job.path
     )
-    notes = _lower(job, folder, model.input_shapes(keys), lambda _: model)
+    because = _NMS_NEEDS_BATCH if model.uses("CombinedNonMaxSuppression", keys) else None
+    notes = _lower(job, folder, model.input_shapes(keys), lambda _: model, because)
     return Answer({key: model.names(key) for key in keys}, notes)
 
 
@@ -70,7 +80,8 @@ def _lower_keras(job: Job, folder: Path) -> Answer:
         return SavedModel(saved, job.path)
 
     declared = {key: {name: shape for name, (shape, _) in network.inputs.items()}}
-    notes = _lower(job, folder, declared, export, needs_batch=file.has_recurrent_layers())
+    because = _LOOP_NEEDS_BATCH if file.has_recurrent_layers() else None
+    notes = _lower(job, folder, declared, export, because)
     return Answer({key: names}, notes)
 
 
@@ -79,24 +90,27 @@ def _lower(
     folder: Path,
     declared: Shapes,
     source: Callable[[Shapes], "SavedModel"],
-    needs_batch: bool = False,
+    needs_batch_because: str | None,
 ) -> list[str]:
     """Write the flatbuffer, keeping an unknown batch size if that can be done. Return notes."""
     shapes, notes = input_shapes.resolve(declared, job.input_shapes, job.static, job.path)
-    single, single_notes = input_shapes.with_batch_of_one(shapes, _LOOP_NEEDS_BATCH)
-    if not single_notes:
-        content: bytes | None = _convert(job, folder, source(shapes), shapes)
-    else:
-        content = None if needs_batch else _convert_any_batch(job, folder, source(shapes), shapes)
+    because = needs_batch_because or _LOOP_NEEDS_BATCH
+    single, single_notes = input_shapes.with_batch_of_one(shapes, because)
+    content = None
+    if single_notes and not needs_batch_because:
+        content = _convert_any_batch(job, folder, model := source(shapes), shapes)
     if content is None:
-        content, notes = _convert(job, folder, source(single), single), notes + single_notes
+        content, notes = (
+            _convert(job, folder, model := source(single), single),
+            notes + single_notes,
+        )
     (folder / FLATBUFFER_FILE).write_bytes(content)
-    return notes
+    return notes + [_WIDENED] * model.is_widened
 
 
 def _convert_any_batch(job: Job, folder: Path, model: "SavedModel", shapes: Shapes) -> bytes | None:
     """None if the model has a loop whose arrays could not be lowered."""
-    if not model.has_tensor_lists(list(shapes)):
+    if not model.uses("TensorList", list(shapes)):
         return _convert(job, folder, model, shapes)
     try:
         content = _convert(job, folder, model, shapes)
@@ -107,6 +121,7 @@ def _convert_any_batch(job: Job, folder: Path, model: "SavedModel", shapes: Shap
 
 def _convert(job: Job, folder: Path, model: "SavedModel", shapes: Shapes) -> bytes:
     model.check(list(shapes))
+    model.widen(list(shapes))
     content = _convert_once(job, folder, model, shapes, set())
     fused = fused_into_matmuls(content)
     if activations_named(model.graph.graph_def, fused):
@@ -119,7 +134,7 @@ def _convert_once(
 ) -> bytes:
     keys, copy = list(shapes), Path(tempfile.mkdtemp(dir=folder)) / "model"
     # A Keras model has just been traced at these shapes, and under other names.
-    fixed = shapes if job.kind == "saved_model" else model.input_shapes(keys)
+    fixed = model.input_shapes(keys) if job.kind in _KERAS_KINDS else shapes
     model.write_copy(copy, fixed, apart)
     convert = converter.convert_publicly if job.public_api else converter.convert_natively
     return convert(copy, model.tags, keys)

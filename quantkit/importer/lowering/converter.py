@@ -33,6 +33,8 @@ def tensorflow_folder() -> Path:
 
 def skip_python_api() -> None:
     """Let TensorFlow's submodules be imported without running its `__init__` files."""
+    if "tensorflow" in sys.modules:
+        return
     folder = tensorflow_folder()
     for name, path in (("tensorflow", folder), ("tensorflow.python", folder / "python")):
         sys.modules[name] = package = ModuleType(name)

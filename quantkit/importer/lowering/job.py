@@ -11,7 +11,7 @@ JOB_FILE, ANSWER_FILE, FLATBUFFER_FILE = "job.json", "answer.json", "lowered.tfl
 @dataclass(frozen=True)
 class Job:
     path: str
-    # "saved_model", "keras" or "h5".
+    # "saved_model", "frozen_graph", "keras" or "h5".
     kind: str
     signatures: list[str]
     input_shapes: dict[str, list[int]]

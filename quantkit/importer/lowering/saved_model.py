@@ -4,6 +4,7 @@ import math
 import shutil
 import struct
 from collections.abc import Iterator, Sequence, Set
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,14 @@ from tensorflow.core.protobuf import saved_model_pb2
 from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.importer.input_shapes import Shape, Shapes
+from quantkit.importer.lowering.graph_def import called_functions, node_name, refuse_host_ops
+from quantkit.importer.lowering.half_precision import computes_in_half, widen
 from quantkit.importer.lowering.job import MARKER
 from quantkit.importer.lowering.lost_activations import keep_apart
-from quantkit.importer.refusals import corrupt_error, fake_quant_error, tensorflow_ops_error
-
-# Restoring variables runs part of the graph, so these are refused before anything runs.
-_HOST_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless", "ReadFile", "WriteFile"})
+from quantkit.importer.refusals import (
+    corrupt_error,
+    fake_quant_error,
+)
 
 
 class SavedModel:
@@ -33,6 +36,7 @@ class SavedModel:
             raise corrupt_error(self.label, "it holds no graph")
         self.graph = min(graphs, key=lambda graph: list(graph.meta_info_def.tags) != ["serve"])
         self.tags = list(self.graph.meta_info_def.tags)
+        self.is_widened = False
 
     def keys(self) -> list[str]:
         """The signatures, with `serving_default` first."""
@@ -74,14 +78,19 @@ class SavedModel:
         ops = {node.op for node in nodes}
         if any(op.startswith(("FakeQuant", "QuantizeAndDequantize")) for op in ops):
             raise fake_quant_error(self.label)
-        if ops & _HOST_OPS:
-            raise tensorflow_ops_error(self.label, dict.fromkeys(sorted(ops & _HOST_OPS), ""))
+        refuse_host_ops(nodes, self.label)
         has_variables = bool(ops & {"VarHandleOp", "VariableV2"})
         if has_variables and not (self.folder / "variables" / "variables.index").is_file():
             raise corrupt_error(self.label, "variables/variables.index is missing")
 
-    def has_tensor_lists(self, keys: Sequence[str]) -> bool:
-        return any(node.op.startswith("TensorList") for node in self._nodes(keys))
+    def uses(self, op_prefix: str, keys: Sequence[str]) -> bool:
+        return any(node.op.startswith(op_prefix) for node in self._nodes(keys))
+
+    def widen(self, keys: Sequence[str]) -> None:
+        """Have these signatures compute in float32, if they do in 16 bits."""
+        if computes_in_half(self._nodes(keys)):
+            widen(self.graph, keys)
+            self.is_widened = True
 
     def write_copy(self, folder: Path, shapes: Shapes, apart: Set[str]) -> None:
         """With only the signatures in `shapes`, at those shapes, and with marked outputs.
@@ -102,7 +111,7 @@ class SavedModel:
             for name, shape in inputs.items():
                 if shape is not None and shape != declared[key][name]:
                     info = signature.inputs[name]
-                    _set_shape(info, nodes[_node_name(info.name)], shape)
+                    _set_shape(info, nodes[node_name(info.name)], shape)
             for _, info in sorted(signature.outputs.items()):
                 _mark_output(graph.graph_def, info)
         keep_apart(graph.graph_def, apart)
@@ -120,21 +129,15 @@ class SavedModel:
         graph = self.graph.graph_def
         others, chosen = (
             {
-                _node_name(info.name)
+                node_name(info.name)
                 for key in group
                 for info in self.graph.signature_def[key].outputs.values()
             }
             for group in (set(self.keys()) - set(keys), [*keys, *self._init_keys()])
         )
-        read = {_node_name(name) for node in graph.node for name in node.input}
-        pending = [node for node in graph.node if node.name not in others - chosen - read]
-        functions = {function.signature.name: function for function in graph.library.function}
-        while pending:
-            node = pending.pop()
-            yield node
-            for value in node.attr.values():
-                for name in (value.func.name, *(function.name for function in value.list.func)):
-                    pending += functions.pop(name).node_def if name in functions else ()
+        read = {node_name(name) for node in graph.node for name in node.input}
+        nodes = [node for node in graph.node if node.name not in others - chosen - read]
+        return chain(nodes, *(function.node_def for function in called_functions(graph, nodes)))
 
     def _init_keys(self) -> set[str]:
         return set(self.graph.signature_def) - set(self.keys())
@@ -149,10 +152,6 @@ class SavedModel:
         except (DecodeError, text_format.ParseError, UnicodeError) as error:
             raise corrupt_error(self.label, "saved_model.pb cannot be parsed") from error
         return model
-
-
-def _node_name(tensor_name: str) -> str:
-    return tensor_name.removeprefix("^").partition(":")[0]
 
 
 def _shape(info: Any) -> Shape:
@@ -174,7 +173,7 @@ def _set_loop_batch(graph: Any, batch: int) -> None:
     functions = graph.graph_def.library.function
     for nodes in (graph.graph_def.node, *(function.node_def for function in functions)):
         readers = (node for node in nodes if node.op.startswith("TensorList"))
-        operands = {_node_name(name) for node in readers for name in node.input}
+        operands = {node_name(name) for node in readers for name in node.input}
         for node in nodes:
             if node.op == "Const" and node.name in operands and "element_shape" in node.name:
                 value = node.attr["value"].tensor

@@ -12,6 +12,7 @@ import tensorflow as tf
 from quantkit.errors import QuantkitError
 from quantkit.importer.input_shapes import Shape
 from quantkit.importer.lowering.keras.file import EXPORT_ADVICE, KerasFile
+from quantkit.importer.lowering.keras.lookup import replace_table
 from quantkit.importer.lowering.keras2.model import Keras2Model
 from quantkit.importer.lowering.keras2.weights import load_weights
 from quantkit.importer.lowering.saved_model import link_or_copy
@@ -115,6 +116,7 @@ def _load_keras_3(file: KerasFile, folder: Path) -> Any:
     for layer in model._flatten_layers():
         if layer.dtype_policy.name.startswith("mixed_"):
             layer.dtype_policy = "float32"
+        replace_table(layer, file.path)
     return model
 
 

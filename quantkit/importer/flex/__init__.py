@@ -1,0 +1,16 @@
+"""Write the ops that TFLite leaves to TensorFlow (Flex ops), or cannot run, with builtin ones.
+
+Importing a module of translators adds its ops to the table.
+"""
+
+from quantkit.importer.flex import (  # noqa: F401
+    complex_numbers,
+    detection,
+    fourier,
+    functions,
+    images,
+    resize,
+)
+from quantkit.importer.flex.rewrite import translate_flex_ops
+
+__all__ = ["translate_flex_ops"]
