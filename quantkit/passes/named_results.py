@@ -12,6 +12,7 @@ from dataclasses import replace
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Node, Signature, Tensor
 from quantkit.ir.flow import Dependencies
+from quantkit.ir.names import joined_names
 
 # The last step of a source op's name.
 _PRODUCT = re.compile(r"(conv(\dd|olution)|depthwise|matmul|separable_conv)[^/]*$", re.IGNORECASE)
@@ -44,15 +45,18 @@ def known_names(model: Model) -> list[str]:
     return [*(step for source in sources for step in source.split("/")[:-1]), *sources]
 
 
-def unknown_name_error(name: str, known: Iterable[str]) -> QuantkitError:
-    spellings = {each.lower(): each for each in known}
+def unknown_name_error(name: str, known: Sequence[str]) -> QuantkitError:
+    """`known` is in the order of the ops, and what is meant is likely near the end."""
+    spellings = {each.lower(): each for each in reversed(known)}
     close = difflib.get_close_matches(name.lower(), spellings, n=3)
     ending = [each for each in spellings if name and each.endswith(name.lower())]
     similar = [repr(spellings[each]) for each in dict.fromkeys(ending + close)][:3]
-    hint = f" Did you mean {' or '.join(similar)}?" if similar else ""
+    # `inspect` cannot list the names of a model whose tail is refused.
+    last = ", ".join(map(repr, list(spellings.values())[:_MOST_LISTED]))
+    hint = f"Did you mean {' or '.join(similar)}?" if similar else f"The last names are {last}."
     return QuantkitError(
         f"--outputs names {name!r}, and no layer or computed tensor outside a loop or branch is "
-        f"called that.{hint} `quantkit inspect MODEL` lists the names."
+        f"called that. {hint} `quantkit inspect MODEL` lists the layers."
     )
 
 
@@ -96,33 +100,37 @@ def _before_later_layers(tensor: Tensor, layer: str) -> Tensor:
     """A fused activation can be taken off again. What was folded into weights cannot."""
     node = tensor.producer
     assert node is not None
-    # The name of an output is among the sources too, and is no op's.
-    sources = [source for source in node.sources if "/" in source or _is_of(layer, source)]
-    own = [source for source in sources if _is_of(layer, source)]
-    if any(map(_ACTIVATION.search, own)):
+    fused = [source for source in joined_names(node.name) if source]
+    own = [source for source in fused if _is_of(layer, source)]
+    if not own or any(map(_ACTIVATION.search, own)):
         return tensor
-    products = list(filter(_PRODUCT.search, sources))
-    others = [source for source in sources if source not in (*own, *products)]
-    activated = node.activation != "NONE" and any(map(_ACTIVATION.search, others))
-    others = [source for source in others if not _ACTIVATION.search(source)]
-    if any(map(_PRODUCT.search, own)):
-        later = list(filter(_ARITHMETIC.search, others))
-    elif products and not any(map(_ARITHMETIC.search, own)):
-        # Padding or flattening, which the layer after it took in.
-        later = products
-    else:
-        # Converters put later ops first, but for a dense layer's own.
-        leading = [] if _PRODUCT.search(sources[0]) else sources[: sources.index(own[0])]
-        later = [source for source in others if source in leading]
-    if later:
+    linear = [source for source in fused if not _ACTIVATION.search(source)]
+    if later := _maybe_later(linear, own):
         raise QuantkitError(
-            f"--outputs names {layer!r}, whose result is not in the converted model: "
-            f"it was merged with {later[0]!r}. Name that, or export the model up to this layer."
+            f"--outputs names {layer!r}, which conversion merged with {later[0]!r}. Name the "
+            f"merged op, {tensor.name!r}, or export the model up to this layer."
         )
-    if not activated:
+    if node.activation == "NONE" or linear == fused:
         return tensor
-    bare = replace(tensor, name=";".join(s for s in sources if not _ACTIVATION.search(s)))
+    bare = replace(tensor, name=";".join(linear))
     copy = node.copy({tensor: bare})
     copy.options["fused_activation_function"] = "NONE"
     node.graph.insert_before(node, [copy])
     return bare
+
+
+def _maybe_later(fused: list[str], own: list[str]) -> list[str]:
+    """Of the source's ops that became one, those that may have come after `own`."""
+    products = list(filter(_PRODUCT.search, fused))
+    others = [source for source in fused if source not in (*own, *products)]
+    if any(source in products for source in own):
+        return list(filter(_ARITHMETIC.search, others))
+    if products and not any(map(_ARITHMETIC.search, own)):
+        # Padding or flattening, which the layer after it took in.
+        return products
+    if fused[0] not in products:
+        # Later ops come first.
+        return [source for source in others if fused.index(source) < fused.index(own[0])]
+    # A dense layer's come in any order, but its own bias is first to be added.
+    dense = fused[0].rpartition("/")[0]
+    return [s for s in others if _ARITHMETIC.search(s) and not (dense and _is_of(dense, s))]

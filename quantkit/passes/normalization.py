@@ -70,7 +70,7 @@ def fold_normalization(
                 # A grey image may have an unknown batch size in the channels' place.
                 channels = max(_shape(tensor)[axis], 1)
                 folder.settle(tensor, _Owed.of(normalization, channels, axis))
-        model.notes += folder.notes
+        model.notes += [note for note in dict.fromkeys(folder.notes) if note not in model.notes]
 
 
 class _Folder:
@@ -85,7 +85,7 @@ class _Folder:
             # A border of constants needs every size.
             self.settle(self.apply(tensor, "SUB", owed.along_axis(owed.mean)), _centred(owed))
             self.notes.append(
-                f"{tensor.name!r} has unknown sizes and is padded, so one SUB takes off the mean. "
+                "The image is padded and has unknown sizes, so one SUB takes off the mean. "
                 "With --input-shape that is folded in too."
             )
             return

@@ -103,7 +103,7 @@ def test_lowered_layers_are_found_by_name(tail, tmp_path):
         ("Relu", "stands for 2 layers. Name those that you want, such as 'net/act/Relu'"),
         ("head", "for 2 results. Name those that you want, such as 'net/head/boxes/MatMul"),
         ("Swsh", "Did you mean 'swish'"),
-        ("x", "no layer or computed tensor"),
+        ("x", "no layer or computed tensor .* The last names are 'kept'"),
         ("", "no layer or computed tensor"),
     ],
 )
@@ -111,6 +111,13 @@ def test_a_name_that_is_not_one_tensor_is_refused(name, message, tmp_path):
     path = models.write(lowered()[0], tmp_path / "model.tflite")
     with pytest.raises(QuantkitError, match=message):
         quantkit.load(path, outputs=[name])
+
+
+def test_an_op_that_arithmetic_may_follow_in_one_dense_layer_is_refused(tmp_path):
+    b = GraphBuilder()
+    model = Model.of(b.finish(models.dense(b, b.input("x", (1, 4)), 2, "MatMul;add;mul")))
+    with pytest.raises(QuantkitError, match=r"with 'mul'\. Name the merged op, 'MatMul;add;mul'"):
+        quantkit.load(models.write(model, tmp_path / "model.tflite"), outputs=["add"])
 
 
 def test_a_signature_without_the_names_keeps_its_outputs(tmp_path):
