@@ -8,6 +8,7 @@ from quantkit.api.option_values import CONSTANTS
 from quantkit.errors import QuantkitError, check_choice
 from quantkit.exporter import Exported, export, weights_path
 from quantkit.ir import Model
+from quantkit.planner.assign.respell import respelled_at_best
 from quantkit.rewriter.reset import add_reset_signature, check_can_reset
 from quantkit.targets import target_named
 from quantkit.targets.compiler import Compiled
@@ -42,7 +43,7 @@ class Delivery:
         return cls(target, accelerator, constants, reset_signature)
 
     def check(self, model: Model) -> None:
-        self.target.check_model(model)
+        self.target.check_model(respelled_at_best(model, self.target))
         if self.reset_signature:
             check_can_reset(model)
 

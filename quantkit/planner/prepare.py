@@ -1,4 +1,4 @@
-"""Bring an imported model to the form that is planned: one spelling, with ops fused.
+"""Bring an imported model to the form that is planned: with ops fused, and respelled.
 
 Import must give the same graph in every release, since stored files are tied to it. So whatever
 improves a graph happens here, on a copy. A tensor that stays keeps its name and its values.
@@ -10,10 +10,14 @@ from dataclasses import dataclass
 from quantkit.ir import Model, Node, Tensor, make_names_unique
 from quantkit.ir.parameters import Parameters
 from quantkit.passes import FUSIONS, Fusion, fuse
+from quantkit.passes.respelling import RESPELLINGS, Respelling
+from quantkit.planner.assign.respell import respell_for
 from quantkit.working.request import Request
 
-FUSION_NAMES = tuple(fusion.name for fusion in FUSIONS)
-ADDING_TENSORS = frozenset(fusion.name for fusion in FUSIONS if fusion.adds_tensors)
+# Plans record both kinds in one list.
+_STEPS: tuple[Fusion | Respelling, ...] = (*FUSIONS, *RESPELLINGS)
+FUSION_NAMES = tuple(step.name for step in _STEPS)
+ADDING_TENSORS = frozenset(step.name for step in _STEPS if step.adds_tensors)
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,10 @@ def prepare(
             "Some ops were not fused, since a rule picks them. A rule covers only the ops that it "
             "matches among those that `quantkit inspect` lists."
         )
+    respelled, said = respell_for(copy, request, wanted, stats_given)
     # Tied weights become one array here, so that each working copy finds them at a glance.
     Parameters(copy)
-    return Prepared(copy, tuple(fusion.name for fusion in applied), notes)
+    return Prepared(copy, (*(fusion.name for fusion in applied), *respelled), notes + said)
 
 
 def _fused(model: Model, request: Request, fusions: list[Fusion]) -> Model:

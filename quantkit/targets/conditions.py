@@ -20,6 +20,18 @@ _LSTM_OPTIONAL_INPUTS = {
     "layer normalization": (20, 21, 22, 23),
 }
 
+_ADVICE = {
+    "ARG_MAX ARG_MIN": "ask for int32 indices, or end the model before it with --outputs",
+    "TOPK_V2 NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 UNIQUE WHERE": (
+        "end the model before it with --outputs, and do that step in the app"
+    ),
+    "SEGMENT_SUM": "use unsorted_segment_sum, with constant ids",
+    "RFFT2D": "read only its real part, imaginary part or magnitude, or do the FFT in the app",
+    "MULTINOMIAL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM": "feed random numbers as an input",
+}
+# What to change in a model whose op no respelling can replace.
+INSTEAD = {op: advice for ops, advice in _ADVICE.items() for op in op_names(ops)}
+
 
 def by_op(*rows: tuple[str, Condition]) -> Conditions:
     """Index rows of op names and the condition that they share."""

@@ -13,7 +13,7 @@ from quantkit.ir import Model, Node, Tensor
 from quantkit.ops import WEIGHTS
 from quantkit.precision import FLOAT, INT8, Precision, WeightFormat
 from quantkit.targets.compiler import Compiler
-from quantkit.targets.conditions import Conditions
+from quantkit.targets.conditions import INSTEAD, Conditions
 from quantkit.targets.costs import Costs
 
 
@@ -124,6 +124,7 @@ class Target:
         for node in model.nodes():
             if reason := self._obstacle(node):
                 op = f"the custom op {node.custom_code!r}" if node.custom_code else node.op
+                reason += f"; {INSTEAD[node.op]}" if node.op in INSTEAD else ""
                 found[op, reason].append(node.name)
         return [
             f"{op} at {first!r}{f' and {len(others)} more' if others else ''} ({reason})"

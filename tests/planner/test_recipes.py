@@ -205,8 +205,10 @@ def test_integer_only_takes_int8_where_there_is_no_int16_kernel():
 
 
 def test_integer_only_names_the_float_op():
-    with pytest.raises(QuantkitError, match="CUMSUM 'running'"):
-        quantized(with_cumulative_sum(), integer_only=True)
+    net = Net()
+    x = net.op("LOCAL_RESPONSE_NORMALIZATION", net.input("x", (1, 2, 2, 8)), name="norm", bias=1.0)
+    with pytest.raises(QuantkitError, match="LOCAL_RESPONSE_NORMALIZATION 'norm'"):
+        quantized(net.model(x), integer_only=True)
 
 
 @pytest.mark.parametrize("recipe", ["int8", "int16x8"])

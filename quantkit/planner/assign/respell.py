@@ -1,32 +1,203 @@
-"""Write ops that lack an integer kernel as equal ops that have one."""
+"""Apply the respellings that a request calls for.
 
-from quantkit.ir import Node
+Most are applied once, before calibration. Curves that only segments can stand for wait for the
+working copy, since they need ranges.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from quantkit.errors import QuantkitError
+from quantkit.ir import Model, Names, Node
+from quantkit.passes import prune
+from quantkit.passes.elementwise import ELEMENTWISE
+from quantkit.passes.fusion.editor import Editor
+from quantkit.passes.respelling import (
+    RESPELLINGS,
+    Respelling,
+    Shortfall,
+    fuse_into_volumes,
+    segments,
+)
+from quantkit.passes.respelling import respell as apply_rules
+from quantkit.passes.respelling.draft import Draft, UnspellableError
+from quantkit.passes.respelling.runs import Curve
+from quantkit.precision import FLOAT, INT8, Precision
+from quantkit.targets.target import Target
 from quantkit.working.copy import WorkingCopy
+from quantkit.working.observed import Observed
+from quantkit.working.request import LayerRule, Request
+
+# How the editor names an op that it puts in front of another.
+_INSERTED = re.compile(r"(.+)/[a-z0-9_]+(#\d+)?")
+
+
+@dataclass(frozen=True)
+class _Demand:
+    request: Request
+
+    def rule(self, node: Node) -> LayerRule | None:
+        """The ops that stand for a layer follow its rule, but for the range of its result."""
+        name, rules = node.name, self.request.rules
+        while name not in rules and (parts := _INSERTED.fullmatch(name)):
+            if (name := parts[1]) not in node.sources:
+                return None
+        rule = rules.get(name)
+        return replace(rule, output_range=None) if rule and name != node.name else rule
+
+    def wanted(self, node: Node) -> Precision:
+        rule = self.rule(node) if self.request.rules else None
+        return (rule and rule.precision) or self.request.precision
+
+    def shortfall(self, node: Node, in_place_of: Node) -> Shortfall:
+        request, wanted = self.request, self.wanted(in_place_of)
+        quantized = wanted.static and any(tensor.is_float for tensor in node.tensors)
+        choices = (wanted.without_narrow_weights, *([INT8] if request.wide.static else []))
+        if quantized and not all(request.target.refusal(node, choice) for choice in choices):
+            return Shortfall.NONE
+        if request.target.refusal(node, FLOAT):
+            return Shortfall.REFUSED
+        return self.without_kernel(in_place_of) if quantized else Shortfall.NONE
+
+    def without_kernel(self, node: Node) -> Shortfall:
+        if not self.wanted(node).static:
+            return Shortfall.NONE
+        if self.request.integer_only:
+            return Shortfall.REFUSED
+        return Shortfall.STRANDED if self.request.wide.static else Shortfall.STAYS_FLOAT
+
+    def pinned(self, model: Model) -> list[Node]:
+        """The layers whose rules would be lost if a longer pattern took them in."""
+        ruled = ((node, self.request.rules.get(node.name)) for node in model.nodes())
+        return [n for n, rule in ruled if rule and (rule.output_range or not self.wanted(n).static)]
+
+    def needs_segments(self, node: Node) -> bool:
+        is_real = node.op in ELEMENTWISE and node.outputs[0].is_float and self.wanted(node).static
+        return is_real and self.shortfall(node, node) == Shortfall.REFUSED
+
+    def curves(self, model: Model) -> list[Curve]:
+        """Those that only segments can stand for."""
+        editor = Editor(model, Names(), self.pinned(model))
+        return segments.lacking_curves(editor, self.needs_segments)
+
+
+def respell_for(
+    model: Model, request: Request, wanted: Collection[str], stats_given: bool
+) -> tuple[list[str], list[str]]:
+    """Edit the model. Returns the names of the respellings that did, and notes for the user.
+
+    Those that are not `wanted` apply only to an op that would otherwise be refused.
+    """
+    demand, skipped = _Demand(request), dict[str, None]()
+    # Segments need no new range.
+    spared = {node for curve in demand.curves(model) for node in curve.nodes} if stats_given else ()
+
+    def admits(rule: Respelling, node: Node, lack: Shortfall) -> bool:
+        if lack < Shortfall.REFUSED and not (rule.always or rule.name in wanted):
+            return False
+        is_real = any(tensor.is_float for tensor in node.tensors)
+        if not (stats_given and rule.adds_tensors and is_real and demand.wanted(node).static):
+            return True
+        if lack == Shortfall.REFUSED and node not in spared:
+            raise QuantkitError(
+                f"{node.op} {node.name!r} must be respelled for the {request.target.name} target. "
+                "That adds tensors that the statistics have no range for. Give only --data."
+            )
+        skipped[rule.name] = None
+        return False
+
+    done = apply_rules(model, demand, admits, demand.pinned(model))
+    if any(rule.ops.startswith("CONV_3D") for rule in done):
+        fuse_into_volumes(model, list(filter(demand.rule, model.nodes())))
+    notes = [
+        f"The respelling of {name} was skipped: it adds tensors that the statistics have no range "
+        "for. Give only --data."
+        for name in skipped
+    ]
+    notes += [
+        f"The respelling of {rule.ops} at {_named(nodes)} {rule.caveat}."
+        for rule, nodes in done.items()
+        if rule.caveat
+    ]
+    if curves := demand.curves(model):
+        lacking = [n for curve in curves[::-1] for n in curve.nodes if demand.needs_segments(n)]
+        notes.append(
+            f"The respelling of {', '.join(dict.fromkeys(node.op for node in lacking))} at "
+            f"{_named(lacking)} is approximate: straight segments, within {segments.ERROR:.2%} of "
+            "the result's range for the inputs that calibration saw, and level far beyond them."
+        )
+    return [rule.name for rule in RESPELLINGS if rule in done], notes
+
+
+def _named(nodes: list[Node]) -> str:
+    first, *others = dict.fromkeys((node.sources or [node.name])[0] for node in nodes)
+    return repr(first) + (f" and {len(others)} more" if others else "")
+
+
+def respelled_at_best(model: Model, target: Target) -> Model:
+    """With every op respelled that the target has at no precision. Only its ops are true."""
+    if target.unquantized is None:
+        return model
+    model, demand = model.copy(), _Demand(Request(INT8, target))
+    apply_rules(model, demand, lambda rule, node, lack: lack == Shortfall.REFUSED)
+    for curve in demand.curves(model):
+        last = curve.nodes[-1]
+        last.op, last.inputs, last.options, last.carried = "TANH", [curve.source], {}, {}
+    prune(model)
+    return model
 
 
 def respell(work: WorkingCopy) -> None:
-    request = work.request
-    for node in work.model.nodes():
-        wanted = work.rule(node).precision or request.precision
-        if wanted.static and request.target.refusal(node, wanted):
-            other = _equal_op(work, node)
-            if other and not request.target.refusal(other, wanted):
-                node.op, node.inputs, node.options = other.op, other.inputs, other.options
-                node.carried = {}
+    """Write the curves that need it as segments, and give each new op its layer's rule."""
+    demand = _Demand(work.request)
+    if work.request.rules:
+        work.rules = {node: demand.rule(node) for node in work.model.nodes()}
+    curves = demand.curves(work.model)
+    if seen := [c for c in curves if {c.source.name, c.nodes[-1].name} <= work.observed.keys()]:
+        editor = Editor(work.model, work.names)
+        editor.run([lambda editor: _write_segments(editor, work, demand, seen)])
 
 
-def _equal_op(work: WorkingCopy, node: Node) -> Node | None:
-    if not node.outputs or not node.outputs[0].is_float:
-        return None
-    exponent = node.input(1).data if node.op == "POW" else None
-    if node.op == "SQUARE" or (exponent is not None and exponent.size == 1 and exponent == 2):
-        return Node("MUL", [node.input(0)] * 2, node.outputs)
-    if node.op == "NEG":
-        minus_one = work.constant(node.outputs[0], -1)
-        return Node("MUL", [node.input(0), minus_one], node.outputs)
-    if node.op == "FULLY_CONNECTED" and node.activation == "NONE" and len(node.operands) == 2:
-        source, weights = node.operands
-        rank = len(source.shape or ())
-        if weights.data is None and rank >= 2 and rank == len(node.outputs[0].shape or ()):
-            return Node("BATCH_MATMUL", [source, weights], node.outputs, {"adj_y": True})
-    return None
+def _write_segments(
+    editor: Editor, work: WorkingCopy, demand: _Demand, curves: list[Curve]
+) -> None:
+    for curve in curves:
+        last, source = curve.nodes[-1], curve.source
+        result = last.outputs[0]
+        if not (knots := segments.knots(curve, work.interval(source), work.interval(result))):
+            lacking = next(filter(demand.needs_segments, curve.nodes))
+            low, high = work.interval(source)
+            raise QuantkitError(
+                f"The {work.request.target.name} target has no integer kernel for {lacking.op} "
+                f"{lacking.name!r}, and {segments.MOST_SEGMENTS} straight segments cannot follow "
+                f"it from {low:.3g} to {high:.3g}. Narrow that range, or compute it in the app."
+            )
+        draft = Draft(editor, last, demand)
+        try:
+            added = draft.commit(segments.write_segments(draft, source, *knots))
+        except UnspellableError:
+            continue
+        rule = _rule_for_segments(work, last)
+        work.rules[last] = rule
+        for node in added:
+            if node.activation == "RELU6":
+                seen = Observed(segments.RAMP)
+            else:
+                like = source if node.input(0).producer not in added else result
+                seen = replace(work.observed[like.name], channels=None)
+            work.observed[node.name] = seen
+            work.rules[node] = rule and replace(rule, output_range=None)
+
+
+def _rule_for_segments(work: WorkingCopy, last: Node) -> LayerRule | None:
+    """They are widened with the ops that they replace, and their weights keep 8 bits."""
+    rule, request = work.rule(last), work.request
+    if rule.precision:
+        return replace(rule, precision=rule.precision.without_narrow_weights)
+    if last.name in work.wide:
+        return replace(rule, origin="the widening of its island", precision=request.wide)
+    if request.precision.weights.narrow:
+        precision = request.precision.without_narrow_weights
+        return replace(rule, origin="its curve, whose weights need 8 bits", precision=precision)
+    return work.rules.get(last)

@@ -1,0 +1,53 @@
+"""What a respelling is, and when it is called for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING, Protocol
+
+from quantkit.ir import Node, Tensor
+
+if TYPE_CHECKING:
+    from quantkit.passes.respelling.draft import Draft
+
+
+class Shortfall(IntEnum):
+    """What becomes of an op that is left as it is."""
+
+    NONE = 0
+    STAYS_FLOAT = 1
+    # It stays float where that is a last resort, as beside an NPU.
+    STRANDED = 2
+    REFUSED = 3
+
+
+class Demand(Protocol):
+    """What is asked of the ops. The planner answers, from the target and the request."""
+
+    def shortfall(self, node: Node, in_place_of: Node) -> Shortfall:
+        """Of a node that does some of the work of another, or of itself."""
+
+    def without_kernel(self, node: Node) -> Shortfall:
+        """Of a node that is to be quantized, and cannot be."""
+
+
+@dataclass(frozen=True)
+class Respelling:
+    # Saved plans record it, so it is never removed or given another meaning.
+    name: str
+    # With spaces between them.
+    ops: str
+    # Drafts the ops that give the node's result, before its activation. None if it cannot.
+    write: Callable[["Draft", Node], Tensor | None]
+    # The least that it is worth its price for.
+    when: Shortfall = Shortfall.STRANDED
+    # It can make a float activation that the model lacked, for which statistics have no range.
+    adds_tensors: bool = True
+    # The op that the target must lack, where that is not the last of the pattern.
+    culprit: Callable[[Node], Node | None] = lambda node: node
+    # It replaces ops whose values integers cannot hold, whether or not they have kernels.
+    unquantizable: bool = False
+    # Plans from before respellings were recorded had it, so it runs whatever a plan says.
+    always: bool = False
+    # What the user is told of it, unless it is exact.
+    caveat: str = ""
