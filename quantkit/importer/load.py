@@ -88,8 +88,10 @@ def _load_tflite(
     admission.check_sound(model, path)
     _drop_unnamed_outputs(model)
     prune(model)
+    resized = _fix_input_shapes(model, given, static, path)
     _use_builtin_ops(model, path)
-    _fix_input_shapes(model, given, static, path)
+    if resized:
+        _carry_shapes(model, path)
     return model
 
 
@@ -130,17 +132,20 @@ def _drop_unnamed_outputs(model: Model) -> None:
 
 def _fix_input_shapes(
     model: Model, given: Mapping[str, Sequence[int]], static: bool, path: Path
-) -> None:
+) -> bool:
+    """Whether any changed."""
     inputs = {signature.key: signature.input_tensors() for signature in model.signatures}
     declared = {key: {name: t.shape for name, t in named.items()} for key, named in inputs.items()}
     shapes, notes = resolve(declared, given, static, path)
     model.notes += notes
-    if shapes == declared:
-        return
     for key, named in inputs.items():
         for name, tensor in named.items():
             if shapes[key][name] != tensor.shape:
                 tensor.shape, tensor.default_shape = shapes[key][name], None
+    return shapes != declared
+
+
+def _carry_shapes(model: Model, path: Path) -> None:
     if any(node.op == "CUSTOM" for node in model.nodes()):
         model.notes.append(
             "The model has custom ops, so the sizes inside it are left for the runtime to work out."

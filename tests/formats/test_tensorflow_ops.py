@@ -25,6 +25,11 @@ def save(tf, folder, function, *shapes):
     return folder
 
 
+def with_flex_ops(folder):
+    export(parent.lower(Job(str(folder), "saved_model", [], {}, False))).write(folder / "m.tflite")
+    return folder / "m.tflite"
+
+
 def check(model, function, **feed):
     found = run(model, **feed)
     assert "CUSTOM" not in {node.op for node in model.nodes()}
@@ -140,17 +145,20 @@ def test_a_tflite_file_with_flex_ops(tf, tmp_path):
     def function(x):
         return {"y": tf.nn.max_pool3d(x, 2, 2, "SAME", name="pool")}
 
-    folder = save(tf, tmp_path / "saved", function, [None, 4, 4, 4, 2])
-    export(parent.lower(Job(str(folder), "saved_model", [], {}, False))).write(
-        tmp_path / "m.tflite"
-    )
+    path = with_flex_ops(save(tf, tmp_path, function, [None, 4, 4, 4, 2]))
     data = {"x": normal(32, 4, 4, 4, 2)}
-    result = quantkit.quantize(
-        tmp_path / "m.tflite", data, integer_only=True, io="int8", effort="fast"
-    )
+    result = quantkit.quantize(path, data, integer_only=True, io="int8", effort="fast")
     pools = [n for n in read_tflite(result.to_bytes()).nodes() if n.op == "MAX_POOL_2D"]
     assert [(n.outputs[0].dtype, n.name.split(";")[0]) for n in pools] == [("int8", "pool")] * 2
     assert result.report.sqnr_db > 30
+
+
+def test_input_shape_reaches_the_flex_ops_of_a_tflite_file(tf, tmp_path):
+    def function(x):
+        return {"y": tf.image.resize(tf.math.erf(x), (3, 4), "area")}
+
+    path = with_flex_ops(save(tf, tmp_path, function, [1, None, None, 2]))
+    check(load_model(path, input_shapes={"x": [1, 7, 5, 2]}), function, x=normal(1, 7, 5, 2))
 
 
 def test_what_cannot_be_written_is_named_with_the_reason(tf, tmp_path):

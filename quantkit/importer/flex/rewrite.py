@@ -1,12 +1,16 @@
 """Go through a model's graphs, and put each translation in the place of its op."""
 
+from contextlib import suppress
+
+from quantkit.execution import RuntimeFailure
 from quantkit.importer.admission import is_beyond_litert
 from quantkit.importer.flex.table import TRANSLATORS, Complex, FlexCall
 from quantkit.importer.refusals import LackingOp, tensorflow_ops_error
 from quantkit.importer.values.layout import arrange
 from quantkit.importer.values.scope import Scope, Translation, current, vector
 from quantkit.importer.values.value import Unsupported, Value
-from quantkit.ir import Graph, Model, Names, Node, Tensor
+from quantkit.ir import Graph, Model, Names, Node, Signature, Tensor
+from quantkit.passes import propagate_shapes
 
 _LEAVES_GRAPH = "its complex result is returned; return tf.math.real and tf.math.imag of it"
 
@@ -18,6 +22,10 @@ def translate_flex_ops(model: Model, source: object) -> None:
     if lacking:
         raise tensorflow_ops_error(source, lacking)
     model.notes += shared.notes
+
+
+def _has_sizes(tensor: Tensor) -> bool:
+    return tensor.shape is not None and -1 not in tensor.shape
 
 
 class _GraphRewrite:
@@ -36,6 +44,7 @@ class _GraphRewrite:
                 call = FlexCall(node, self.split)
                 try:
                     if is_beyond_litert(node) or any(t in self.split for t in node.operands):
+                        self.find_sizes(node)
                         replaced |= self.translate(call)
                         continue
                 except Unsupported as error:
@@ -43,6 +52,14 @@ class _GraphRewrite:
                 self.graph.append(node)
         self.graph.outputs = [replaced.get(t, t) for t in self.graph.outputs]
         return lacking
+
+    def find_sizes(self, node: Node) -> None:
+        """Sizes that --input-shape gave stop at the first Flex op. The graph so far can run."""
+        if all(map(_has_sizes, self.graph.inputs)) and not all(
+            _has_sizes(tensor) or tensor in self.split for tensor in node.operands
+        ):
+            with suppress(RuntimeFailure):
+                propagate_shapes(Model([Signature("so far", self.graph, {}, {})]))
 
     def translate(self, call: FlexCall) -> dict[Tensor, Tensor]:
         """The tensors that stand for the op's real results."""

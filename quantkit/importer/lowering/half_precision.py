@@ -1,6 +1,7 @@
 """Compute in float32 what a SavedModel computes in float16 or bfloat16, which TFLite cannot."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,26 +18,33 @@ _ONLY_MOVE = frozenset(
 )
 
 
-def computes_in_half(nodes: Iterable[Any]) -> bool:
+def _computes_in_half(nodes: Iterable[Any]) -> bool:
     """A model that only stores or moves such values runs as it is. Ops name their type `T`."""
     typed = (node for node in nodes if "T" in node.attr and node.op not in _ONLY_MOVE | _KEEP_TYPES)
     return any(node.attr["T"].type in _HALF for node in typed)
 
 
-def widen(graph: Any, keys: Iterable[str]) -> None:
-    """Of a MetaGraphDef, the part that these signatures run. What restores variables stays."""
+def widen(graph: Any, keys: Iterable[str]) -> bool:
+    """Edit the part of a MetaGraphDef that these signatures run. Returns whether it needed that."""
     signatures = [graph.signature_def[key] for key in keys]
-    for info in (x for s in signatures for x in (*s.inputs.values(), *s.outputs.values())):
-        info.dtype = _widened(info.dtype)
     outputs = [info.name for signature in signatures for info in signature.outputs.values()]
     nodes = ancestors(graph.graph_def, outputs)
-    for function in called_functions(graph.graph_def, nodes):
+    functions = list(called_functions(graph.graph_def, nodes))
+    if not _computes_in_half(chain(nodes, *(function.node_def for function in functions))):
+        return False
+    ports = [x for s in signatures for x in (*s.inputs.values(), *s.outputs.values())]
+    for info in ports:
+        info.dtype = _widened(info.dtype)
+    for function in functions:
         for argument in (*function.signature.input_arg, *function.signature.output_arg):
             argument.type = _widened(argument.type)
         renamed = _widen_nodes(list(function.node_def), function.node_def, in_function=True)
         for name, returned in list(function.ret.items()):
             function.ret[name] = renamed.get(returned, returned)
+    # With the inputs that nothing reads.
+    nodes = ancestors(graph.graph_def, [info.name for info in ports])
     _widen_nodes(nodes, graph.graph_def.node, in_function=False)
+    return True
 
 
 def _widen_nodes(nodes: list[Any], holder: Any, in_function: bool) -> dict[str, str]:

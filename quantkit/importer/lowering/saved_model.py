@@ -17,7 +17,7 @@ from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.importer.input_shapes import Shape, Shapes
 from quantkit.importer.lowering.graph_def import called_functions, node_name, refuse_host_ops
-from quantkit.importer.lowering.half_precision import computes_in_half, widen
+from quantkit.importer.lowering.half_precision import widen
 from quantkit.importer.lowering.job import MARKER
 from quantkit.importer.lowering.lost_activations import keep_apart
 from quantkit.importer.refusals import (
@@ -88,9 +88,7 @@ class SavedModel:
 
     def widen(self, keys: Sequence[str]) -> None:
         """Have these signatures compute in float32, if they do in 16 bits."""
-        if computes_in_half(self._nodes(keys)):
-            widen(self.graph, keys)
-            self.is_widened = True
+        self.is_widened |= widen(self.graph, keys)
 
     def write_copy(self, folder: Path, shapes: Shapes, apart: Set[str]) -> None:
         """With only the signatures in `shapes`, at those shapes, and with marked outputs.
