@@ -8,7 +8,8 @@ from onnx import helper
 
 import quantkit
 from quantkit.execution.runtimes.litert import LiteRTSession
-from tests.onnx_import.models import agrees, build, normal, ops, reference, saved
+from quantkit.exporter import export
+from tests.onnx_import.models import agrees, build, converted, normal, ops, reference, saved
 
 # At the first two LiteRT's op is a pixel short, and at the others ONNX Runtime is.
 TIES = [(14, 46), (26, 22), (14, 2), (7, 39), (30, 9), (5, 1)]
@@ -30,6 +31,25 @@ def like(*mode):
     )
 
 
+def exact(old, new, coordinates, rounding):
+    # Each quotient is of two integers, so a tie comes out as one.
+    x = np.arange(new)
+    half_pixel = ((2 * x + 1) * old - new) / (2 * new)
+    position = {
+        "asymmetric": x * old / new,
+        "half_pixel": half_pixel,
+        "pytorch_half_pixel": half_pixel * (new > 1),
+        "align_corners": x * (old - 1) / max(new - 1, 1),
+    }[coordinates]
+    rounded = (
+        np.floor(position),
+        np.ceil(position),
+        np.ceil(position - 0.5),
+        np.floor(position + 0.5),
+    )
+    return rounded[ROUNDINGS.index(rounding)].clip(0, old - 1).tolist()
+
+
 def pair(old, new, seed=0):
     return {"x": normal(1, 2, old, new, seed=seed), "z": normal(1, 2, new, old, seed=seed)}
 
@@ -43,7 +63,13 @@ def test_ties_at_fixed_sizes(mode, old, new):
 
 @pytest.mark.parametrize("mode", list(itertools.product(COORDINATES, ROUNDINGS)))
 def test_ties_at_sizes_known_only_at_run_time(mode):
-    agrees(like(*mode), *itertools.starmap(pair, TIES))
+    """Against the standard's exact values, from which ONNX Runtime too can be a pixel off."""
+    session = LiteRTSession(export(converted(like(*mode))).to_bytes())
+    for old, new in [*TIES, (16000, 48001)]:
+        x = np.arange(old, dtype=np.float32)[:, None] + np.zeros((1, 2, 1, 1), np.float32)
+        y = session.run("serving_default", {"x": x, "z": np.zeros((1, 2, new, 1), np.float32)})["y"]
+        assert y[0, 0, :, 0].tolist() == exact(old, new, *mode)
+    agrees(like(*mode), pair(5, 13))
 
 
 @pytest.mark.parametrize(("scale", "corrected"), [(2, []), (3, []), (41, ["nearest Resize"])])
@@ -53,6 +79,13 @@ def test_a_fixed_ratio_keeps_the_builtin_op(scale, corrected):
     assert (ops(model)["RESIZE_NEAREST_NEIGHBOR"], model.corrected) == (1, corrected)
 
 
+@pytest.mark.parametrize("coordinates", [*COORDINATES, "half_pixel_symmetric"])
+def test_a_scale_that_leaves_a_remainder_at_run_time(coordinates):
+    resize = nearest(coordinates, "round_prefer_floor")
+    text = f"(float[1,2,H,W] x) => (float[1,2,A,B] y) {{ y = {resize}(x, , scales) }}"
+    agrees(build(text, opset=19, scales=[1.0, 1, 0.5, 1.25]), (1, 2, 7, 9), (1, 2, 3, 6))
+
+
 def test_doubling_with_aligned_corners_has_no_ties():
     resize = nearest("align_corners", "round_prefer_ceil")
     text = f"(float[1,2,H,W] x) => (float[1,2,A,B] y) {{ y = {resize}(x, , twice) }}"
@@ -60,9 +93,9 @@ def test_doubling_with_aligned_corners_has_no_ties():
 
 
 def test_positions_are_not_quantized(tmp_path):
-    proto, feed = like(), pair(14, 46)
+    proto, feed = like("half_pixel", "round_prefer_ceil"), pair(14, 46)
     samples = [pair(8, 20, seed) for seed in range(16)]
-    result = quantkit.quantize(saved(proto, tmp_path), samples, recipe="int8", effort="fast")
+    result = quantkit.quantize(saved(proto, tmp_path), samples, integer_only=True, effort="fast")
     found = LiteRTSession(result.to_bytes()).run("serving_default", feed)["y"]
     assert np.quantile(np.abs(found - reference(proto, feed)["y"]), 0.99) < 0.1
 

@@ -40,7 +40,8 @@ def suppress(
 
 def within(position: Value, low: Value | float, high: Value | float) -> Value:
     """1 or 0, as a weight."""
-    return cast(elementwise("EQUAL", clip(position, low, high), position), "float32")
+    sides = elementwise("GREATER_EQUAL", position, low), elementwise("LESS_EQUAL", position, high)
+    return cast(elementwise("LOGICAL_AND", *sides), "float32")
 
 
 def linear_taps(position: Value, size: Size, weight: Value) -> list[Tap]:

@@ -6,7 +6,11 @@ from functools import reduce
 
 import numpy as np
 
-from quantkit.importer.onnx.ops.nearest import litert_indices, onnx_indices
+from quantkit.importer.onnx.ops.nearest import (
+    indices_at_run_time,
+    litert_indices,
+    onnx_runtime_indices,
+)
 from quantkit.importer.onnx.ops.table import OnnxCall, translates
 from quantkit.importer.values.arithmetic import add, mul
 from quantkit.importer.values.indexing import along, gather, sizes_in
@@ -107,7 +111,10 @@ class _Method:
         return np.where(d <= 1, near, np.where(d < 2, (((d - 5) * d + 8) * d - 4) * self.cubic, 0))
 
     def nearest(self, old: Size, new: Size, scale: float | None) -> Value:
-        return onnx_indices(old, new, scale, self.coordinates, self.rounding)
+        mode = self.coordinates, self.rounding
+        if isinstance(old, int) and isinstance(new, int):
+            return known(onnx_runtime_indices(old, new, scale or new / old, *mode))
+        return indices_at_run_time(old, new, scale, *mode)
 
     def sample(self, old: int, new: int, scale: float) -> Array:
         indices, weights = self.taps(old, new, scale)
