@@ -55,7 +55,7 @@ def judge(folder: Path, target: str) -> Outcome:
 def _refusal(message: str) -> Outcome:
     """With the ops or layers that it names. TFLite's are in capitals, and outside quotes."""
     names = re.findall(r"(?:'|has a )(\w+)(?:' \(in | layer)", message)
-    names = names or re.findall(r"\b[A-Z][A-Z_\d]{2,}\b", re.sub(r" '[^']*'", "", message))
+    names = names or re.findall(r"\b(?!TFLM)[A-Z][A-Z_\d]{2,}\b", re.sub(r" '[^']*'", "", message))
     return Outcome(REFUSED, ", ".join(dict.fromkeys(names)) or "no op is named", message)
 
 

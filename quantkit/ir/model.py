@@ -76,6 +76,14 @@ class Model:
         """The graphs that CALL_ONCE runs."""
         return list(dict.fromkeys(n.subgraphs[0] for n in self.nodes() if n.op == "CALL_ONCE"))
 
+    def correction_notice(self) -> str:
+        """For the end of an error about statistics or a plan that do not fit."""
+        return "".join(
+            f" Release 0.1.0 imported this model's {what} wrongly at some sizes, so statistics and"
+            " plans from that release must be made again."
+            for what in self.corrected
+        )
+
     def has_state(self) -> bool:
         """Whether one call can change what the next returns."""
         initializers = self.initializers()

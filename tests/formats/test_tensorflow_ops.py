@@ -103,6 +103,7 @@ def functions(tf, x):
     ids = tf.cast(tf.abs(rows[:, 0]) * 2, tf.int32)
     yield tf.math.bincount(ids, rows[:, 1], minlength=4, maxlength=4, axis=-1)
     yield tf.math.bincount(ids[0])
+    yield tf.math.bincount(ids, minlength=5, maxlength=5, axis=-1, binary_output=True)
     yield tf.linalg.band_part(rows, 2, 0)
     yield tf.roll(rows, [2, -9], [1, 2])
 

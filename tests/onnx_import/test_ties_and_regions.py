@@ -92,6 +92,10 @@ def test_doubling_with_aligned_corners_has_no_ties():
     assert agrees(build(text, twice=[1.0, 1, 2, 2]), (1, 2, 14, 23)).corrected == []
 
 
+def test_a_corrected_model_says_why_old_statistics_do_not_fit():
+    assert "0.1.0 imported this model's nearest Resize" in converted(like()).correction_notice()
+
+
 def test_positions_are_not_quantized(tmp_path):
     proto, feed = like("half_pixel", "round_prefer_ceil"), pair(14, 46)
     samples = [pair(8, 20, seed) for seed in range(16)]

@@ -94,17 +94,23 @@ def _segments(call: FlexCall) -> Value:
 @translates("Bincount", "DenseBincount")
 def _bincount(call: FlexCall) -> Value:
     size = _pinned(call.node.input(1)) or sizes_in(call[1])[0]
-    counts = _counts(cast(call[0], "int32"), size, None if 0 in call[2].shape else call[2])
+    ids = cast(call[0], "int32")
     if call.attributes.get("binary_output"):
-        counts = elementwise("MINIMUM", counts, 1)
+        counts = reduction("REDUCE_ANY", _matches(ids, size), [-2], keep=False)
+    else:
+        counts = _counts(ids, size, None if 0 in call[2].shape else call[2])
     return cast(counts, call.node.outputs[0].dtype)
+
+
+def _matches(ids: Value, size: Size) -> Value:
+    return elementwise("EQUAL", unsqueeze(ids, [-1]), arange(size))
 
 
 def _counts(ids: Value, size: Size, weights: Value | None) -> Value:
     """How often each number below `size` is in the last axis."""
     if ids.rank == 1 and ids.data is not None and isinstance(size, int) and weights is None:
         return known(np.bincount(ids.data, minlength=size)[:size], "int32")
-    matches = elementwise("EQUAL", unsqueeze(ids, [-1]), arange(size))
+    matches = _matches(ids, size)
     if weights is None:
         return reduction("SUM", cast(matches, "int32"), [-2], keep=False)
     return reduction("SUM", where(matches, unsqueeze(weights, [-1]), 0), [-2], keep=False)

@@ -98,12 +98,11 @@ def _lower(
     single, single_notes = input_shapes.with_batch_of_one(shapes, because)
     content = None
     if single_notes and not needs_batch_because:
-        content = _convert_any_batch(job, folder, model := source(shapes), shapes)
+        model = source(shapes)
+        content = _convert_any_batch(job, folder, model, shapes)
     if content is None:
-        content, notes = (
-            _convert(job, folder, model := source(single), single),
-            notes + single_notes,
-        )
+        model = source(single)
+        content, notes = _convert(job, folder, model, single), notes + single_notes
     (folder / FLATBUFFER_FILE).write_bytes(content)
     return notes + [_WIDENED] * model.is_widened
 

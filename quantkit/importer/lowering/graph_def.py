@@ -6,15 +6,8 @@ from typing import Any
 from quantkit.importer.refusals import LackingOp, tensorflow_ops_error
 
 _HOST_OPS = frozenset(
-    {
-        "EagerPyFunc",
-        "PyFunc",
-        "PyFuncStateless",
-        "ImmutableConst",
-        "MatchingFiles",
-        "ReadFile",
-        "WriteFile",
-    }
+    {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
+    | {"ImmutableConst", "MatchingFiles", "ReadFile", "WriteFile"}
 )
 
 

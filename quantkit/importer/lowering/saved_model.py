@@ -20,10 +20,7 @@ from quantkit.importer.lowering.graph_def import called_functions, node_name, re
 from quantkit.importer.lowering.half_precision import widen
 from quantkit.importer.lowering.job import MARKER
 from quantkit.importer.lowering.lost_activations import keep_apart
-from quantkit.importer.refusals import (
-    corrupt_error,
-    fake_quant_error,
-)
+from quantkit.importer.refusals import corrupt_error, fake_quant_error
 
 
 class SavedModel:
