@@ -122,6 +122,15 @@ def weight_tensor(node: Node) -> Tensor | None:
     return tensor if tensor and tensor.data is not None and tensor.is_float else None
 
 
+def gathers_rows(node: Node) -> bool:
+    """Whether it looks up rows of a constant table by computed ids."""
+    if node.op != "GATHER" or node.options.get("axis") or node.options.get("batch_dims"):
+        return False
+    table, ids = node.operands
+    is_table = table.data is not None and table.data.ndim == 2 and table.data.shape[1] > 1
+    return is_table and ids.data is None and ids.shape is not None
+
+
 def real_activations(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.is_float and tensor.data is None]
 

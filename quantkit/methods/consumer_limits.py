@@ -22,6 +22,8 @@ _HUGE = 1000.0
 _MARGIN = 8.0
 # This far below its row's maximum, a value adds less than 1/20,000 to a softmax.
 _SOFTMAX_DEPTH = 10.0
+# Below this, x * sigmoid(x) is within 0.003 of zero.
+_SWISH_FLAT_BELOW = -8.0
 
 
 @dataclass
@@ -139,9 +141,15 @@ def _input_limit(work: WorkingCopy, limits: TensorLimits, node: Node, index: int
     if spec.selects:
         seen = (numerics.clamp(work.interval(t), limits[t]) for t in node.outputs)
         return numerics.hull(*seen)
+    if node.op == "MUL" and _is_sigmoid_of(node.input(1 - index), node.input(index)):
+        return _SWISH_FLAT_BELOW, math.inf
     if node.op in ("ADD", "SUB", "MUL"):
         return _arithmetic_limit(work, limits, node, index)
     return EVERYTHING
+
+
+def _is_sigmoid_of(gate: Tensor, tensor: Tensor) -> bool:
+    return any(node.op == "LOGISTIC" and gate in node.outputs for node in tensor.readers)
 
 
 def _arithmetic_limit(work: WorkingCopy, limits: TensorLimits, node: Node, index: int) -> Interval:

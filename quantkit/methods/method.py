@@ -18,10 +18,12 @@ class Price(IntEnum):
     FREE = 0
     # It may add a few elementwise ops.
     SMALL_OPS = 1
+    # It cuts off values that the model may need.
+    CLIPS = 2
     # It makes the file slower.
-    SLOWER_FILE = 2
+    SLOWER_FILE = 3
     # It costs the file nothing, but takes long, so only the finalists get it.
-    SLOW_TO_PLAN = 3
+    SLOW_TO_PLAN = 4
 
 
 @dataclass(frozen=True)

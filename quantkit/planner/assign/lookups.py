@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from quantkit.ir import Node, Tensor
-from quantkit.ops import weight_tensor
+from quantkit.ops import gathers_rows, weight_tensor
 from quantkit.plan import Layer
 from quantkit.planner.assign.precisions import settle
 from quantkit.precision import DYNAMIC_INT8, FLOAT, Precision
@@ -16,19 +16,11 @@ _TIED = "its table is also a layer's weights, and is stored once"
 
 def gathers_to_lookups(work: WorkingCopy) -> None:
     dense = {work.parameters.of(t) for node in work.model.nodes() if (t := weight_tensor(node))}
-    for node in [n for n in work.model.nodes() if n in work.layers and _gathers_rows(n)]:
+    for node in [n for n in work.model.nodes() if n in work.layers and gathers_rows(n)]:
         wanted, reason = _table_precision(work, node, work.parameters.of(node.input(0)) in dense)
         trial = Node("EMBEDDING_LOOKUP", node.inputs[::-1], node.outputs)
         if wanted and not work.request.target.refusal(trial, DYNAMIC_INT8):
             _replace(work, node, wanted, reason)
-
-
-def _gathers_rows(node: Node) -> bool:
-    if node.op != "GATHER" or node.options.get("axis") or node.options.get("batch_dims"):
-        return False
-    table, ids = node.operands
-    is_table = table.data is not None and table.data.ndim == 2 and table.data.shape[1] > 1
-    return is_table and ids.data is None and ids.shape is not None
 
 
 def _table_precision(work: WorkingCopy, node: Node, tied: bool) -> tuple[Precision | None, str]:

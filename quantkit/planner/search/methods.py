@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from operator import attrgetter, itemgetter
 
@@ -18,6 +18,7 @@ from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
 from quantkit.planner.notes import aside_notes
 from quantkit.planner.ranges import Ranges
+from quantkit.planner.search.int16_layers import int16_candidates
 from quantkit.planner.search.trial import Trial
 from quantkit.precision import FLOAT, INT8
 from quantkit.working.copy import WorkingCopy
@@ -33,13 +34,20 @@ _RUINED_DB = 15.0
 _WORTH_SLOWING_DB, _WORTH_SLOWING_WHEN_POOR_DB = 6.0, 4.0
 # What may be given back of that gain to keep more of the model in 8 bits.
 _NARROWING_LOSS_DB = 1.0
+# int16 takes an NPU only twice int8's time. So below this score a small gain justifies it, and none
+# is given back.
+_WORTH_INT16_BELOW_DB, _WORTH_INT16_DB = 24.0, 1.5
+# Weight layers must gain this much, times their share of the model's arithmetic.
+_WORTH_ALL_IN_INT16_DB = 8.0
+# Only a large model is allowed fewer.
+_MANY_REFINEMENTS = 8
 # One tensor's range is a fine choice, which noise in the score must not decide.
 _TENSOR_GAIN_DB = 0.3
 # Clipping errors are rare and large, so a few samples make a percentile look better than it is.
 _CLIPPING_GAIN_DB = {"percentile-99.99": 0.5, "percentile-99.9": 1.5}
 # A method that is sound in principle is kept even if it scores this much lower: scores are noisy.
 _BENEFIT_OF_DOUBT_DB = 0.3
-_MARGINS_DB = {Price.FREE: -_BENEFIT_OF_DOUBT_DB, Price.SMALL_OPS: 0.5}
+_MARGINS_DB = {Price.FREE: -_BENEFIT_OF_DOUBT_DB, Price.SMALL_OPS: 0.5, Price.CLIPS: 1.0}
 # On the samples that set the extremes, a loss of less than this may be chance.
 _WORSE_DB = 3.0
 # No rounding makes up for this much, in a recipe whose weights are as fine as its activations.
@@ -87,12 +95,12 @@ class MethodSearch:
         self._plain = self.best
 
     def run(self) -> None:
-        for method in sorted(METHODS.values(), key=attrgetter("price")):
-            if method.price != Price.SLOW_TO_PLAN and method.applies(self._work):
-                self._try_method(method)
+        self._try_methods(METHODS.values())
         if self._builder.request.precision.static:
             self._choose_ranges()
-            if self.score < _GOOD_ENOUGH_DB and self._widen():
+            # The host's int16 kernels are slow, and clipping gains little beside them.
+            too_slow = self._builder.request.wide.static and self._refinements < _MANY_REFINEMENTS
+            if self.score < _GOOD_ENOUGH_DB and self._widen() and not too_slow:
                 self._choose_ranges()
 
     def notes(self, final: Choices) -> list[str]:
@@ -128,7 +136,8 @@ class MethodSearch:
         if self._narrow:
             # What widening seemed to gain may have been weight error, which rounding removes too.
             narrow = rounded(self._narrow)
-            if narrow[0] >= _GOOD_ENOUGH_DB or best[0] < narrow[0] + _slowing_margin(narrow[0]):
+            needed = narrow[0] + self._widening_margin(narrow[0])
+            if narrow[0] >= _GOOD_ENOUGH_DB or best[0] < needed:
                 best = narrow
         return best[1:] if best[0] >= plain_score else (plain, self._plain)
 
@@ -147,6 +156,11 @@ class MethodSearch:
     def _ruins_extremes(self) -> bool:
         """Whether the candidate that was scored last loses rare samples that min/max keeps."""
         return self._trial.standouts_db() < min(WARNING_DB, self._plain_standouts_db - _WORSE_DB)
+
+    def _try_methods(self, methods: Iterable[Method]) -> None:
+        for method in sorted(methods, key=attrgetter("price")):
+            if method.price != Price.SLOW_TO_PLAN and method.applies(self._work):
+                self._try_method(method)
 
     def _try_method(self, method: Method) -> None:
         if method.price == Price.SLOWER_FILE and self.score >= _GOOD_ENOUGH_DB:
@@ -204,31 +218,53 @@ class MethodSearch:
                     disputes.append((-change, tensor.name, method))
         return [(name, method) for _, name, method in sorted(disputes)]
 
+    def _wants_int16(self, score: float) -> bool:
+        return self._builder.request.wide.static and score < _WORTH_INT16_BELOW_DB
+
+    def _widening_margin(self, score: float) -> float:
+        return _WORTH_INT16_DB if self._wants_int16(score) else _slowing_margin(score)
+
     def _widen(self) -> bool:
         """Widen everything between the weight layers, then narrow again all that can be."""
         builder = self._builder
         if not builder.can_widen:
             return False
         narrow = self.best, self._work, self.score
-        needed = self.score + _slowing_margin(self.score)
+        needed = self.score + self._widening_margin(self.score)
         # Scores from before say little about methods whose effect a larger error drowned out.
         start = replace(self.best, ranges=self._plain.ranges, tensor_ranges={})
         start = start.using(*(name for name, method in METHODS.items() if method.with_wide_types))
         choices = replace(start, widened=frozenset(builder.islands))
         self._try(choices, builder.working_copy(choices), -math.inf)
-        if max(self.score, narrow[2]) < _RUINED_DB and not builder.request.precision.weights.narrow:
-            self._widen_weight_layers()
+        later = [m for m in METHODS.values() if not (m.with_wide_types or m.applies(narrow[1]))]
+        self._try_methods(later)
+        if not builder.request.precision.weights.narrow:
+            if self._wants_int16(self.score) and self._widen_cheap_layers():
+                self._try_methods(m for m in later if m.name not in self.best.methods)
+            if max(self.score, narrow[2]) < _RUINED_DB:
+                self._widen_weight_layers()
         if not self.score > needed:
             self.best, self._work, self.score = narrow
             return False
         if builder.request.precision != INT8 or self.score < narrow[2] + _BEYOND_ROUNDING_DB:
             self._narrow = narrow[0]
+        if self._wants_int16(self.score):
+            return True
         least = max(min(self.score - _NARROWING_LOSS_DB, _GOOD_ENOUGH_DB + 5), needed)
         for names in self._island_batches():
             choices = replace(self.best, widened=self.best.widened.difference(names))
             if choices.widened or choices.wide_layers:
                 self._try(choices, builder.working_copy(choices), least)
         return True
+
+    def _widen_cheap_layers(self) -> bool:
+        plain = self._builder.working_copy(self._plain)
+        for names, share in int16_candidates(self._work, plain):
+            if self._wants_int16(self.score):
+                choices = replace(self.best, wide_layers=self.best.wide_layers | names)
+                least = self.score + _WORTH_ALL_IN_INT16_DB * share
+                self._try(choices, self._builder.working_copy(choices), least)
+        return bool(self.best.wide_layers)
 
     def _widen_weight_layers(self) -> None:
         """The last resort, for a layer such as a filter bank whose outputs span many decades."""
