@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from quantkit.ir import Model, Names, Node, check
-from quantkit.passes.fusion import fold, merge, norms, recognise
+from quantkit.passes.fusion import absorb, fold, merge, norms, recognise
 from quantkit.passes.fusion.editor import Editor, Pass
 
 
@@ -35,8 +35,11 @@ FUSIONS = (
     ),
     Fusion("softmax", (recognise.softmax, recognise.needless_nan_guards)),
     Fusion("transposes", (fold.transposes,), adds_tensors=True),
+    Fusion("attention", (absorb.factors_after_moves,), adds_tensors=True),
     Fusion("affine", (fold.scales_and_offsets, merge.constants)),
     Fusion("activations", (fold.activations,)),
+    Fusion("pads", (absorb.pads,)),
+    Fusion("input-affine", (absorb.steps_before_layers,)),
 )
 
 
