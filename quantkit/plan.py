@@ -8,6 +8,7 @@ from quantkit.ir import Array, Model, Node, Quantization, Tensor, Use
 from quantkit.precision import Precision
 
 FOR_THE_BUDGET = "chosen to meet the budget"
+FOR_SPEED = "that is faster on a CPU"
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +102,8 @@ class Plan:
 
     model: Model
     layers: dict[Node, Layer] = field(default_factory=dict)
+    # The one that was asked for, or that the default chose.
+    recipe: Precision | None = None
     # How a tensor is written: by its op, or by the caller for a graph's input.
     written: dict[Tensor, Encoding] = field(default_factory=dict)
     # How a node reads each input, and how a graph returns each output.

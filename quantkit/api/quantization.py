@@ -23,7 +23,7 @@ from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_mod
 from quantkit.calibrator import Statistics
 from quantkit.calibrator.cluster import check_cluster
 from quantkit.data import DataOptions, Share, Splits, data_warnings
-from quantkit.data.splits import ENOUGH_TO_GRADE, by_signature, with_indices
+from quantkit.data.splits import ENOUGH_TO_GRADE, by_signature, regardless_of_order, with_indices
 from quantkit.errors import check_choice
 from quantkit.execution import scratch_file
 from quantkit.planner import make_plan
@@ -138,6 +138,7 @@ def quantize(
     )
     splits, scarce = None, False
     if samples and (settings.rounds or confirms):
+        samples = regardless_of_order(samples) if request.chooses else samples
         splits = Splits.of(samples, hold=_TO_CONFIRM if confirms else _to_verify(loaded))
         scarce = min(map(len, by_signature(samples.signatures))) < ENOUGH_TO_GRADE
         samples = splits.hold or splits.seen

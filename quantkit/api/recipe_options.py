@@ -18,6 +18,8 @@ from quantkit.precision import DYNAMIC_INT8, INT8, PRECISIONS, Precision
 from quantkit.targets.target import Target
 from quantkit.working.request import Request
 
+_LEFT_TO_CHOOSE = Recipe("default", None)
+
 
 @dataclass(frozen=True)
 class RecipeOptions:
@@ -78,6 +80,7 @@ class RecipeOptions:
             input_type=input_type,
             output_type=output_type,
             integer_only=self.integer_only,
+            chooses=self.recipe is _LEFT_TO_CHOOSE and self.has_data and self._may_be_dynamic,
         )
         return self.saved.applied_to(model, request) if self.saved else request
 
@@ -137,7 +140,8 @@ def open_recipe(
         raise QuantkitError(
             "--plan fixes every layer's precision. Leave out --recipe and budgets, or --plan."
         )
+    unnamed = Recipe("default", None) if budget or plan else _LEFT_TO_CHOOSE
     return (
-        Recipe("default", None) if recipe is None else load_recipe(recipe),
+        unnamed if recipe is None else load_recipe(recipe),
         None if plan is None else load_plan(Path(plan)),
     )

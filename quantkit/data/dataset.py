@@ -119,6 +119,17 @@ class Dataset:
         vars(subset).update(self._state(self._catalog, chosen))
         return subset
 
+    def in_order_of_content(self) -> "Dataset":
+        """Its samples are held in memory, since a compressed file is slow to read out of order."""
+        rows = dict(self._catalog.by_source(np.unique(self._indices)))
+        sources = [
+            Excerpt(source, rows.get(n, [])) for n, source in enumerate(self._catalog.sources)
+        ]
+        held = self.subset(range(len(self)))
+        held._catalog = _Catalog(sources)
+        keys = [(sample.signature, sample.digest()) for sample in held]
+        return held.subset(sorted(range(len(keys)), key=keys.__getitem__))
+
     def fingerprint(self) -> str:
         """Changes with the samples. A file is known by its path, size and time of change."""
         digest = hashlib.sha256(self._indices.tobytes())

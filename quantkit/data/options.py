@@ -90,7 +90,7 @@ class DataOptions:
             )
         return replace(self, mean=folded.mean, std=folded.std, bgr=folded.bgr)
 
-    def unused_by(self, kind: str, folded: bool) -> str:
+    def unused_by(self, kind: str, folded: bool = False) -> str:
         """The names of the options that were set, but do nothing for this kind of data."""
         defaults = DataOptions()
         return ", ".join(

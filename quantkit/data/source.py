@@ -48,7 +48,7 @@ class RowSource(ABC):
 
 
 class Excerpt(RowSource):
-    """A copy of some rows of a source that is not portable."""
+    """A copy in memory of some rows of a source."""
 
     # Pickling a subset of it should carry only that subset's rows.
     is_portable = False

@@ -16,6 +16,7 @@ ENOUGH_TO_GRADE = 60
 _FEWEST_HELD = 4
 # A step of a stream comes with so many before it, in which state builds up.
 _LEAD_IN = 24
+_FEW, _MOST_BYTES_HELD = 128, 256 << 20
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -87,6 +88,14 @@ class BoundedSamples:
 
     def spend(self, sample: Sample, kept: Iterable[Array]) -> None:
         self._spent[sample.signature] += sum(values.nbytes for values in kept)
+
+
+def regardless_of_order(data: Dataset) -> Dataset:
+    """Among few samples it matters which are set apart, so that is not left to their order."""
+    if data.stateful or len(data) > _FEW:
+        return data
+    each = sum(values.nbytes for values in next(iter(data)).feed.values())
+    return data.in_order_of_content() if each * len(data) <= _MOST_BYTES_HELD else data
 
 
 def spread(total: int, count: int) -> Array:

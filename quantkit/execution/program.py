@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from quantkit.execution.division import Division
 from quantkit.execution.failure import HostFailure, RuntimeFailure, one_line
 from quantkit.execution.runtimes import LITERT, Runtime
 from quantkit.execution.stream import run_stream
@@ -90,8 +91,13 @@ class Program:
             self._call("reset")
 
     def latency_ms(self, signature: str, feed: Mapping[str, Array]) -> float:
-        """The best of several calls. They advance a model's state, as any call does."""
+        """The least CPU time of several calls. They advance a model's state, as any call does."""
         return float(self._call("latency_ms", signature, dict(feed)))
+
+    def division(self) -> Division | None:
+        """Of the first signature's graph. None where the runtime does not say."""
+        found: Division | None = self._call("division")
+        return found
 
     def peak_memory(self) -> int:
         """The most bytes that the worker has had resident since the file was loaded."""

@@ -1,26 +1,47 @@
 """From tallies of groups of samples to figures, each with an interval."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from operator import attrgetter
 
 import numpy as np
 
+from quantkit.fidelity.classes import kl_divergence
 from quantkit.fidelity.decibels import decibels
 from quantkit.fidelity.grades import WARNING_DB, Fidelity
-from quantkit.fidelity.tally import PartTally
+from quantkit.fidelity.parts import Part
+from quantkit.fidelity.tally import PartTally, Tally
+from quantkit.ir import Array
 from quantkit.numerics import Interval
 
-GROUPS = 16
+_GROUPS = 16
 # Fewer samples than this give no interval, and so no good grade.
 FEWEST_SAMPLES = 8
-# The 97.5% points of the normal distribution, and of Student's t for 2 to `GROUPS` groups. SciPy
+# The 97.5% points of the normal distribution, and of Student's t for 2 to `_GROUPS` groups. SciPy
 # has them, and takes longer to import than a small model takes to quantize.
 _Z = 1.96
 _T = (12.71, 4.3, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.2, 2.18, 2.16, 2.14, 2.13)
 
 _Figure = Callable[[PartTally], float | None]
+
+
+class GroupedTally:
+    """Deals `count` calls out to the groups that `estimate` takes."""
+
+    def __init__(self, parts: Mapping[str, Sequence[Part]], count: int, stream: bool) -> None:
+        self._groups = [Tally(parts, kl_divergence, by_column=True) for _ in range(_GROUPS)]
+        # Neighbouring steps of a stream are alike, so they stay in one group.
+        self._together = max(1, count // (_GROUPS * len(parts))) if stream else 1
+        self.calls = Counter[str]()
+
+    def add(self, key: str, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
+        self._groups[self.calls[key] // self._together % _GROUPS].add(key, expected, actual)
+        self.calls[key] += 1
+
+    def by_part(self) -> list[tuple[PartTally, ...]]:
+        return list(zip(*(group.parts for group in self._groups), strict=True))
 
 
 def estimate(groups: Sequence[PartTally], fitted: PartTally | None = None) -> Fidelity:

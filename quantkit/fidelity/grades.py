@@ -10,6 +10,8 @@ from quantkit.numerics import Interval
 # Below this, a result always comes with a warning.
 WARNING_DB = 10.0
 _LOST_DB = 3.0
+# From here on, values and indices are good.
+GOOD_DB, GOOD_INDICES = 20.0, 0.95
 
 
 class Grade(IntEnum):
@@ -83,16 +85,16 @@ class Fidelity:
 def _grade(sqnr: float | None, agreement: float | None, kl: float | None) -> Grade:
     sqnr = LIMIT_DB if sqnr is None else sqnr
     if agreement is None:
-        return Grade(sum(sqnr >= bar for bar in (WARNING_DB, 15, 20)))
+        return Grade(sum(sqnr >= bar for bar in (WARNING_DB, 15, GOOD_DB)))
     if kl is None:
-        return Grade(sum(agreement >= bar for bar in (0.5, 0.8, 0.95)))
+        return Grade(sum(agreement >= bar for bar in (0.5, 0.8, GOOD_INDICES)))
     # Near-ties flip the top class under any noise, so disagreement counts only beside KL.
     if sqnr < 3 or (sqnr < WARNING_DB and agreement < 0.75) or (agreement < 0.6 and kl > 0.5):
         return Grade.RUINED
     if sqnr < WARNING_DB or (agreement < 0.8 and kl > 0.25):
         return Grade.POOR
     agrees = (agreement >= 0.9, kl < 0.02)
-    good = any(agrees) if sqnr >= 20 else sqnr >= 15 and all(agrees)
+    good = any(agrees) if sqnr >= GOOD_DB else sqnr >= 15 and all(agrees)
     return Grade.GOOD if good else Grade.FAIR
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from quantkit.data import Splits
 from quantkit.methods import METHODS
 from quantkit.methods.method import is_static
-from quantkit.plan import Plan
+from quantkit.plan import FOR_SPEED, Plan
 from quantkit.planner.assign.precisions import WIDENED
 from quantkit.planner.choices import Choices
 from quantkit.working.copy import WorkingCopy
@@ -46,6 +46,11 @@ def add_notes(plan: Plan, request: Request, samples: Splits | None) -> None:
         plan.notes.append(
             f"{len(widened)} of {len(layers)} ops were widened to float for accuracy. An NPU "
             "cannot run them, so they split the graph; --integer-only widens to int16 instead."
+        )
+    if request.precision.static and (slow := sum(x.reason == FOR_SPEED for x in layers)):
+        plan.notes.append(
+            f"{slow} of {len(layers)} ops were left in float, since a CPU runs them faster so. "
+            "For an NPU, --integer-only keeps them in integers."
         )
     unmet = Counter(
         (rule.origin, rule.precision.name)

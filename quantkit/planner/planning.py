@@ -5,28 +5,21 @@ from dataclasses import replace
 from quantkit import progress
 from quantkit.calibrator import Statistics, calibrate
 from quantkit.data import Splits
-from quantkit.data.splits import with_indices
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
-from quantkit.mathematics.ranges import MIN_MAX, PADDED
-from quantkit.methods import METHODS
 from quantkit.plan import Plan
 from quantkit.planner.assign.precisions import check_integer_only
 from quantkit.planner.budget import meet_budget
-from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
+from quantkit.planner.mixture import choose_default
 from quantkit.planner.notes import add_notes, untried_note
 from quantkit.planner.prepare import ADDING_TENSORS, FUSION_NAMES, prepare
+from quantkit.planner.proposal import Evidence, Proposal
 from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.extremes import extreme_samples
-from quantkit.planner.search.methods import MethodSearch
-from quantkit.planner.search.trial import open_trial
 from quantkit.planner.stored.plan_file import SavedPlan, describe
 from quantkit.precision import FLOAT
 from quantkit.working.request import Request
-
-# Fewer than these leave the extremes of a small tensor well short of what the app will meet.
-_FEW_SAMPLES, _FEW_VALUES = 20, 500
 
 
 def make_plan(
@@ -65,23 +58,25 @@ def make_plan(
     if samples and stats is None:
         for_search, stats = _calibrate(prepared.model, request, samples, apart=searches)
     extremes = extreme_samples(samples.seen, None if given else stats) if samples else []
-    builder = PlanBuilder(prepared.model, request, stats, samples)
+    evidence = Evidence(prepared.model, samples, stats, for_search, extremes)
     if request.integer_only:
-        check_integer_only(builder.working_copy(Choices()).layers.values())
-
+        check_integer_only(evidence.builder(request).working_copy(Choices()).layers.values())
     progress.report("Planning")
-    static = request.precision.static
-    pinned = _thinly_seen_outputs(prepared.model, stats) if samples and stats and static else {}
-    untried = replace(_untried_choices(request, rounds, stats), tensor_ranges=pinned)
-    plan, choices = None, saved.choices if saved else untried
-    if samples and searches:
-        plan, choices, notes = _search(builder, for_search, samples, effort, extremes, pinned)
+    if saved or not rounds:
+        proposal = Proposal(evidence.builder(request), saved.choices if saved else Choices())
+    elif request.chooses:
+        proposal = choose_default(evidence, request)
+    else:
+        proposal = evidence.searched(evidence.untried(request))
     if request.budget:
-        plan, choices = meet_budget(builder, choices, plan, effort)
-    plan = plan or builder.plan(choices)
+        plan, choices = meet_budget(proposal.builder, proposal.choices, proposal.plan, effort)
+    else:
+        plan, choices = proposal.built(), proposal.choices
+    builder, request = proposal.builder, proposal.builder.request
+    notes += proposal.notes
     if request.integer_only:
         check_integer_only(plan.layers.values())
-    plan.extreme_samples = extremes
+    plan.recipe, plan.extreme_samples = request.precision, extremes
     plan.warnings += stats.warnings if stats else []
     if rounds and (not data or request.effort == "fast"):
         notes.append(untried_note(builder.probed_copy(choices), choices, has_samples=bool(data)))
@@ -106,41 +101,3 @@ def _calibrate(
         return stats, stats
     with progress.listen(None):
         return stats, stats.merge(calibrate(model, samples.tune, storable=False))
-
-
-def _thinly_seen_outputs(model: Model, stats: Statistics) -> dict[str, str]:
-    """Outputs with padded ranges, since about 2 in n fresh values fall outside the range of n.
-
-    The few held-out samples often miss that, so it cannot be left to the verdict.
-    """
-    outputs = (tensor for signature in model.signatures for tensor in signature.graph.outputs)
-    counts = {t.name: stats[t.name].count for t in outputs if t.name in stats}
-    return {name: PADDED for name, count in counts.items() if 0 < count < _FEW_VALUES}
-
-
-def _untried_choices(request: Request, rounds: bool, stats: Statistics | None) -> Choices:
-    """The methods that are safe with no trial."""
-    if not rounds:
-        return Choices()
-    safe = [name for name, method in METHODS.items() if method.safe_untried(request.precision)]
-    scarce = request.precision.static and stats and stats.sample_count < _FEW_SAMPLES
-    return Choices(frozenset(safe), PADDED if scarce else MIN_MAX)
-
-
-def _search(
-    builder: PlanBuilder,
-    stats: Statistics | None,
-    samples: Splits,
-    effort: Effort,
-    extremes: list[int],
-    pinned: dict[str, str],
-) -> tuple[Plan, Choices, list[str]]:
-    """Choose with `stats`, then build with all that is known, and keep the best that results."""
-    with open_trial(builder.model, builder.request.target.runtime, samples.tune) as trial:
-        trial.watch(builder.model, with_indices(samples.seen, extremes))
-        blind = PlanBuilder(builder.model, builder.request, stats, samples)
-        unseen = samples.tune is not samples.fit
-        search = MethodSearch(blind, trial, effort.refinements(len(trial.samples)), unseen, pinned)
-        search.run()
-        plan, choices = search.finish(builder)
-        return plan, choices, search.notes(choices)

@@ -205,8 +205,7 @@ class Adviser:
         if joined:
             yield (
                 f"The parts of the integer output {wording.shortened(joined)} share one scale, "
-                "which no rule can change. Returning them from the model as separate outputs "
-                "would give each its own (not tried)."
+                "which no rule can change. --split-outputs would give each its own (not tried)."
             )
         if self.verification.held_out is False:
             yield "There were too few samples to hold some out: give more."

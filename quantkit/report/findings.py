@@ -15,6 +15,7 @@ from quantkit.precision import PRECISIONS
 from quantkit.report import wording
 from quantkit.report.advice import Adviser, Invocation, NextStep
 from quantkit.report.layers import LayerRow, layer_rows
+from quantkit.report.slowness import cause_of_slowness
 from quantkit.targets.compiler import Compiled
 from quantkit.verifier import Analysis, Verification, analyze_layers
 from quantkit.verifier.layers.matching import nearest_form
@@ -109,9 +110,9 @@ class Findings:
 
     @cached_property
     def recipe(self) -> str:
-        """The one asked for, or the one that a file from elsewhere looks like."""
-        if self.how.request:
-            return self.how.request.precision.name
+        """The plan's, or the one that a file from elsewhere looks like."""
+        if self.plan and self.plan.recipe:
+            return self.plan.recipe.name
         rows = [row for row in self.rows(analyzed=False) if row.precision in PRECISIONS]
         counts = Counter(row.precision for row in rows if row.precision != "float")
         # Tools keep some layers wider than their recipe, but none narrower.
@@ -247,6 +248,7 @@ class Findings:
             return None
         return (
             f"The quantized model is {after / before:.1f}x slower than float on this host. "
+            f"{cause_of_slowness(self.verification, self.plan, self.how.target)} "
             "Measure on your device before you rely on either figure."
         )
 

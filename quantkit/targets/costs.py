@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from quantkit.ir import Node, Tensor
 from quantkit.ops import MULTIPLYING, WEIGHTS, multiply_accumulates
@@ -12,6 +12,8 @@ from quantkit.precision import Precision
 _FREE = frozenset({"EXPAND_DIMS", "RESHAPE", "SHAPE", "SQUEEZE"})
 # These touch only the values that they return.
 _PICKS = frozenset({"EMBEDDING_LOOKUP", "GATHER", "GATHER_ND", "SLICE", "STRIDED_SLICE"})
+# The scales of so many rows take a few microseconds, which is no reason to leave a recipe.
+_FEW_ROWS = 64
 _CONVOLUTIONS = {"CONV_3D", *(op for op in MULTIPLYING if WEIGHTS[op].kind != "dense")}
 
 
@@ -27,6 +29,22 @@ class Costs:
     # For each value that a QUANTIZE or DEQUANTIZE converts, and once for the op.
     conversion: float
     conversion_overhead: float
+    # The ops whose multiply-accumulates have prices of their own.
+    by_op: Mapping[str, Mapping[Precision, float]] = field(default_factory=dict)
+    # For each value that an integer layer rescales on its way out.
+    rescaling: float = 0.0
+    # For each row that a dynamic dense layer or 1x1 convolution finds a scale for.
+    dynamic_row: float = 0.0
+    # An integer convolution takes at least so many input channels at once.
+    lanes: int = 1
+    # For each value of an int8 op that the delegate declines, by op; "" stands for the others.
+    declined: Mapping[str, float] = field(default_factory=dict)
+
+    def price(self, node: Node, precision: Precision) -> float:
+        """Of one of its multiply-accumulates."""
+        prices = self.convolution if node.op in _CONVOLUTIONS else self.matrix
+        prices = {**prices, **self.by_op.get(node.op, {})}
+        return prices.get(precision, max(prices.values()))
 
     def of_node(self, node: Node, precision: Precision) -> float:
         if node.op in _FREE:
@@ -34,12 +52,35 @@ class Costs:
         touched = list(node.outputs)
         if node.op not in _PICKS:
             touched += [tensor for tensor in node.operands if tensor.data is None]
-        prices = self.convolution if node.op in _CONVOLUTIONS else self.matrix
-        arithmetic = multiply_accumulates(node) * prices.get(precision, max(prices.values()))
+        arithmetic = multiply_accumulates(node) * self.price(node, precision)
+        if node.op in MULTIPLYING and (precision.static or precision.dynamic):
+            arithmetic = self._in_integers(node, precision, arithmetic)
         return arithmetic + sum(map(_size, touched)) * self.value[precision.activations]
+
+    def _in_integers(self, node: Node, precision: Precision, arithmetic: float) -> float:
+        spec = WEIGHTS[node.op]
+        assert spec.source is not None
+        sizes = dict(zip(spec.layout, node.input(spec.input).typical_shape, strict=False))
+        if spec.kind != "dense" and "I" in sizes:
+            arithmetic *= max(1, self.lanes / max(sizes["I"], 1))
+        arithmetic += _size(node.outputs[0]) * self.rescaling
+        if precision.dynamic:
+            values = _size(node.input(spec.source))
+            by_rows = "I" in sizes and sizes.get("H", 1) == sizes.get("W", 1) == 1
+            rows = values / max(sizes["I"], 1) if by_rows else 0
+            arithmetic += values * self.conversion + max(rows - _FEW_ROWS, 0) * self.dynamic_row
+        return arithmetic
+
+    def of_declined(self, node: Node) -> float:
+        return largest_size(node) * self.declined.get(node.op, self.declined[""])
 
     def of_conversion(self, tensor: Tensor) -> float:
         return self.conversion_overhead + _size(tensor) * self.conversion
+
+
+def largest_size(node: Node) -> int:
+    """The most values in one of its activations."""
+    return max((_size(tensor) for tensor in node.tensors if tensor.data is None), default=0)
 
 
 def _size(tensor: Tensor) -> int:

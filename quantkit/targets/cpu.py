@@ -30,13 +30,26 @@ TARGET = Target(
     },
     conditions=by_op(*EVERYWHERE),
     per_tensor_weights={INT8: frozenset({"LSTM", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM"})},
-    # XNNPACK has no int16 kernels and no int4 convolution, so those run on slow built-in ones.
+    # From single ops on x86-64 with VNNI, where the unit is about 6 ps. XNNPACK has no int16
+    # kernels, int4 convolution or dynamic depthwise one, so those run on slow built-in kernels.
     costs=Costs(
-        convolution={INT8: 1, DYNAMIC_INT8: 1.2, FLOAT: 1.6, W4A8: 4, INT16X8: 60},
-        matrix={INT8: 1, W4A8: 1.1, DYNAMIC_INT8: 1.2, DYNAMIC_INT4: 1.3, FLOAT: 1.6, INT16X8: 60},
-        value={"int8": 4, "float32": 8, "int16": 120},
-        conversion=8,
+        convolution={INT8: 1, DYNAMIC_INT8: 1, FLOAT: 3, W4A8: 4, INT16X8: 60},
+        matrix={INT8: 1, W4A8: 1.1, DYNAMIC_INT8: 1, DYNAMIC_INT4: 1.3, FLOAT: 3, INT16X8: 60},
+        value={"int8": 8, "float32": 12, "int16": 120},
+        conversion=20,
         conversion_overhead=1000,
+        by_op={
+            "DEPTHWISE_CONV_2D": {INT8: 10, FLOAT: 10, W4A8: 20, DYNAMIC_INT8: 50},
+            "BATCH_MATMUL": {INT8: 60, FLOAT: 4},
+        },
+        rescaling=25,
+        dynamic_row=10_000,
+        lanes=8,
+        declined={
+            "": 800,
+            "AVERAGE_POOL_2D": 200,
+            **dict.fromkeys(op_names("EXP GELU LOG MAXIMUM MINIMUM"), 60),
+        },
     ),
     wide=FLOAT,
     placements=("inline", "appended", "separate"),

@@ -49,7 +49,7 @@ def _pair(role: str, wanted: Mapping[str, Tensor], found: Mapping[str, Tensor]) 
         raise QuantkitError(
             f"The two models' {role}s do not match: the float model has {_listed(wanted)}, and the "
             f"quantized file has {_listed(found)}. Give the model that the file was made from, "
-            "with the --layout and --input-shape that it was made with."
+            "with the --layout, --input-shape, --outputs and --split-outputs that it was made with."
         )
     return pairs
 

@@ -19,11 +19,11 @@ from quantkit import progress
 from quantkit.data import BoundedSamples, Dataset, Sample, synthetic_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure, scratch_file
+from quantkit.execution.division import Division
 from quantkit.execution.header import read_header
 from quantkit.exporter import export, weights_path
 from quantkit.fidelity import Fidelity, Tally
-from quantkit.fidelity.classes import kl_divergence
-from quantkit.fidelity.estimates import GROUPS, estimate, sqnr_db
+from quantkit.fidelity.estimates import GroupedTally, estimate, sqnr_db
 from quantkit.fidelity.extremes import Extremes
 from quantkit.fidelity.parts import all_parts
 from quantkit.fidelity.tally import PartTally
@@ -69,6 +69,9 @@ class Verification:
     # Of the first sample's call, on one thread.
     latency_ms: float | None = None
     float_latency_ms: float | None = None
+    # How the runtime divides each file between its delegate and its own kernels.
+    division: Division | None = None
+    float_division: Division | None = None
     arena_bytes: int | None = None
     # The most that the worker had resident, with either model.
     peak_memory: int = 0
@@ -216,21 +219,18 @@ class _Measurement:
                 program.load_file(path, self.result.float_model)
             if self.first_call:
                 self.result.float_latency_ms = program.latency_ms(*self.first_call)
+                self.result.float_division = program.division()
 
     def run_quantized(self, program: Program, path: Path) -> None:
         result = self.result
-        parts, counts = all_parts(result.float_model), Counter[str]()
-        groups = [Tally(parts, kl_divergence, by_column=True) for _ in range(GROUPS)]
-        # Neighbouring steps of a stream are alike, so they stay in one group.
-        together = max(1, len(self.samples) // (GROUPS * len(parts))) if self.stateful else 1
+        parts = all_parts(result.float_model)
+        grouped = GroupedTally(parts, len(self.samples), self.stateful)
         self.spool.seek(0)
         program.load_file(path, result.quantized_model)
         samples = progress.track(self.samples, "Verifying", len(self.samples))
-        for key, expected, actual in self.compared(program, samples):
-            groups[counts[key] // together % GROUPS].add(key, expected, actual)
-            counts[key] += 1
-        by_part = list(zip(*(group.parts for group in groups), strict=True))
-        usual = groups[0].emptied()
+        for call in self.compared(program, samples):
+            grouped.add(*call)
+        by_part, counts, usual = grouped.by_part(), grouped.calls, Tally(parts)
         usual.parts = [reduce(PartTally.merged, part) for part in by_part]
         extremes = Extremes(usual)
         for call in self.compared(program, self.extremes):
@@ -253,6 +253,7 @@ class _Measurement:
             result.warnings += _gaps([s.key for s in self.signatures if s.key not in counts], found)
         if self.first_call:
             result.latency_ms = program.latency_ms(*self.first_call)
+            result.division = program.division()
         result.peak_memory = max(result.peak_memory, program.peak_memory())
 
     def compared(

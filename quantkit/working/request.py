@@ -49,6 +49,10 @@ class Request:
     workers: int | None = None
     scheduler: str | None = None
     budget: Budget | None = None
+    # No recipe was named, and a mixture of precisions may take the place of `precision`.
+    chooses: bool = False
+    # By node name, the layers that run faster in another precision than the recipe's.
+    for_speed: Mapping[str, Precision] = field(default_factory=dict)
 
     @property
     def wide(self) -> Precision:

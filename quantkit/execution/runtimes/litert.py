@@ -11,6 +11,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as fb
 from ai_edge_litert.interpreter import Interpreter, InterpreterWithCustomOps
 
+from quantkit.execution.division import Division, division_of
 from quantkit.execution.failure import RuntimeFailure
 from quantkit.execution.header import read_header
 from quantkit.execution.runtimes.custom_ops import load_custom_ops
@@ -46,6 +47,14 @@ class LiteRTSession(Session):
         self._runners: dict[str, Any] = {}
         self._interpreter: Any = None
         self._interpreter = open_interpreter(self.source, self._threads, self._libraries)
+
+    def division(self) -> Division:
+        if not self._used:
+            # The delegate is applied on the first allocation.
+            self._interpreter.allocate_tensors()
+        names = {t["index"]: t["name"] for t in self._interpreter.get_tensor_details()}
+        # LiteRT has no public way to ask.
+        return division_of(self._interpreter._get_ops_details(), names)
 
     def _invoke(self, signature: str, feed: dict[str, Array]) -> dict[str, Array]:
         if not self.header.declares_signatures:

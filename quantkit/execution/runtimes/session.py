@@ -5,11 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 
+from quantkit.execution.division import Division
 from quantkit.execution.header import read_header
 from quantkit.ir import Array
 
 _TIMING_SECONDS = 0.25
-_TIMING_RUNS = range(2, 200)
+_TIMING_RUNS = range(2, 50)
+# Calls are timed in runs at least this long, since the clock of CPU time may be coarse.
+_SHORTEST_RUN_S = 5e-4
 
 
 class Session(ABC):
@@ -39,19 +42,25 @@ class Session(ABC):
         self._used = True
         return ports.decode(self._invoke(signature, ports.encode(feed)))
 
+    def division(self) -> Division | None:
+        """Of the first signature's graph. None where the runtime does not say."""
+        return None
+
     def zeros(self, signature: str) -> dict[str, Array]:
         """A feed of zeros, with unknown sizes at their defaults."""
         return {name: port.zeros() for name, port in self.header.ports(signature).inputs.items()}
 
     def latency_ms(self, signature: str, feed: Mapping[str, Array]) -> float:
-        """The best of several calls. They advance a model's state, as any call does."""
+        """The least CPU time of several calls. They advance a model's state, as any call does."""
         encoded = self.header.ports(signature).encode(feed)
         self._used = True
         seconds: list[float] = []
         while len(seconds) < _TIMING_RUNS.start or (
             len(seconds) < _TIMING_RUNS.stop and sum(seconds[1:]) < _TIMING_SECONDS
         ):
-            start = time.perf_counter()
-            self._invoke(signature, encoded)
-            seconds.append(time.perf_counter() - start)
+            start, spent, calls = time.process_time(), 0.0, 0
+            while spent < _SHORTEST_RUN_S:
+                self._invoke(signature, encoded)
+                spent, calls = time.process_time() - start, calls + 1
+            seconds.append(spent / calls)
         return min(seconds) * 1000

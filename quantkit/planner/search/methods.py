@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 # Above this score, nothing that costs speed is worth trying.
 _GOOD_ENOUGH_DB = 30.0
+_NEEDLESS_DB = {Price.SLOWER_FILE: _GOOD_ENOUGH_DB, Price.SMALL_OPS: _GOOD_ENOUGH_DB + 5}
 # Below this one, a smaller gain justifies it.
 _POOR_DB = 18.0
 # Below this one, even a weight layer may leave int8.
@@ -163,7 +164,7 @@ class MethodSearch:
                 self._try_method(method)
 
     def _try_method(self, method: Method) -> None:
-        if method.price == Price.SLOWER_FILE and self.score >= _GOOD_ENOUGH_DB:
+        if self.score >= _NEEDLESS_DB.get(method.price, math.inf):
             return
         choices = self.best.using(method.name, *method.needs)
         work = self._builder.working_copy(choices)

@@ -10,8 +10,9 @@ from quantkit.data import BoundedSamples, Dataset, Sample
 from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure
 from quantkit.execution.failure import HostFailure
 from quantkit.execution.threads import threads_for
-from quantkit.fidelity import LIMIT_DB, Tally, decibels
+from quantkit.fidelity import LIMIT_DB, Fidelity, Tally, decibels
 from quantkit.fidelity.classes import log_softmax, softened_divergence
+from quantkit.fidelity.estimates import GroupedTally, estimate
 from quantkit.fidelity.extremes import Extremes
 from quantkit.fidelity.parts import Part, all_parts
 from quantkit.fidelity.tally import PartTally
@@ -71,6 +72,17 @@ class Trial:
             score = self._steady_db(tally) if searching else tally.worst_db()
             return score if score > -LIMIT_DB else -math.inf
         return -math.inf
+
+    def fidelity(self, plan: Plan) -> list[Fidelity]:
+        """As the verdict would find it on these samples. Empty if the candidate does not run."""
+        self.runs += 1
+        grouped = GroupedTally(self._parts, len(self._calls), plan.model.has_state())
+        with _unless_it_fails():
+            self._program.load(rewrite(plan), "candidate.tflite")
+            for sample, expected, actual in self._run(self._calls):
+                grouped.add(sample.signature, expected, actual)
+            return [estimate(groups) for groups in grouped.by_part()]
+        return []
 
     def standouts_db(self) -> float:
         """For the candidate that was scored last: how it fares on the extremes that matter."""

@@ -36,7 +36,10 @@ class SavedPlan:
     integer_only: bool
     # A budget holds more samples out, and the same file needs the same ones.
     from_budget: bool
+    # The default puts few samples in an order of its own, and the same file needs that order.
+    from_default: bool
     rules: Mapping[str, LayerRule]
+    for_speed: Mapping[str, Precision]
     choices: Choices
     outputs: Mapping[str, str]
     edges: Edges
@@ -59,7 +62,9 @@ class SavedPlan:
             precision=self.precision,
             effort=self.effort,
             integer_only=self.integer_only or request.integer_only,
+            chooses=self.from_default,
             rules=self.rules,
+            for_speed=self.for_speed,
         )
 
     def warnings(self, imported: Model, planned: Model) -> list[str]:
@@ -71,6 +76,7 @@ class SavedPlan:
             "keys that quantkit does not know": set(self.unread_keys),
             "tensor_ranges for no tensor": self.choices.tensor_ranges.keys() - tensors,
             "wide_layers that are no layer": self.choices.wide_layers - layers,
+            "for_speed entries for no layer": self.for_speed.keys() - layers,
             "rules for no layer": self.rules.keys() - layers,
         }
         return [
@@ -103,6 +109,7 @@ def describe(
         "effort": request.effort,
         "integer_only": request.integer_only,
         "from_budget": from_budget,
+        "from_default": request.chooses,
         "outputs": dict(model.output_kinds),
         **_described(model.edges),
         "fusions": list(choices.fusions),
@@ -111,6 +118,7 @@ def describe(
         "tensor_ranges": dict(choices.tensor_ranges),
         "widened": sorted(choices.widened),
         "wide_layers": sorted(choices.wide_layers),
+        "for_speed": {name: precision.name for name, precision in request.for_speed.items()},
         "rules": {
             name: {
                 "origin": rule.origin,
@@ -168,6 +176,7 @@ def _parse(path: Path, document: Any) -> SavedPlan:
     layers = _field(document, "layers", list)
     # A plan with no such key names the layers of the model as it is imported.
     fusions = _field(document, "fusions", list) if "fusions" in document else []
+    for_speed = _field(document, "for_speed", dict) if "for_speed" in document else {}
     choices = Choices(
         frozenset(_one_of(x, METHODS, "method") for x in _field(document, "methods", list)),
         _one_of(_field(document, "ranges", str), _RANGES, "range method"),
@@ -187,7 +196,9 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         _one_of(_field(document, "effort", str), ("fast", "standard", "max"), "effort"),
         _field(document, "integer_only", bool),
         _field(document, "from_budget", bool),
+        "from_default" in document and _field(document, "from_default", bool),
         {name: _rule(rule) for name, rule in _field(document, "rules", dict).items()},
+        {name: _precision(precision) for name, precision in for_speed.items()},
         choices,
         output_kinds(document),
         _edges(document),

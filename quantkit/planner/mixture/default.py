@@ -1,0 +1,123 @@
+"""The candidates for the default file, in the order that spares most work."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from operator import attrgetter
+
+from quantkit.ir import Node
+from quantkit.methods import METHODS
+from quantkit.methods.method import Price
+from quantkit.ops import MULTIPLYING
+from quantkit.planner.choices import Choices
+from quantkit.planner.mixture.assay import Assayed, assay
+from quantkit.planner.mixture.blend import Blender
+from quantkit.planner.mixture.wording import KEPT_INT8, choice_note
+from quantkit.planner.proposal import Evidence, Proposal
+from quantkit.planner.search.effort import Effort
+from quantkit.planner.search.trial import Trial, open_trial
+from quantkit.planner.speed import NOTICEABLE, estimated_cost, precisions_of
+from quantkit.precision import DYNAMIC_INT8, FLOAT, FP16, WEIGHTS_INT8, Precision
+from quantkit.working.request import Request
+
+# Over the size of the dynamic-int8 file.
+_LARGEST = 1.05
+# Costs are rough, and fixed ranges can clip a rare input, so they must save this share of the time.
+_WORTH_RANGES = 0.1
+
+
+def choose_default(evidence: Evidence, request: Request) -> Proposal:
+    assert evidence.samples is not None
+    runtime, tune = request.target.runtime, evidence.samples.tune
+    with open_trial(evidence.model, runtime, tune, as_delivered=True) as trial:
+        return _Chooser(evidence, request, trial).choose()
+
+
+class _Chooser:
+    def __init__(self, evidence: Evidence, request: Request, trial: Trial) -> None:
+        self._evidence, self._request, self._trial = evidence, request, trial
+        self._stretches = Effort(evidence.model, request).refinements(len(trial.samples))
+        self._blends = request.effort != "fast"
+
+    def choose(self) -> Proposal:
+        start = self._evidence.untried(self._request)
+        splits = bool(start.builder.request.for_speed)
+        int8 = None
+        if not splits or _cost(start) < (1 - _WORTH_RANGES) * _cost(self._untried(DYNAMIC_INT8)):
+            int8 = self._searched(start)
+            if int8.is_good and not self._is_slowed(int8):
+                return _explained(int8, KEPT_INT8)
+        dynamic = self._searched(self._untried(DYNAMIC_INT8))
+        most_bytes = _LARGEST * dynamic.size
+        tried = [dynamic, *([] if dynamic.is_good else self._wider(dynamic, most_bytes))]
+        tried = [found for found in tried if found.size <= most_bytes]
+        best = min((x for x in tried if x.is_good), key=attrgetter("cost"), default=None)
+        if best and int8 and not int8.is_good:
+            best = self._partly_int8(int8, best, most_bytes) or best
+        if best is None:
+            best = min([*tried, *filter(None, [int8])], key=attrgetter("noise"))
+        return _explained(best, choice_note(best, int8))
+
+    def _untried(self, precision: Precision) -> Proposal:
+        return self._evidence.untried(replace(self._request, precision=precision))
+
+    def _searched(self, start: Proposal) -> Assayed:
+        return assay(self._trial, self._evidence.searched(start))
+
+    def _is_slowed(self, int8: Assayed) -> bool:
+        """Whether so much of it was widened that a file with no fixed ranges is clearly faster."""
+        if all(layer.precision.static for layer in int8.proposal.built().layers.values()):
+            return False
+        return int8.cost > _cost(self._untried(DYNAMIC_INT8)) + NOTICEABLE
+
+    def _wider(self, dynamic: Assayed, most_bytes: float) -> list[Assayed]:
+        """Float arithmetic in some layers, else in all, and last of all wider weights in a few."""
+        cheap = dynamic.proposal
+        work = cheap.builder.probed_copy(cheap.choices)
+
+        def weights_only(node: Node) -> Precision:
+            multiplies = node.op in MULTIPLYING and work.precision(node).dynamic
+            return WEIGHTS_INT8 if multiplies else work.precision(node)
+
+        if self._blends and (blend := self._blender(cheap, weights_only).fastest_good(most_bytes)):
+            return [blend]
+        plain = self._searched(self._untried(WEIGHTS_INT8))
+        if plain.is_good or not self._blends:
+            return [plain]
+        stored = plain.proposal.builder.probed_copy(plain.proposal.choices)
+
+        def half(node: Node) -> Precision:
+            return FP16 if node.op in MULTIPLYING else stored.precision(node)
+
+        wider = self._blender(plain.proposal, half).most_accurate(most_bytes)
+        return [plain, *filter(None, [wider])]
+
+    def _partly_int8(self, int8: Assayed, good: Assayed, most_bytes: float) -> Assayed | None:
+        """The stretches that do without fixed ranges take the place of int8's wide islands."""
+        if not self._blends:
+            return None
+        choices = int8.proposal.choices
+        adding_ops = (
+            m.name for m in METHODS.values() if m.price in (Price.SMALL_OPS, Price.SLOWER_FILE)
+        )
+        narrow = replace(choices.without(*adding_ops), widened=frozenset(), wide_layers=frozenset())
+        cheap = replace(int8.proposal, choices=narrow, plan=None)
+        most_cost = min((1 - _WORTH_RANGES) * good.cost, good.cost - NOTICEABLE)
+        if _cost(cheap) > most_cost:
+            return None
+        layers = good.proposal.built().layers.values()
+        safe = {(layer.name, layer.op): layer.precision for layer in layers}
+        blender = self._blender(cheap, lambda node: safe.get((node.name, node.op), FLOAT))
+        blend = blender.fastest_good(most_bytes)
+        return blend if blend and blend.cost <= most_cost else None
+
+    def _blender(self, cheap: Proposal, safe: Callable[[Node], Precision]) -> Blender:
+        return Blender(self._trial, cheap, safe, self._stretches)
+
+
+def _explained(chosen: Assayed, note: str) -> Proposal:
+    return replace(chosen.proposal, notes=(note, *chosen.proposal.notes))
+
+
+def _cost(proposal: Proposal) -> float:
+    work = proposal.builder.working_copy(Choices())
+    return estimated_cost(work.request.target, work.model, precisions_of(work))

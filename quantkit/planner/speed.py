@@ -1,0 +1,149 @@
+"""What a plan costs on the target, and the layers that run faster outside their recipe."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from quantkit.execution import Program, RuntimeFailure
+from quantkit.execution.failure import HostFailure
+from quantkit.ir import Model, Node, Tensor
+from quantkit.ops import MULTIPLYING, WEIGHTS, real_activations
+from quantkit.plan import Plan
+from quantkit.planner.assign.islands import find_islands
+from quantkit.planner.builder import PlanBuilder, encode
+from quantkit.planner.choices import Choices
+from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, WEIGHTS_INT8, Precision
+from quantkit.rewriter import rewrite
+from quantkit.targets.costs import largest_size
+from quantkit.targets.target import Target
+from quantkit.working.copy import WorkingCopy
+
+# In the units of the target's costs: about 10 microseconds on a CPU.
+NOTICEABLE = 1.5e6
+# Ops that split a small model are also widened if they take this share of its time.
+_NOTICEABLE_SHARE = 0.1
+# On fewer values than this, such as a classifier's scores, no kernel is slow.
+_FEW_VALUES = 256
+_FEW_MORE = 1.25
+
+
+def estimated_cost(target: Target, model: Model, layers: dict[Node, Precision]) -> float:
+    """Of the layers at these precisions, with the conversions between them."""
+
+    conversions = _conversions(target, real_activations(model.tensors()), layers)
+    return conversions + sum(target.cost(node, precision) for node, precision in layers.items())
+
+
+def _conversions(
+    target: Target, tensors: Iterable[Tensor], layers: Mapping[Node, Precision]
+) -> float:
+    def dtype(user: object) -> str:
+        return layers.get(user, FLOAT).activations if isinstance(user, Node) else "float32"
+
+    return sum(
+        target.conversion_cost(tensor)
+        * len({dtype(user) for user, _ in tensor.uses} - {dtype(tensor.producer)})
+        for tensor in tensors
+    )
+
+
+def precisions_of(work: WorkingCopy | Plan) -> dict[Node, Precision]:
+    return {node: layer.precision for node, layer in work.layers.items()}
+
+
+def faster_precisions(builder: PlanBuilder, choices: Choices) -> dict[str, Precision]:
+    """For `Request.for_speed`. `choices` are those of a plan that needs no trials."""
+    request = builder.request
+    if not request.target.costs.declined:
+        return {}
+    if request.precision.dynamic:
+        return _slow_when_dynamic(builder.working_copy(Choices()))
+    # Integer inputs or outputs are a sign of an NPU, which a float op would split.
+    floats = not request.integer_only and request.input_type == request.output_type == "float32"
+    if request.precision == INT8 and floats:
+        return _slow_in_int8(builder.working_copy(choices), choices)
+    return {}
+
+
+def _free(work: WorkingCopy, precision: Precision) -> list[Node]:
+    return [n for n in work.layers if work.precision(n) == precision and not work.rule(n).origin]
+
+
+def _slow_when_dynamic(work: WorkingCopy) -> dict[str, Precision]:
+    target = work.request.target
+    return {
+        node.name: WEIGHTS_INT8
+        for node in _free(work, DYNAMIC_INT8)
+        if node.op in MULTIPLYING
+        and (
+            target.costs.price(node, DYNAMIC_INT8) > target.costs.price(node, FLOAT)
+            or _loss(target, node, DYNAMIC_INT8) > NOTICEABLE / 5
+        )
+    }
+
+
+def _loss(target: Target, node: Node, precision: Precision) -> float:
+    return target.cost(node, precision) - target.cost(node, FLOAT)
+
+
+def _slow_in_int8(work: WorkingCopy, choices: Choices) -> dict[str, Precision]:
+    """Products of two activations, and the ops that the delegate takes only in float."""
+    target, layers = work.request.target, precisions_of(work)
+    free = [node for node in _free(work, INT8) if node.op not in WEIGHTS]
+    products = [node for node in free if node.op == "BATCH_MATMUL"]
+    others = [node for node in free if node.op != "BATCH_MATMUL"]
+    bar = min(NOTICEABLE, _NOTICEABLE_SHARE * estimated_cost(target, work.model, layers))
+
+    def matter(nodes: list[Node]) -> bool:
+        large = (node for node in nodes if largest_size(node) >= _FEW_VALUES)
+        return sum(map(target.costs.of_declined, large)) > bar
+
+    slow = [
+        node
+        for node in products
+        if _loss(target, node, INT8) > NOTICEABLE and len(real_activations(node.operands)) == 2
+    ]
+    if matter(others):
+        names = _declined_only_in_int8(work, choices)
+        declined = [node for node in others if node.name in names]
+        slow += declined if matter(declined) else []
+    wide = _with_their_islands(work, set(slow), [*others, *slow]) if slow else ()
+    return {node.name: FLOAT for node in free if node in wide}
+
+
+def _declined_only_in_int8(work: WorkingCopy, choices: Choices) -> set[str]:
+    with Program(work.request.target.runtime) as program:
+        try:
+            quantized = _declined(program, rewrite(encode(work, choices)[0]))
+            return quantized and quantized - _declined(program, work.model)
+        except HostFailure:
+            raise
+        except RuntimeFailure:
+            # The verifier will say what is wrong with the file.
+            return set()
+
+
+def _declined(program: Program, model: Model) -> set[str]:
+    names: set[str] = set()
+    for signature in model.signatures:
+        program.load(replace(model, signatures=[signature]), "candidate.tflite")
+        names.update(found.declined if (found := program.division()) else ())
+    # The rewriter passes an output's name on to its float form.
+    return {name.removesuffix(":int8") for name in names}
+
+
+def _with_their_islands(work: WorkingCopy, slow: set[Node], free: list[Node]) -> set[Node]:
+    """The ops around a slow one join it if that takes few more conversions, and lose less so."""
+    target, layers = work.request.target, precisions_of(work) | dict.fromkeys(slow, FLOAT)
+    by_name, wide = {node.name: node for node in free}, set(slow)
+    for island in find_islands(work.model):
+        nodes = [by_name[name] for name in island.nodes if name in by_name]
+        if slow.isdisjoint(nodes):
+            continue
+        tensors = {tensor for node in nodes for tensor in real_activations(node.tensors)}
+        whole = ChainMap(dict.fromkeys(nodes, FLOAT), layers)
+        if _conversions(target, tensors, whole) <= _FEW_MORE * _conversions(
+            target, tensors, layers
+        ):
+            wide.update(nodes)
+    return wide

@@ -1,0 +1,76 @@
+"""Layers that leave their recipe because a CPU runs them faster so."""
+
+import pytest
+
+from quantkit.execution.runtimes.litert import LiteRTSession
+from quantkit.plan import FOR_SPEED
+from quantkit.precision import INT8
+from quantkit.working.request import LayerRule
+from tests.planner.kit import Net, noise, quantized
+
+
+def division(result):
+    return LiteRTSession(result.content).division()
+
+
+def between_convolutions(op="PRELU", size=16):
+    net = Net()
+    x = net.conv(net.input("x", (1, size, size, 8)), 16, 3, "first")
+    slopes = [net.normal(16, std=0.2)] * (op == "PRELU")
+    skip = net.op(op, x, *slopes, name="curve")
+    return net.model(net.conv(skip, 8, 3, "second"), net.conv(x, 8, name="beside"))
+
+
+@pytest.mark.parametrize("op", ["PRELU", "HARD_SWISH", "RELU", "ABS"])
+def test_an_op_that_would_split_an_int8_model_stays_float(op):
+    result = quantized(between_convolutions(op), effort="fast")
+    assert division(result) == (1, {})
+    assert (result.float_ops, result.matrix_types) == ([op], {("int8", "int8")})
+    assert result.layer("curve").reason == FOR_SPEED
+    assert any("--integer-only" in note for note in result.plan.notes)
+    assert result.sqnr() > 25
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"integer_only": True},
+        {"input_type": "int8", "output_type": "int8"},
+        {"target": "micro"},
+        {"rules": {"curve": LayerRule("rule 1", INT8)}},
+    ],
+)
+def test_it_stays_int8_for_whoever_wants_integers(options):
+    result = quantized(between_convolutions(), effort="fast", **options)
+    assert not result.float_ops
+    assert division(result) == (2, {"curve": "PRELU"})
+
+
+def test_a_declined_op_on_few_values_stays_int8():
+    assert not quantized(between_convolutions(size=2), effort="fast").float_ops
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(4, "int8"), (64, "float32")])
+def test_a_large_product_of_activations_is_float(rows, dtype):
+    net = Net()
+    x = net.input("x", (1, rows, 32))
+    pair = net.dense(x, 32, "queries"), net.dense(x, 32, "keys")
+    scores = net.add("BATCH_MATMUL", pair, (1, rows, rows), adj_y=True)
+    result = quantized(net.model(net.dense(scores, 4)), effort="fast")
+    assert [node.input(0).dtype for node in result.nodes("BATCH_MATMUL")] == [dtype]
+    assert {node.input(0).dtype for node in result.nodes("FULLY_CONNECTED")} == {"int8"}
+
+
+def test_dynamic_int8_computes_in_float_where_that_is_faster():
+    net = Net()
+    x = net.conv(net.input("x", (1, 16, 16, 8)), 16, name="narrow", activation="RELU")
+    model = net.model(net.conv(net.depthwise(x), 32, 3, "wide"))
+    result = quantized(model, "dynamic-int8", noise(model, 16), effort="fast")
+    assert {x.name: x.precision.name for x in result.plan.layers.values()} == {
+        "narrow": "weights-int8",
+        "depthwise": "weights-int8",
+        "wide": "dynamic-int8",
+    }
+    assert [node.input(1).dtype for node in result.nodes("CONV_2D")] == ["float32", "int8"]
+    assert division(result) == (1, {})
+    assert result.sqnr() > 30
