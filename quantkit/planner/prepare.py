@@ -11,7 +11,7 @@ from quantkit.ir import Model, Node, Tensor, make_names_unique
 from quantkit.ir.parameters import Parameters
 from quantkit.passes import FUSIONS, Fusion, fuse
 from quantkit.passes.respelling import RESPELLINGS, Respelling
-from quantkit.planner.assign.respell import respell_for
+from quantkit.planner.assign.respell import respell_for, respelled_at_best
 from quantkit.working.request import Request
 
 # Plans record both kinds in one list.
@@ -40,7 +40,10 @@ def prepare(
     for fusion in (fusion for fusion in FUSIONS if fusion.name in wanted):
         if not fuse(copy, [fusion], _pinned(copy, request)):
             continue
-        if new := _lacking_kernels(copy, request) - lacking:
+        new = _lacking_kernels(copy, request) - lacking
+        if new and request.wide.static and not stats_given:
+            new &= _lacking_kernels(respelled_at_best(copy, request.target), request)
+        if new:
             reason = f"the {request.target.name} target has no kernel for the {min(new)} it writes"
         elif fusion.adds_tensors and stats_given:
             reason = "it adds tensors that the statistics have no range for. Give only --data"

@@ -51,9 +51,9 @@ def _simple_masks(node: Node, _: Precision) -> str | None:
     return None
 
 
-def _selectable(node: Node, _: Precision) -> str | None:
+def _real_or_short(node: Node, _: Precision) -> str | None:
     dtype = node.outputs[0].dtype
-    return None if dtype in ("float32", "int8", "int16") else f"TFLite Micro cannot select {dtype}"
+    return None if dtype in ("float32", "int8", "int16") else f"its kernel takes no {dtype}"
 
 
 def _few_inputs(node: Node, _: Precision) -> str | None:
@@ -116,7 +116,7 @@ TARGET = Target(
         ("STRIDED_SLICE", _constant(1, 2, 3)),
         ("STRIDED_SLICE", _simple_masks),
         ("ARG_MAX ARG_MIN GATHER GATHER_ND PAD PADV2", _int32_indices),
-        ("SELECT_V2", _selectable),
+        ("REDUCE_MAX REDUCE_MIN SELECT_V2 SUM", _real_or_short),
         ("CONCATENATION", _few_inputs),
         ("SPACE_TO_BATCH_ND", _unpadded),
         ("UNIDIRECTIONAL_SEQUENCE_LSTM", _plain_lstm),

@@ -104,7 +104,12 @@ def conv3d_transpose(window, strides, padding):
     def build(n, x):
         spans = (padding == "VALID") * np.maximum(np.subtract(window, strides), 0)
         shape = (x.shape[0], *(np.multiply(x.shape[1:4], strides) + spans).tolist(), 4)
-        operands = [i32(*shape), n.normal(*window, 4, x.shape[-1]), x, n.normal(4)]
+        sizes = i32(*shape)
+        if shape[0] < 0:
+            given = n.add("SHAPE", [x], (5,), "int32", out_type=2)
+            batch = n.add("SLICE", [given, i32(0), i32(1)], (1,), "int32")
+            sizes = n.add("CONCATENATION", [batch, sizes[1:]], (5,), "int32")
+        operands = [sizes, n.normal(*window, 4, x.shape[-1]), x, n.normal(4)]
         return n.add("CONV_3D_TRANSPOSE", operands, shape, **_volume_options(strides, padding))
 
     return build
@@ -163,8 +168,8 @@ VOLUME, AWAY_FROM_ZERO = (2, 5, 6, 7, 3), (0.5, 3)
 STEPS_DB = 15
 CASES = [
     Case("sigmoids", swish, interval=(-12, 12)),
-    Case("softplus", mish, interval=(-12, 12), label="in mish"),
-    Case("softplus", onnx_mish, label="in ONNX's mish"),
+    Case("sigmoids", mish, interval=(-12, 12), label="in mish"),
+    Case("sigmoids", onnx_mish, label="in ONNX's mish"),
     Case("softplus", softplus, interval=(-12, 12), float_db=45),
     Case("finite-guards", guarded),
     Case("upsampling", upsampled, (2, 3, 4, 5)),
@@ -185,7 +190,6 @@ CASES = [
     ),
     Case("buckets", one("BUCKETIZE", dtype="int32", boundaries=f32([-1, 0.5])), least_db=STEPS_DB),
     Case("any", masked, least_db=STEPS_DB),
-    Case("narrow-indices", one("GATHER", np.int64([3, 0]), shape=(1, 2, 6), axis=1)),
     Case("powers", one("POW", f32(3))),
     Case("division", normalized, label="by a sum of sigmoids"),
     Case("division", two("DIV"), interval=(-3, -0.5), label="by a negative"),
@@ -196,7 +200,13 @@ CASES = [
     Case("angles", quadrants, interval=AWAY_FROM_ZERO, float_db=40),
     Case("running-sums", one("CUMSUM", np.int32(-1))),
     Case("running-sums", one("CUMSUM", np.int32(1), exclusive=True, reverse=True), label="back"),
-    Case("products", one("REDUCE_PROD", i32(2), shape=(1, 4)), interval=(0.7, 1.3)),
+    Case("halving", one("REDUCE_PROD", i32(2), shape=(1, 4)), interval=(0.7, 1.3)),
+    Case(
+        "halving",
+        lambda n, x: n.add("SUM", [sign_bit(n, x), i32(1, -1)], (1,), "int32"),
+        label="integers",
+        least_db=STEPS_DB,
+    ),
     Case("grouped-rows", grouped("SUM")),
     Case("grouped-rows", grouped("MAX"), label="by maximum"),
     Case("spectra", spectrum("IMAG", (2, 8))),

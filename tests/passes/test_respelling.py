@@ -12,6 +12,7 @@ from quantkit.errors import QuantkitError
 from quantkit.execution import MICRO, Program
 from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
+from quantkit.ir import Node
 from quantkit.passes.respelling import RESPELLINGS
 from quantkit.planner.assign.respell import respelled_at_best
 from quantkit.planner.prepare import FUSION_NAMES
@@ -134,14 +135,85 @@ def test_upsampling_both_axes_is_one_resize():
     assert ops(planned(Case("", cases.upsampled, (1, 3, 4, 5)))) == ["RESIZE_NEAREST_NEIGHBOR"]
 
 
-def test_a_volume_of_any_batch_size_is_one_fused_convolution():
-    case = Case("", cases.conv3d(), (-1, *cases.VOLUME[1:]))
-    result = planned(case, target="cpu", integer_only=False)
-    assert [node.activation for node in result.nodes("CONV_2D", "ADD", "RELU")] == ["RELU"]
-    assert result.matrix_types == {("int8", "int8")}
+@pytest.mark.parametrize(
+    "build, op",
+    [
+        (cases.conv3d(), "CONV_2D"),
+        (cases.conv3d_transpose((3, 2, 2), (2, 2, 1), "SAME"), "TRANSPOSE_CONV"),
+    ],
+)
+def test_a_volume_of_any_batch_size_is_one_fused_convolution(build, op):
+    case = Case("", build, (-1, *cases.VOLUME[1:]))
+    result = planned(case, target="cpu", integer_only=op != "CONV_2D")
+    assert [node.op for node in result.nodes(op, "ADD", "RELU")] == [op]
+    assert result.float_ops == []
     sessions = in_float(case.model()), LiteRTSession(result.content)
     expected, found = (next(iter(s.run(KEY, case.samples(3, 0)).values())) for s in sessions)
     np.testing.assert_allclose(found, expected, atol=0.02 * expected.max())
+
+
+@pytest.mark.parametrize("build, in_float", [(cases.mish, ["DIV"]), (cases.softplus, [])])
+def test_a_cpu_needs_no_search_to_hold_what_was_spelled_with_exp(build, in_float):
+    case = Case("", build, interval=(-12, 12))
+    result = planned(case, target="cpu", integer_only=False)
+    assert result.float_ops == in_float
+    assert sqnr(case, LiteRTSession(result.content)) > 35
+
+
+def test_a_spelled_out_gelu_gets_the_form_that_micro_can_hold(micro):
+    def build(n, x):
+        inner = n.op("ADD", x, n.op("MUL", n.op("POW", x, 3), 0.044715))
+        gate = n.op("ADD", n.op("TANH", n.op("MUL", inner, np.sqrt(2 / np.pi))), 1)
+        return n.op("MUL", n.op("MUL", x, 0.5), gate)
+
+    result = planned(case := Case("", build, interval=(-10, 10)))
+    assert result.plan.saved()["fusions"] == ["curves", "gelu"]
+    micro.load(result.model)
+    assert sqnr(case, micro) > 35
+
+
+@pytest.mark.parametrize("largest", [255, 4000, 0.01])
+def test_values_of_any_size_can_be_compared(largest, micro):
+    def build(n, x):
+        return n.op("SELECT_V2", n.op("GREATER", x, largest / 2, dtype="bool"), x, 0.0)
+
+    micro.load(planned(case := Case("", build, interval=(0, largest))).model)
+    assert sqnr(case, micro) > 22
+
+
+def test_int64_indices_inside_a_model_become_int32(micro):
+    def build(n, x):
+        rows = n.add("GATHER", [x, np.int64([3, 0])], (1, 2, 6), axis=1)
+        best = n.add("ARG_MAX", [rows, np.int32(1)], (1, 6), "int64", output_type=4)
+        return n.add("GATHER", [f32([5, 4]), best], (1, 6))
+
+    result = planned(case := Case("", build))
+    assert "int64" not in {tensor.dtype for tensor in result.model.tensors()}
+    micro.load(result.model)
+    assert sqnr(case, micro) > 30
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_seed_that_no_output_reads_is_dropped(is_read):
+    net = Net()
+    handle = net.add("VAR_HANDLE", [], (), "resource", shared_name="seed")
+    seed = net.add("READ_VARIABLE", [handle], (2,), "int64")
+    stepped = net.add("ADD", [seed, np.int64([0, 1])], (2,), "int64")
+    net.graph.append(Node("ASSIGN_VARIABLE", [handle, stepped], []))
+    model = net.model(net.op("TANH", net.input("x", (1, 8))), *[stepped] * is_read)
+    left = [node.op for node in respelled_at_best(model, target_named("micro")).nodes()]
+    assert left == ([node.op for node in model.nodes()] if is_read else ["TANH"])
+
+
+def test_segments_are_widened_with_their_island_and_a_plan_repeats_them(tmp_path, micro):
+    case, path = Case("", one("SIN")), tmp_path / "plan.json"
+    path.write_text(json.dumps(planned(case).plan.saved() | {"widened": ["x"], "layers": []}))
+    first = planned(case, saved=load_plan(path))
+    assert first.matrix_types == {("int16", "int8")}
+    micro.load(first.model)
+    assert sqnr(case, micro) > 45
+    path.write_text(json.dumps(first.plan.saved()))
+    assert planned(case, saved=load_plan(path)).content == first.content
 
 
 @pytest.mark.parametrize("target", ["cpu", "micro"])
@@ -183,7 +255,7 @@ def test_statistics_alone_allow_only_what_needs_no_new_range():
         return planned(case, data=None, stats=stats, target=target)
 
     result = with_statistics(case := Case("", cases.mish), "micro")
-    assert any("softplus was skipped" in note for note in result.plan.notes)
+    assert any("sigmoids was skipped" in note for note in result.plan.notes)
     assert result.float_ops == []
     assert sqnr(case, LiteRTSession(result.content)) > 35
     with pytest.raises(QuantkitError, match=r"DIV 'y' must be respelled .* only --data"):

@@ -44,7 +44,6 @@ RESPELLINGS = (
     _in_place("one-hot", "ONE_HOT", decisions.one_hot, when=Shortfall.STRANDED),
     _in_place("buckets", "BUCKETIZE", decisions.buckets, when=_LAST_RESORT),
     _in_place("any", "REDUCE_ANY", reductions.any_true),
-    _in_place("narrow-indices", "GATHER GATHER_ND PAD PADV2", movement.narrow_indices),
     Respelling("powers", "POW", arithmetic.power),
     Respelling("division", "DIV", arithmetic.division),
     Respelling("floor-division", "FLOOR_DIV FLOOR_MOD", arithmetic.floor_division, _LAST_RESORT),
@@ -57,7 +56,7 @@ RESPELLINGS = (
     ),
     Respelling("angles", "ATAN2", arithmetic.angle, _LAST_RESORT),
     Respelling("running-sums", "CUMSUM", reductions.running_sum),
-    Respelling("products", "REDUCE_PROD", reductions.product),
+    Respelling("halving", " ".join(reductions.PAIRWISE), reductions.by_halves),
     Respelling("grouped-rows", _BY_SEGMENT, reductions.by_segment),
     Respelling("spectra", "COMPLEX_ABS IMAG REAL", fourier.spectrum, _LAST_RESORT),
     Respelling("sums", "ADD_N", arithmetic.sum_of_many, _CHEAP),
@@ -97,13 +96,15 @@ def respell(
             if not (culprit := rule.culprit(node)):
                 continue
             lack = Shortfall.NONE if rule.unquantizable else demand.shortfall(culprit, culprit)
-            stake = demand.without_kernel(node) if rule.unquantizable else lack
+            stake = demand.unquantizable(node) if rule.unquantizable else lack
             if stake < rule.when or any(t.is_variable or t.quantization for t in node.tensors):
                 continue
             # What is left of a curve is written as segments, once its range is known.
-            later = ELEMENTWISE if demand.without_kernel(node) else ()
+            later = ELEMENTWISE if demand.wanted(node).static else ()
             draft = Draft(editor, node, demand, RESPELLINGS, later)
-            result = draft.attempt(rule, node, stake)
+            # Values that fit are a gain even if an op stays float, where float is cheap.
+            to_beat = max(stake, Shortfall.STRANDED) if rule.unquantizable else stake
+            result = draft.attempt(rule, node, to_beat)
             if result and _is_needed(node) and admits(rule, node, lack):
                 draft.commit(result)
                 for used in dict.fromkeys(draft.used):

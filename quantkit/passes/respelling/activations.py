@@ -9,6 +9,7 @@ import numpy as np
 
 from quantkit.ir import Array, Node, Tensor
 from quantkit.passes.respelling.draft import Draft
+from quantkit.passes.respelling.rule import Shortfall
 from quantkit.passes.respelling.runs import curves_ending_in
 
 _NEAR = np.linspace(-12, 12, 1537)
@@ -18,8 +19,6 @@ _POINTS = np.concatenate([-_FAR, _NEAR, _FAR])
 _TOLERANCE = 1e-6 * np.maximum(np.abs(_POINTS), 1)
 _SOFTPLUS = np.logaddexp(0, _POINTS)
 _SIGMOID = np.exp(-np.logaddexp(0, -_POINTS))
-# A run with none of these already has modest ranges.
-_STEEP = ("EXP", "DIV")
 
 Write = Callable[[Draft, Tensor], Tensor]
 
@@ -44,8 +43,7 @@ def _mish(draft: Draft, x: Tensor) -> Tensor:
     """tanh(softplus(x)) is (1 - s²) / (1 + s²), where s is 1 - sigmoid(x)."""
     shut = draft.op("SUB", 1, _sigmoid(draft, x))
     squared = draft.op("MUL", shut, shut)
-    root = draft.op("RSQRT", draft.op("ADD", squared, 1))
-    gate = draft.op("MUL", draft.op("SUB", 1, squared), draft.op("MUL", root, root))
+    gate = draft.op("DIV", draft.op("SUB", 1, squared), draft.op("ADD", squared, 1))
     return draft.op("MUL", x, gate)
 
 
@@ -68,9 +66,10 @@ _PLAIN: list[tuple[Array, Write]] = [
     (np.tanh(_POINTS), _tanh),
     (_POINTS * _SIGMOID, _swish),
     (np.where(_POINTS > 0, _POINTS, np.expm1(np.minimum(_POINTS, 0))), _elu),
-]
-_SOFT: list[tuple[Array, Write]] = [
     (_POINTS * np.tanh(_SOFTPLUS), _mish),
+]
+# XNNPACK has no integer LOG, so on a CPU these run faster as they were, in float.
+_SOFT: list[tuple[Array, Write]] = [
     (_SOFTPLUS, _softplus),
     (-np.logaddexp(0, -_POINTS), _log_sigmoid),
 ]
@@ -86,7 +85,7 @@ def soft(draft: Draft, node: Node) -> Tensor | None:
 
 def _recognised(draft: Draft, node: Node, table: list[tuple[Array, Write]]) -> Tensor | None:
     for curve in curves_ending_in(draft.editor, node):
-        if not any(step.op in _STEEP for step in curve.nodes):
+        if not any(_is_trouble(draft, step) for step in curve.nodes):
             continue
         found = curve.at(_POINTS)
         # Far out, the exporter's own spelling overflows.
@@ -95,3 +94,9 @@ def _recognised(draft: Draft, node: Node, table: list[tuple[Array, Write]]) -> T
             if (excused | (np.abs(found - expected) <= _TOLERANCE)).all():
                 return write(draft, curve.source)
     return None
+
+
+def _is_trouble(draft: Draft, node: Node) -> bool:
+    if node.op == "DIV":
+        return draft.demand.shortfall(node, node) >= Shortfall.STRANDED
+    return node.op == "EXP"

@@ -62,7 +62,7 @@ def division(draft: Draft, node: Node) -> Tensor | None:
     if root := draft.producer(y, "SQRT"):
         inverse = draft.op("RSQRT", root.input(0))
     else:
-        signed = not _is_never_negative(y)
+        signed = not _is_never_negative(draft, y)
         half = draft.op("RSQRT", draft.op("ABS", y) if signed else y)
         inverse = draft.op("MUL", half, half)
         if signed:
@@ -74,17 +74,17 @@ def division(draft: Draft, node: Node) -> Tensor | None:
     return inverse if is_one else draft.op("MUL", x, inverse)
 
 
-def _is_never_negative(tensor: Tensor, depth: int = _FURTHEST_PROOF) -> bool:
+def _is_never_negative(draft: Draft, tensor: Tensor, depth: int = _FURTHEST_PROOF) -> bool:
     """Whether that follows from the ops that compute it, whatever the inputs."""
     if tensor.data is not None:
         return bool((tensor.data >= 0).all())
-    if not depth or not (node := tensor.producer):
+    if not depth or not (node := draft.any_producer(tensor)):
         return False
     if node.op in _NEVER_NEGATIVE or node.activation in _NEVER_NEGATIVE:
         return True
     if node.op == "MUL" and node.input(0) is node.input(1):
         return True
-    proofs = (_is_never_negative(x, depth - 1) for x in node.operands if x.is_float)
+    proofs = (_is_never_negative(draft, x, depth - 1) for x in node.operands if x.is_float)
     if node.op == "MAXIMUM":
         return any(proofs)
     return (node.op in _KEEP_THE_SIGN or (node.op in OPS and OPS[node.op].selects)) and all(proofs)

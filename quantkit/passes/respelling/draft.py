@@ -11,6 +11,8 @@ from quantkit.ops import op_names
 from quantkit.passes.fusion.editor import ACTIVATIONS, TAKES_ACTIVATION, Editor
 from quantkit.passes.respelling.rule import Demand, Respelling, Shortfall
 
+# As options name that type.
+INT32_CODE = 2
 Shape: TypeAlias = Sequence[int]
 # A number takes the type of the op's result, and a list is of int32.
 Operand: TypeAlias = Tensor | Array | float | list[Any] | None
@@ -63,7 +65,7 @@ class Draft:
         rules: Sequence[Respelling] = (),
         left_for_later: Collection[str] = (),
     ) -> None:
-        self.editor, self.node, self._demand = editor, node, demand
+        self.editor, self.node, self.demand = editor, node, demand
         self._rules, self._left_for_later = rules, left_for_later
         self._producers: dict[Tensor, Node] = {}
         self._constants: set[Tensor] = set()
@@ -115,10 +117,12 @@ class Draft:
 
     def producer(self, tensor: Tensor, *ops: str) -> Node | None:
         """The op that writes a tensor, in the draft or the model, if it is one of `ops`."""
-        node = self._producers.get(tensor)
-        if node is None:
+        if (node := self._producers.get(tensor)) is None:
             return self.editor.producer(tensor, *ops, alone=False)
         return node if node.op in ops and node.activation == "NONE" else None
+
+    def any_producer(self, tensor: Tensor) -> Node | None:
+        return self._producers.get(tensor) or tensor.producer
 
     def op(
         self,
@@ -148,7 +152,7 @@ class Draft:
         return constant
 
     def _add(self, node: Node) -> Tensor:
-        shortfall = self._demand.shortfall(node, self.node)
+        shortfall = self.demand.shortfall(node, self.node)
         for rule in self._rules if shortfall else ():
             fits = node.op in op_names(rule.ops) and rule.culprit(node) is node
             is_due = fits and shortfall >= rule.when and not rule.unquantizable

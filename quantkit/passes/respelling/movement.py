@@ -158,11 +158,3 @@ def padded_blocks(draft: Draft, node: Node) -> Tensor:
     for axis, (before, after) in enumerate(amounts.tolist(), 1):
         x = draft.pad(x, axis, before, after)
     return draft.op(node.op, x, blocks, np.zeros_like(amounts), shape=shape_of(node.outputs[0]))
-
-
-def narrow_indices(draft: Draft, node: Node) -> Tensor | None:
-    x, indices = node.input(0), node.input(1)
-    if indices.dtype != "int64" or indices.data is None:
-        return None
-    narrow, shape = indices.data.astype(np.int32), shape_of(node.outputs[0])
-    return draft.op(node.op, x, narrow, *node.inputs[2:], shape=shape, **node.options)

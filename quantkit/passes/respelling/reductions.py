@@ -5,6 +5,7 @@ import numpy as np
 from quantkit.ir import Node, Tensor
 from quantkit.passes.respelling.draft import Draft, around, count, known, shape_of, values
 
+PAIRWISE = {"REDUCE_MAX": "MAXIMUM", "REDUCE_MIN": "MINIMUM", "REDUCE_PROD": "MUL", "SUM": "ADD"}
 _MOST_SEGMENTS = 64
 
 
@@ -34,8 +35,8 @@ def running_sum(draft: Draft, node: Node) -> Tensor:
     return draft.reshape(x, shape)
 
 
-def product(draft: Draft, node: Node) -> Tensor:
-    """Multiply one half by the other, until one value is left."""
+def by_halves(draft: Draft, node: Node) -> Tensor:
+    """Combine one half with the other, until one value is left."""
     x, shape = node.input(0), list(shape_of(node.input(0)))
     for axis in {axis % len(shape) for axis in values(node.input(1)).reshape(-1).tolist()}:
         x, (size,) = draft.reshape(x, around(shape, axis)), known(shape[axis])
@@ -43,7 +44,7 @@ def product(draft: Draft, node: Node) -> Tensor:
             half, odd = divmod(size, 2)
             halves = (draft.slice(x, 1, range(at, at + half)) for at in (0, half))
             left_over = [draft.slice(x, 1, range(size - 1, size))] if odd else []
-            x, size = draft.join([draft.op("MUL", *halves), *left_over], 1), half + odd
+            x, size = draft.join([draft.op(PAIRWISE[node.op], *halves), *left_over], 1), half + odd
         shape[axis] = 1
     return draft.reshape(x, shape_of(node.outputs[0]))
 

@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Protocol
 
 from quantkit.ir import Node, Tensor
+from quantkit.precision import Precision
 
 if TYPE_CHECKING:
     from quantkit.passes.respelling.draft import Draft
@@ -16,7 +17,7 @@ class Shortfall(IntEnum):
 
     NONE = 0
     STAYS_FLOAT = 1
-    # It stays float where that is a last resort, as beside an NPU.
+    # It stays float where that is a last resort, as beside an NPU, or stays coarse.
     STRANDED = 2
     REFUSED = 3
 
@@ -27,8 +28,10 @@ class Demand(Protocol):
     def shortfall(self, node: Node, in_place_of: Node) -> Shortfall:
         """Of a node that does some of the work of another, or of itself."""
 
-    def without_kernel(self, node: Node) -> Shortfall:
-        """Of a node that is to be quantized, and cannot be."""
+    def unquantizable(self, node: Node) -> Shortfall:
+        """Of a node that has a kernel, if integers cannot hold its values."""
+
+    def wanted(self, node: Node) -> Precision: ...
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from quantkit.ir import Array, Node, Tensor
 from quantkit.passes.fusion.editor import ACTIVATIONS, TAKES_ACTIVATION, Editor
 from quantkit.passes.fusion.operands import channel_step
-from quantkit.passes.respelling.draft import Draft, count, known, shape_of, values
+from quantkit.passes.respelling.draft import INT32_CODE, Draft, count, known, shape_of, values
 
 
 def convolution(draft: Draft, node: Node) -> Tensor:
@@ -32,8 +32,8 @@ def transposed_convolution(draft: Draft, node: Node) -> Tensor | None:
     x, weights = node.input(2), values(node.input(1))
     if any(_option(node, f"dilation_{axis}_factor") > 1 for axis in "dhw"):
         return None
-    batch, depth, height, width, channels = known(*shape_of(x))
-    _, frames, *image = known(*shape_of(node.outputs[0]))
+    batch, depth, height, width, channels = _sizes(x)
+    _, frames, *image = _sizes(node.outputs[0])
     stride, taps = _option(node, "stride_d"), len(weights)
     same = node.options.get("padding", "SAME") == "SAME"
     cropped = max((depth - 1) * stride + taps - frames, 0) // 2 if same else 0
@@ -44,7 +44,11 @@ def transposed_convolution(draft: Draft, node: Node) -> Tensor | None:
     stack = draft.pad(stack, 1, taps - 1 - cropped, max(frames + cropped - depth * stride, 0))
     images = _taps(draft, stack, taps, frames, 1, 1, (height, width))
     kernel = _merged(weights[::-1].transpose(3, 0, 1, 2, 4))
-    operands = [batch * frames, *image], kernel, images, _bias(node, 3)
+    shape = draft.tensor([count([batch, frames]), *image])
+    if batch < 0:
+        sizes = draft.op("SHAPE", images, shape=(4,), dtype="int32", out_type=INT32_CODE)
+        shape = draft.join([draft.slice(sizes, 0, range(1)), draft.tensor(image)], 0)
+    operands = shape, kernel, images, _bias(node, 3)
     return _convolve(draft, node, "TRANSPOSE_CONV", operands, ("stride_h", "stride_w"))
 
 

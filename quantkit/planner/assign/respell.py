@@ -1,7 +1,6 @@
 """Apply the respellings that a request calls for.
 
-Most are applied once, before calibration. Curves that only segments can stand for wait for the
-working copy, since they need ranges.
+Most are applied once, before calibration. Those that need ranges wait for the working copy.
 """
 
 import re
@@ -22,7 +21,9 @@ from quantkit.passes.respelling import (
 )
 from quantkit.passes.respelling import respell as apply_rules
 from quantkit.passes.respelling.draft import Draft, UnspellableError
+from quantkit.passes.respelling.integers import drop_idle_counters, narrow_integers
 from quantkit.passes.respelling.runs import Curve
+from quantkit.planner.assign.comparisons import resize_compared_values
 from quantkit.precision import FLOAT, INT8, Precision
 from quantkit.targets.target import Target
 from quantkit.working.copy import WorkingCopy
@@ -58,9 +59,15 @@ class _Demand:
             return Shortfall.NONE
         if request.target.refusal(node, FLOAT):
             return Shortfall.REFUSED
-        return self.without_kernel(in_place_of) if quantized else Shortfall.NONE
+        return self._in_float(in_place_of) if quantized else Shortfall.NONE
 
-    def without_kernel(self, node: Node) -> Shortfall:
+    def unquantizable(self, node: Node) -> Shortfall:
+        shortfall = self._in_float(node)
+        # Only the search would widen it.
+        untried = shortfall == Shortfall.STAYS_FLOAT and self.request.effort == "fast"
+        return Shortfall.STRANDED if untried else shortfall
+
+    def _in_float(self, node: Node) -> Shortfall:
         if not self.wanted(node).static:
             return Shortfall.NONE
         if self.request.integer_only:
@@ -107,6 +114,7 @@ def respell_for(
         skipped[rule.name] = None
         return False
 
+    _spare_int64(model, request.target)
     done = apply_rules(model, demand, admits, demand.pinned(model))
     if any(rule.ops.startswith("CONV_3D") for rule in done):
         fuse_into_volumes(model, list(filter(demand.rule, model.nodes())))
@@ -130,6 +138,12 @@ def respell_for(
     return [rule.name for rule in RESPELLINGS if rule in done], notes
 
 
+def _spare_int64(model: Model, target: Target) -> None:
+    if target.unquantized is not None:
+        drop_idle_counters(model)
+        narrow_integers(model)
+
+
 def _named(nodes: list[Node]) -> str:
     first, *others = dict.fromkeys((node.sources or [node.name])[0] for node in nodes)
     return repr(first) + (f" and {len(others)} more" if others else "")
@@ -140,6 +154,7 @@ def respelled_at_best(model: Model, target: Target) -> Model:
     if target.unquantized is None:
         return model
     model, demand = model.copy(), _Demand(Request(INT8, target))
+    _spare_int64(model, target)
     apply_rules(model, demand, lambda rule, node, lack: lack == Shortfall.REFUSED)
     for curve in demand.curves(model):
         last = curve.nodes[-1]
@@ -149,7 +164,7 @@ def respelled_at_best(model: Model, target: Target) -> Model:
 
 
 def respell(work: WorkingCopy) -> None:
-    """Write the curves that need it as segments, and give each new op its layer's rule."""
+    """Apply the respellings that need ranges, and give each new op its layer's rule."""
     demand = _Demand(work.request)
     if work.request.rules:
         work.rules = {node: demand.rule(node) for node in work.model.nodes()}
@@ -157,6 +172,8 @@ def respell(work: WorkingCopy) -> None:
     if seen := [c for c in curves if {c.source.name, c.nodes[-1].name} <= work.observed.keys()]:
         editor = Editor(work.model, work.names)
         editor.run([lambda editor: _write_segments(editor, work, demand, seen)])
+    if work.request.integer_only:
+        resize_compared_values(work)
 
 
 def _write_segments(
