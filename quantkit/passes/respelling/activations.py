@@ -8,10 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from quantkit.ir import Array, Node, Tensor
+from quantkit.passes.elementwise import ELEMENTWISE
 from quantkit.passes.respelling.draft import Draft
 from quantkit.passes.respelling.rule import Shortfall
 from quantkit.passes.respelling.runs import curves_ending_in
 
+_MOST_OPS = 20
 _NEAR = np.linspace(-12, 12, 1537)
 _FAR = np.geomspace(12, 3e38, 128)
 _POINTS = np.concatenate([-_FAR, _NEAR, _FAR])
@@ -84,7 +86,9 @@ def soft(draft: Draft, node: Node) -> Tensor | None:
 
 
 def _recognised(draft: Draft, node: Node, table: list[tuple[Array, Write]]) -> Tensor | None:
-    for curve in curves_ending_in(draft.editor, node):
+    if not _follows_trouble(draft, node):
+        return None
+    for curve in curves_ending_in(draft.editor, node, _MOST_OPS):
         if not any(_is_trouble(draft, step) for step in curve.nodes):
             continue
         found = curve.at(_POINTS)
@@ -94,6 +98,15 @@ def _recognised(draft: Draft, node: Node, table: list[tuple[Array, Write]]) -> T
             if (excused | (np.abs(found - expected) <= _TOLERANCE)).all():
                 return write(draft, curve.source)
     return None
+
+
+def _follows_trouble(draft: Draft, last: Node) -> bool:
+    """A quick look back, since nearly every ADD and MUL is no such activation."""
+    nearest = [last]
+    for node in nearest:
+        earlier = (x.producer for x in node.operands if len(nearest) < _MOST_OPS)
+        nearest += [x for x in earlier if x and x.op in ELEMENTWISE and x not in nearest]
+    return any(_is_trouble(draft, node) for node in nearest)
 
 
 def _is_trouble(draft: Draft, node: Node) -> bool:

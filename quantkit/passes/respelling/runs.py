@@ -1,6 +1,6 @@
 """Find the runs of elementwise ops that are a function of one tensor, and evaluate them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,18 +46,19 @@ def is_step(node: Node) -> bool:
     )
 
 
-def curves_ending_in(editor: Editor, last: Node) -> Iterator[Curve]:
-    """From the shortest to the longest."""
+def curves_ending_in(editor: Editor, last: Node, most: int = _MOST_OPS) -> Iterator[Curve]:
+    """From the shortest to the longest, of at `most` ops."""
     if not is_step(last) or not last.outputs[0].is_float:
         return
     nodes, loose = [last], dict.fromkeys(x for x in last.operands if x.data is None)
-    while len(nodes) <= _MOST_OPS:
+    while len(nodes) <= most:
         if len(loose) == 1 and (source := next(iter(loose))).is_float:
             yield Curve(source, tuple(reversed(nodes)))
         steps = [node for x in loose if (node := x.producer) and _may_join(editor, node)]
         # One that leads to another loose end has to wait until that has been followed.
-        step = next((node for node in steps if not _leads_to(node, loose)), None)
-        if step is None:
+        step = next((node for node in steps if not _leads_to(node, loose, most)), None)
+        # Two loose ends that no step leads back from can never meet.
+        if step is None or len(loose) - len(steps) > 1:
             return
         nodes.append(step)
         del loose[step.outputs[0]]
@@ -68,9 +69,12 @@ def _may_join(editor: Editor, node: Node) -> bool:
     return editor.matches(node, ELEMENTWISE, activated=True) and is_step(node)
 
 
-def _leads_to(start: Node, ends: dict[Tensor, None]) -> bool:
-    reached = [start]
-    for node in reached:
-        readers = (x for x in node.outputs[0].readers if x.op in ELEMENTWISE)
-        reached += [x for x in readers if x not in reached and len(reached) < _MOST_OPS]
-    return any(node.outputs[0] in ends for node in reached[1:])
+def _leads_to(start: Node, ends: Collection[Tensor], most: int) -> bool:
+    reached, seen = [start], {start}
+    for node in reached if len(ends) > 1 else ():
+        readers = [x for x in node.outputs[0].readers if x.op in ELEMENTWISE and x not in seen]
+        if any(reader.outputs[0] in ends for reader in readers):
+            return True
+        seen.update(readers)
+        reached += readers if len(reached) < most else []
+    return False

@@ -12,7 +12,7 @@ from quantkit.ir import Array, Node, Tensor
 from quantkit.numerics import Interval
 from quantkit.passes.fusion.editor import Editor
 from quantkit.passes.respelling.draft import Draft, count, shape_of
-from quantkit.passes.respelling.runs import Curve, curves_ending_in
+from quantkit.passes.respelling.runs import Curve, curves_ending_in, is_step
 
 MOST_SEGMENTS = 96
 # As a share of the result's range. Rounding the knots to int8 weights takes up part of it.
@@ -28,10 +28,13 @@ _CLAMPS = ("ABS", "MAXIMUM", "MINIMUM", "RELU", "RELU6")
 
 def lacking_curves(editor: Editor, lacks: Callable[[Node], bool]) -> list[Curve]:
     """The longest curves that have an op which the target lacks, from the last to the first."""
-    nodes = list(editor.model.nodes())
-    lacking = set(filter(lacks, nodes))
+    lacking, affected = set(filter(lacks, editor.model.nodes())), dict[Node, None]()
+    for node in editor.model.nodes() if lacking else ():
+        follows = any(x.producer in affected for x in node.operands)
+        if (follows or node in lacking) and is_step(node):
+            affected[node] = None
     found, covered, sources = [], set[Node](), set[Tensor]()
-    for node in reversed(nodes if lacking else []):
+    for node in reversed(affected):
         if node in covered:
             result = node.outputs[0]
             if covered >= {*result.readers} and not (result.is_returned or result in sources):
