@@ -103,6 +103,14 @@ def test_any_other_curve_becomes_segments_within_the_stated_error(case, recipe, 
     assert sqnr(case, micro) > least_db
 
 
+def test_segments_take_any_sizes():
+    case = Case("", one("SIN"), (-1, -1, 6))
+    x = f32(np.random.default_rng(0).uniform(-3, 3, (40, 5, 6)))
+    result = quantized(case.model(), data={"x": x}, integer_only=True, effort="fast")
+    found = LiteRTSession(result.content).run(KEY, {"x": x[:2, :3]})["y"]
+    np.testing.assert_allclose(found, np.sin(x[:2, :3]), atol=0.03)
+
+
 def test_a_value_in_the_middle_of_a_curve_can_have_other_readers(micro):
     def build(n, x):
         grown = n.op("EXP", x)

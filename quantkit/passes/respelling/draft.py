@@ -187,6 +187,15 @@ class Draft:
             return self.tensor(x.data.reshape(shape))
         return x if x.shape == tuple(shape) else self._add(self._reshaping(x, shape))
 
+    def sizes(self, x: Tensor) -> Tensor:
+        """Its shape at run time."""
+        return self.op("SHAPE", x, shape=(len(shape_of(x)),), dtype="int32", out_type=INT32_CODE)
+
+    def reshape_like(self, x: Tensor, like: Tensor) -> Tensor:
+        if shape_of(like).count(-1) < 2:
+            return self.reshape(x, shape_of(like))
+        return self.op("RESHAPE", x, self.sizes(like), shape=like.shape)
+
     def _reshaping(self, x: Tensor, shape: Shape) -> Node:
         if list(shape).count(-1) > 1:
             raise UnspellableError

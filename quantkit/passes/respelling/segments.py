@@ -103,4 +103,4 @@ def write_segments(draft: Draft, source: Tensor, x: Array, y: Array) -> Tensor:
     ramps = draft.dense(
         column, slopes[:, None], -slopes * x[kept], fused_activation_function="RELU6"
     )
-    return draft.reshape(draft.dense(ramps, rises[None, kept] / RAMP[1], y[:1]), shape_of(source))
+    return draft.reshape_like(draft.dense(ramps, rises[None, kept] / RAMP[1], y[:1]), source)

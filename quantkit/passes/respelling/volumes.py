@@ -10,7 +10,7 @@ import numpy as np
 from quantkit.ir import Array, Node, Tensor
 from quantkit.passes.fusion.editor import ACTIVATIONS, TAKES_ACTIVATION, Editor
 from quantkit.passes.fusion.operands import channel_step
-from quantkit.passes.respelling.draft import INT32_CODE, Draft, count, known, shape_of, values
+from quantkit.passes.respelling.draft import Draft, count, known, shape_of, values
 
 
 def convolution(draft: Draft, node: Node) -> Tensor:
@@ -46,8 +46,7 @@ def transposed_convolution(draft: Draft, node: Node) -> Tensor | None:
     kernel = _merged(weights[::-1].transpose(3, 0, 1, 2, 4))
     shape = draft.tensor([count([batch, frames]), *image])
     if batch < 0:
-        sizes = draft.op("SHAPE", images, shape=(4,), dtype="int32", out_type=INT32_CODE)
-        shape = draft.join([draft.slice(sizes, 0, range(1)), draft.tensor(image)], 0)
+        shape = draft.join([draft.slice(draft.sizes(images), 0, range(1)), draft.tensor(image)], 0)
     operands = shape, kernel, images, _bias(node, 3)
     return _convolve(draft, node, "TRANSPOSE_CONV", operands, ("stride_h", "stride_w"))
 

@@ -198,6 +198,8 @@ def _write_segments(
         rule = _rule_for_segments(work, last)
         work.rules[last] = rule
         for node in added:
+            if not node.outputs[0].is_float:
+                continue
             if node.activation == "RELU6":
                 seen = Observed(segments.RAMP)
             else:
