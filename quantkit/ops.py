@@ -135,6 +135,15 @@ def real_activations(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.is_float and tensor.data is None]
 
 
+def picked_from(tensor: Tensor) -> list[Tensor]:
+    """It, and the activations whose values reach it through ops that only select."""
+    found = [tensor]
+    for each in found:
+        if (node := each.producer) and node.op in OPS and OPS[node.op].selects:
+            found += [source for source in real_activations(node.operands) if source not in found]
+    return found
+
+
 def multiply_accumulates(node: Node) -> int:
     """How many one call of the op does, with typical values for unknown sizes."""
     if (spec := WEIGHTS.get(node.op)) and spec.source is not None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from quantkit.ir import Tensor
 from quantkit.methods.method import Method, is_static
-from quantkit.ops import OPS, real_activations
+from quantkit.ops import picked_from
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.observed import Observed
 
@@ -19,26 +19,14 @@ from quantkit.working.observed import Observed
 _CONFIDENT = 6.0
 
 
-def _sources(tensor: Tensor) -> list[Tensor]:
-    """It, and the tensors that its values were picked from."""
-    found = [tensor]
-    for each in found:
-        if (node := each.producer) and node.op in OPS and OPS[node.op].selects:
-            found += [source for source in real_activations(node.operands) if source not in found]
-    return found
-
-
 def _short_logits(work: WorkingCopy) -> list[Tensor]:
     found: list[Tensor] = []
     outputs = (t for signature in work.model.signatures for t in signature.graph.outputs)
-    for node in (tensor.producer for output in outputs for tensor in _sources(output)):
+    for node in (tensor.producer for output in outputs for tensor in picked_from(output)):
         if node and node.op == "LOGISTIC" and work.interval(node.input(0))[0] < -_CONFIDENT:
-            found += [t for t in _sources(node.input(0)) if t.name in work.observed]
-    return [t for t in found if work.interval(t)[0] < -_CONFIDENT and _is_short(work, t)]
-
-
-def _is_short(work: WorkingCopy, tensor: Tensor) -> bool:
-    return work.interval(tensor)[1] < _CONFIDENT
+            found += [t for t in picked_from(node.input(0)) if t.name in work.observed]
+    seen = {tensor: work.interval(tensor) for tensor in found}
+    return [tensor for tensor, (low, high) in seen.items() if high < _CONFIDENT < -low]
 
 
 def _raise_ranges(work: WorkingCopy) -> None:

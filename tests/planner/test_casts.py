@@ -4,11 +4,16 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit.calibrator import calibrate
+from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution import MICRO, Program
 from quantkit.exporter import export
 from quantkit.importer.tflite import read_tflite
-from tests.planner.kit import Net, f32, quantized
+from quantkit.planner.builder import PlanBuilder
+from quantkit.planner.choices import Choices
+from quantkit.precision import INT8, INT16X8
+from tests.planner.kit import Net, f32, quantized, request_for
 
 WIDTH = 16
 TARGETS = ["cpu", "micro"]
@@ -130,12 +135,20 @@ def test_real_numbers_too_large_to_count_in_int16_are_refused():
         _integer_only(model, _draw(0, 50_000, "float32"))
 
 
+def test_a_budget_or_a_saved_plan_cannot_change_a_casts_type():
+    model = _halved("bool")
+    data = open_dataset({"x": _draw(0, 1, "bool")}, model)
+    builder = PlanBuilder(model, request_for(integer_only=True), calibrate(model, data), None)
+    plan = builder.plan(Choices().setting({("cast", ""): INT16X8, ("mul", ""): INT16X8}, "asked"))
+    assert [layer.precision for layer in plan.layers.values()] == [INT8, INT16X8]
+
+
 def test_camera_bytes_are_read_by_a_quantize(tmp_path):
     net = Net()
     pixels = _cast(net, net.input("x", (1, WIDTH), "uint8"), "float32")
     export(net.model(net.dense(net.op("MUL", pixels, 1 / 255), 8))).write(tmp_path / "m.tflite")
     options = {"integer_only": True, "io": "uint8", "target": "micro"}
-    result = quantkit.quantize(tmp_path / "m.tflite", _draw(0, 255, "uint8", 128), **options)
+    result = quantkit.quantize(tmp_path / "m.tflite", _draw(0, 255, "uint8", 120), **options)
     result.save(tmp_path / "q.tflite")
     graph = read_tflite((tmp_path / "q.tflite").read_bytes()).signatures[0].graph
     assert graph.nodes[0].op == "QUANTIZE" and not any(t.is_float for t in graph.tensors())

@@ -109,7 +109,9 @@ def override_precisions(work: WorkingCopy, choices: Choices) -> dict[Node, Layer
         key = (old.name, old.op if (old.name, old.op) in precisions else "")
         wanted = precisions.get(key, old.precision)
         reason = choices.reasons.get(key, "set by the saved plan")
-        new = old if wanted == old.precision else settle(work, node, wanted, reason)
+        # A cast's integer type follows from what it converts.
+        is_fixed = node.op == "CAST" and wanted.static and old.precision.static
+        new = old if wanted == old.precision or is_fixed else settle(work, node, wanted, reason)
         layers[node] = Layer(old.name, old.op, new.precision, new.reason, list(old.methods))
     return layers
 
