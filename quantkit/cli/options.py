@@ -82,7 +82,7 @@ CHECKPOINT = _option(
 RECIPE = (
     _option(
         "--recipe",
-        f"{', '.join(PRECISIONS)}, or a .toml file.  [default: int8 with data, else dynamic-int8]",
+        f"{', '.join(PRECISIONS)}, or a .toml file.  [default: chosen from the samples]",
         "NAME_OR_FILE",
     ),
     _choice("--effort", option_values.EFFORTS, "How long to work on accuracy.", "standard"),
