@@ -10,12 +10,13 @@ from quantkit.calibrator import Statistics, calibrate
 from quantkit.data import Dataset, Splits
 from quantkit.data.splits import at_most
 from quantkit.errors import QuantkitError
-from quantkit.ir import Model, Node, check
+from quantkit.ir import Model, check
 from quantkit.methods import METHODS, methods_named
-from quantkit.plan import FOR_SPEED, Plan
+from quantkit.plan import Plan
+from quantkit.planner.assign.for_speed import assign_for_speed
 from quantkit.planner.assign.islands import find_islands
 from quantkit.planner.assign.lookups import gathers_to_lookups
-from quantkit.planner.assign.precisions import assign_precisions, override_precisions, settle
+from quantkit.planner.assign.precisions import assign_precisions, override_precisions
 from quantkit.planner.assign.respell import respell
 from quantkit.planner.choices import Choices
 from quantkit.planner.notes import aside_notes
@@ -26,7 +27,6 @@ from quantkit.planner.weights import recurrent
 from quantkit.planner.weights.constants import encode_float_constants
 from quantkit.planner.weights.encoder import Fitted, Stored, WeightEncoder
 from quantkit.planner.weights.fitting import WeightFitter
-from quantkit.precision import FLOAT
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.observed import Observed
 from quantkit.working.request import Request
@@ -102,13 +102,13 @@ class PlanBuilder:
         assign_precisions(work, choices.wide_layers.union(*(island.nodes for island in islands)))
         gathers_to_lookups(work)
         slow = [node for node, layer in work.layers.items() if layer.name in self.request.for_speed]
-        _assign_for_speed(work, [node for node in slow if not work.precision(node).static])
+        assign_for_speed(work, slow, static=False)
         for method in methods:
             if method.rescale:
                 method.rescale(work)
                 check(work.model, after=method.name)
         # Until now these counted as int8, since the layers around them still round their values.
-        _assign_for_speed(work, [node for node in slow if work.precision(node).static])
+        assign_for_speed(work, slow, static=True)
         # It refers to this builder, which keeps its latest copy: a cycle would hold the weights.
         work.measure = None
         _add_operands(work, with_statistics=bool(self._observed))
@@ -166,13 +166,6 @@ def encode(
     encode_float_constants(plan, work.parameters)
     plan.notes += aside_notes(work)
     return plan, fitted
-
-
-def _assign_for_speed(work: WorkingCopy, nodes: list[Node]) -> None:
-    for node in filter(work.layers.__contains__, nodes):
-        if (old := work.layers[node]).precision != FLOAT:
-            new = settle(work, node, work.request.for_speed[old.name], FOR_SPEED)
-            work.layers[node] = replace(new, methods=old.methods)
 
 
 def _add_operands(work: WorkingCopy, with_statistics: bool) -> None:

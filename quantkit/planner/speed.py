@@ -1,15 +1,13 @@
 """What a plan costs on the target, and the layers that run faster outside their recipe."""
 
-from collections import ChainMap
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from quantkit.execution import Program, RuntimeFailure
 from quantkit.execution.failure import HostFailure
-from quantkit.ir import Model, Node, Tensor
+from quantkit.ir import Model, Node
 from quantkit.ops import MULTIPLYING, WEIGHTS, real_activations
 from quantkit.plan import Plan
-from quantkit.planner.assign.islands import find_islands
+from quantkit.planner.assign.for_speed import conversion_cost
 from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
 from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, WEIGHTS_INT8, Precision
@@ -24,27 +22,13 @@ NOTICEABLE = 1.5e6
 _NOTICEABLE_SHARE = 0.1
 # On fewer values than this, such as a classifier's scores, no kernel is slow.
 _FEW_VALUES = 256
-_FEW_MORE = 1.25
 
 
 def estimated_cost(target: Target, model: Model, layers: dict[Node, Precision]) -> float:
     """Of the layers at these precisions, with the conversions between them."""
 
-    conversions = _conversions(target, real_activations(model.tensors()), layers)
+    conversions = conversion_cost(target, real_activations(model.tensors()), layers)
     return conversions + sum(target.cost(node, precision) for node, precision in layers.items())
-
-
-def _conversions(
-    target: Target, tensors: Iterable[Tensor], layers: Mapping[Node, Precision]
-) -> float:
-    def dtype(user: object) -> str:
-        return layers.get(user, FLOAT).activations if isinstance(user, Node) else "float32"
-
-    return sum(
-        target.conversion_cost(tensor)
-        * len({dtype(user) for user, _ in tensor.uses} - {dtype(tensor.producer)})
-        for tensor in tensors
-    )
 
 
 def precisions_of(work: WorkingCopy | Plan) -> dict[Node, Precision]:
@@ -107,8 +91,7 @@ def _slow_in_int8(work: WorkingCopy, choices: Choices) -> dict[str, Precision]:
         names = _declined_only_in_int8(work, choices)
         declined = [node for node in others if node.name in names]
         slow += declined if matter(declined) else []
-    wide = _with_their_islands(work, set(slow), [*others, *slow]) if slow else ()
-    return {node.name: FLOAT for node in free if node in wide}
+    return {node.name: FLOAT for node in slow}
 
 
 def _declined_only_in_int8(work: WorkingCopy, choices: Choices) -> set[str]:
@@ -130,20 +113,3 @@ def _declined(program: Program, model: Model) -> set[str]:
         names.update(found.declined if (found := program.division()) else ())
     # The rewriter passes an output's name on to its float form.
     return {name.removesuffix(":int8") for name in names}
-
-
-def _with_their_islands(work: WorkingCopy, slow: set[Node], free: list[Node]) -> set[Node]:
-    """The ops around a slow one join it if that takes few more conversions, and lose less so."""
-    target, layers = work.request.target, precisions_of(work) | dict.fromkeys(slow, FLOAT)
-    by_name, wide = {node.name: node for node in free}, set(slow)
-    for island in find_islands(work.model):
-        nodes = [by_name[name] for name in island.nodes if name in by_name]
-        if slow.isdisjoint(nodes):
-            continue
-        tensors = {tensor for node in nodes for tensor in real_activations(node.tensors)}
-        whole = ChainMap(dict.fromkeys(nodes, FLOAT), layers)
-        if _conversions(target, tensors, whole) <= _FEW_MORE * _conversions(
-            target, tensors, layers
-        ):
-            wide.update(nodes)
-    return wide

@@ -28,7 +28,7 @@ _VERDICTS = {
     Grade.RUINED: "The quantized model is ruined. Do not ship it.",
 }
 # Timings of one file differ by about this much from run to run.
-_TIMING_NOISE = 1.2
+_TIMING_NOISE, _TIMING_NOISE_MS = 1.2, 0.02
 _MOST_BLAMED = 3
 _MOST_OPS = 20
 # The analysis holds the float model in memory, so for a larger one it waits to be asked for.
@@ -244,7 +244,7 @@ class Findings:
         # The host says nothing of an NPU or a microcontroller, and float files differ by noise.
         if self.npu or self.verification.runtime != LITERT or self.recipe == "float":
             return None
-        if not before or not after or after < _TIMING_NOISE * before:
+        if not before or not after or after < _TIMING_NOISE * before + _TIMING_NOISE_MS:
             return None
         return (
             f"The quantized model is {after / before:.1f}x slower than float on this host. "

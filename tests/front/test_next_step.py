@@ -67,7 +67,7 @@ def test_where_nothing_helps_there_is_no_command(run):
     step = run(f"{RUINED} --json").json["next_step"]
     assert (step["command"], step["recipe_file"]) == (None, None)
     assert step["text"].startswith("Nothing that was tried helps.")
-    assert "as separate outputs" in step["text"]
+    assert "--split-outputs" in step["text"]
 
 
 def test_the_users_recipe_file_is_kept_under_another_name(run):

@@ -31,6 +31,15 @@ def test_an_op_that_would_split_an_int8_model_stays_float(op):
     assert result.sqnr() > 25
 
 
+def test_a_residual_sum_follows_its_activation_into_float():
+    net = Net()
+    x = net.input("x", (1, 16, 16, 8))
+    for _ in range(2):
+        x = net.op("PRELU", net.op("ADD", x, net.conv(x, 8, 3)), net.normal(8, std=0.2))
+    result = quantized(net.model(x), effort="fast")
+    assert (result.float_ops, result.matrix_types) == (["ADD", "PRELU"] * 2, {("int8", "int8")})
+
+
 @pytest.mark.parametrize(
     "options",
     [
