@@ -36,6 +36,9 @@ python calibration/sweep/run.py > docs/sweep.md
 | Refused | No file is written. The error names these ops or layers, and says what to change. |
 | Wrong in silence | It is worse with a good verdict, or the imported float model is below 60 dB. |
 
+Near a jump, as in `atan2` or `floormod`, one rounding makes a large error. A verdict cannot show
+that unless one of its samples lies there.
+
 Every public name of `keras.layers`, `keras.activations`, `tf.signal` and `tf.math` has a case, is
 an alias of one, or is listed as left out. Keras models are `.keras` files with a free batch size,
 and run as at inference, where most augmentation layers do nothing. After a hyphen, a name tells of
