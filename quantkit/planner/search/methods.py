@@ -41,7 +41,7 @@ _WORTH_INT16_BELOW_DB, _WORTH_INT16_DB = 24.0, 1.5
 # Weight layers must gain this much, times their share of the model's arithmetic.
 _WORTH_ALL_IN_INT16_DB = 8.0
 # Only a large model is allowed fewer.
-_MANY_REFINEMENTS = 8
+_MANY_REFINEMENTS = 24
 # One tensor's range is a fine choice, which noise in the score must not decide.
 _TENSOR_GAIN_DB = 0.3
 # Clipping errors are rare and large, so a few samples make a percentile look better than it is.
@@ -99,10 +99,10 @@ class MethodSearch:
         self._try_methods(METHODS.values())
         if self._builder.request.precision.static:
             self._choose_ranges()
-            # The host's int16 kernels are slow, and clipping gains little beside them.
-            too_slow = self._builder.request.wide.static and self._refinements < _MANY_REFINEMENTS
-            if self.score < _GOOD_ENOUGH_DB and self._widen() and not too_slow:
-                self._choose_ranges()
+            if self.score < _GOOD_ENOUGH_DB and self._widen():
+                # The host's int16 kernels are slow, and clipping gains little beside them.
+                slow = self._builder.request.wide.static and self._refinements < _MANY_REFINEMENTS
+                self._choose_ranges(may_clip=not slow)
 
     def notes(self, final: Choices) -> list[str]:
         """Why the methods that are not in the final choices stepped aside, or were dropped."""
@@ -174,14 +174,16 @@ class MethodSearch:
             margin = _MARGINS_DB.get(method.price, _slowing_margin(self.score))
             self._try(choices, work, self.score + margin)
 
-    def _choose_ranges(self) -> None:
+    def _choose_ranges(self, may_clip: bool = True) -> None:
         if not self._unseen:
             return
         self._builder.probe_again(self._work)
         start = replace(self.best, tensor_ranges=self._pinned)
-        for method in (MIN_MAX, *RANGE_METHODS):
+        for method in (MIN_MAX, *RANGE_METHODS) if may_clip else (PADDED,):
             if (choices := replace(start, ranges=method)) != self.best:
                 self._try(choices, self._work, self.score + _CLIPPING_GAIN_DB.get(method, 0.0))
+        if not may_clip:
+            return
         misses = 0
         for name, method in self._disputed_ranges()[: self._refinements]:
             choices = replace(self.best, tensor_ranges={**self.best.tensor_ranges, name: method})
