@@ -164,8 +164,12 @@ def _arithmetic_limit(work: WorkingCopy, limits: TensorLimits, node: Node, index
     if not math.isfinite(least + most):
         return EVERYTHING
     if node.op == "ADD":
-        return low - most, high - least
-    return (low + least, high + most) if index == 0 else (least - high, most - low)
+        limit = low - most, high - least
+    else:
+        limit = (low + least, high + most) if index == 0 else (least - high, most - low)
+    # The other operand's limit counts on this one staying within what it was seen to hold.
+    own_least, own_most = work.interval(node.input(index))
+    return min(limit[0], own_most), max(limit[1], own_least)
 
 
 CONSUMER_LIMITS: Method = Method(

@@ -267,3 +267,10 @@ def test_max_effort_tries_more_and_is_no_worse(monkeypatch):
     assert results[1].sqnr(test) > results[0].sqnr(test) - 0.3
     usual, most = (Effort(model, request_for(effort=effort)) for effort in ("standard", "max"))
     assert most.refinements(50) == 4 * usual.refinements(50)
+
+
+def test_the_limits_of_two_summands_do_not_count_on_each_other():
+    net = Net()
+    near_one = net.dense(net.input("x", (1, 8)), 8, weights=np.eye(8) / 100, bias=np.ones(8))
+    model = net.model(net.op("ADD", near_one, near_one, fused_activation_function="RELU_N1_TO_1"))
+    assert quantized_with("consumer-limits", model, noise(model)).sqnr() > 40
