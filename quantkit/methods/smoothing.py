@@ -65,8 +65,6 @@ def _is_narrow(work: WorkingCopy, node: Node) -> bool:
 def _reads_from_wide(work: WorkingCopy, layer: WeightLayer) -> bool:
     """A dynamic layer always does."""
     source, producer = layer.source, layer.source.producer
-    if producer and producer.name in work.request.for_speed and work.precision(layer.node).static:
-        return _is_narrow(work, layer.node)
     if producer and work.precision(producer).static and _is_narrow(work, producer):
         return False
     if source in layer.node.graph.inputs and work.request.input_type in _NARROW_EDGES:
@@ -258,9 +256,7 @@ def _split_common_row(work: WorkingCopy, tied: TiedLayers) -> list[Tensor]:
 SMOOTHING: Method = Method(
     "smoothing",
     Price.SMALL_OPS,
-    applies=lambda work: bool(
-        work.request.precision.dynamic or work.wide or work.request.for_speed
-    ),
+    applies=lambda work: work.request.precision.dynamic or bool(work.wide),
     with_wide_types=True,
     rescale=_smooth,
 )

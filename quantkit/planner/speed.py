@@ -12,12 +12,10 @@ from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
 from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, WEIGHTS_INT8, Precision
 from quantkit.rewriter import rewrite
-from quantkit.targets.costs import largest_size
+from quantkit.targets.costs import NOTICEABLE, largest_size
 from quantkit.targets.target import Target
 from quantkit.working.copy import WorkingCopy
 
-# In the units of the target's costs: about 10 microseconds on a CPU.
-NOTICEABLE = 1.5e6
 # Ops that split a small model are also widened if they take this share of its time.
 _NOTICEABLE_SHARE = 0.1
 # On fewer values than this, such as a classifier's scores, no kernel is slow.

@@ -8,6 +8,8 @@ from quantkit.ir import Node, Tensor
 from quantkit.ops import MULTIPLYING, WEIGHTS, multiply_accumulates
 from quantkit.precision import Precision
 
+# About 10 microseconds on a CPU.
+NOTICEABLE = 1.5e6
 # These only relabel their input's memory, or read its shape.
 _FREE = frozenset({"EXPAND_DIMS", "RESHAPE", "SHAPE", "SQUEEZE"})
 # These touch only the values that they return.

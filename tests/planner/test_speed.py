@@ -40,6 +40,17 @@ def test_a_residual_sum_follows_its_activation_into_float():
     assert (result.float_ops, result.matrix_types) == (["ADD", "PRELU"] * 2, {("int8", "int8")})
 
 
+@pytest.mark.parametrize(("size", "dtype"), [(8, "int8"), (64, "float32")])
+def test_a_large_depthwise_layer_after_a_float_op_computes_in_float(size, dtype):
+    net = Net()
+    x = net.op("PRELU", net.conv(net.input("x", (1, size, size, 32)), 32, 3), net.normal(32))
+    model = net.model(net.conv(net.depthwise(x), 32, 3, "last"))
+    result = quantized(model, data=noise(model, 4), effort="fast")
+    assert [node.input(0).dtype for node in result.nodes("DEPTHWISE_CONV_2D")] == [dtype]
+    assert {node.input(0).dtype for node in result.nodes("CONV_2D")} == {"int8"}
+    assert division(result) == (1, {})
+
+
 @pytest.mark.parametrize(
     "options",
     [

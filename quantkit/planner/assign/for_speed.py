@@ -9,9 +9,11 @@ from quantkit.ops import WEIGHTS, real_activations
 from quantkit.plan import FOR_SPEED
 from quantkit.planner.assign.islands import find_islands
 from quantkit.planner.assign.precisions import settle
-from quantkit.precision import FLOAT, Precision
+from quantkit.precision import FLOAT, INT8, WEIGHTS_INT8, Precision
+from quantkit.targets.costs import NOTICEABLE
 from quantkit.targets.target import Target
 from quantkit.working.copy import WorkingCopy
+from quantkit.working.weight_layers import WeightLayer
 
 # Times the conversions that the slow ops need by themselves.
 _FEW_MORE = 1.25
@@ -26,6 +28,7 @@ def assign_for_speed(work: WorkingCopy, slow: Iterable[Node], static: bool) -> N
     }
     if static and wanted:
         wanted |= dict.fromkeys(_followers(work, wanted), FLOAT)
+        wanted |= dict.fromkeys(_cheaper_in_float(work, wanted), WEIGHTS_INT8)
     for node, precision in wanted.items():
         old = work.layers[node]
         new = settle(work, node, precision, FOR_SPEED)
@@ -49,6 +52,26 @@ def _followers(work: WorkingCopy, slow: Mapping[Node, Precision]) -> Iterable[No
             whole = conversion_cost(target, tensors, ChainMap(dict.fromkeys(nodes, FLOAT), layers))
             if whole <= _FEW_MORE * conversion_cost(target, tensors, layers):
                 yield from (node for node in nodes if node not in slow)
+
+
+def _cheaper_in_float(work: WorkingCopy, moved: Mapping[Node, Precision]) -> list[Node]:
+    """The convolutions beside those ops that gain nothing by int8: depthwise ones, and narrow."""
+    target, saved, found = work.request.target, 0.0, list[Node]()
+    layers = {node: moved.get(node, layer.precision) for node, layer in work.layers.items()}
+
+    def cost(node: Node, precision: Precision) -> float:
+        tensors, changed = real_activations(node.tensors), ChainMap({node: precision}, layers)
+        return target.cost(node, precision) + conversion_cost(target, tensors, changed)
+
+    for node in work.layers:
+        layer = WeightLayer.multiplying(node)
+        if not (layer and layer.window and layers[node] == INT8) or work.rule(node).origin:
+            continue
+        beside = any(other in moved for other in (layer.source.producer, *layer.output.readers))
+        if beside and (saving := cost(node, INT8) - cost(node, WEIGHTS_INT8)) > 0:
+            layers[node], saved = WEIGHTS_INT8, saved + saving
+            found.append(node)
+    return found if saved > NOTICEABLE else []
 
 
 def conversion_cost(

@@ -15,8 +15,9 @@ from quantkit.planner.mixture.wording import KEPT_INT8, choice_note
 from quantkit.planner.proposal import Evidence, Proposal
 from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.trial import Trial, open_trial
-from quantkit.planner.speed import NOTICEABLE, estimated_cost, precisions_of
+from quantkit.planner.speed import estimated_cost, precisions_of
 from quantkit.precision import DYNAMIC_INT8, FLOAT, FP16, WEIGHTS_INT8, Precision
+from quantkit.targets.costs import NOTICEABLE
 from quantkit.working.request import Request
 
 # Over the size of the dynamic-int8 file.
