@@ -92,8 +92,10 @@ def test_doubling_with_aligned_corners_has_no_ties():
     assert agrees(build(text, twice=[1.0, 1, 2, 2]), (1, 2, 14, 23)).corrected == []
 
 
-def test_a_corrected_model_says_why_old_statistics_do_not_fit():
-    assert "0.1.0 imported this model's nearest Resize" in converted(like()).correction_notice()
+def test_a_corrected_model_says_why_old_statistics_do_not_fit(tmp_path):
+    stale = quantkit.Statistics("another fingerprint", 0, {}, frozenset(), {})
+    with pytest.raises(quantkit.QuantkitError, match="imported this model's nearest Resize"):
+        quantkit.quantize(saved(like(), tmp_path), stats=stale)
 
 
 def test_positions_are_not_quantized(tmp_path):

@@ -150,6 +150,7 @@ class Statistics(Mapping[str, TensorStatistics]):
                 "The statistics come from another model: its weights, ops, signatures or input"
                 " shapes differ. Calibrate this model, loaded with the same options: --outputs,"
                 " --split-outputs and --fold-normalization are among them."
+                + model.correction_notice()
             )
 
     def merge(self, other: "Statistics") -> "Statistics":

@@ -56,6 +56,7 @@ class SavedPlan:
             raise QuantkitError(
                 f"{self.path} is a plan for another model: its weights, ops or shapes differ. "
                 "Load the model with the same options and target, or make a new plan."
+                + model.correction_notice()
             )
         return replace(
             request,
