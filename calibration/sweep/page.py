@@ -32,9 +32,9 @@ python calibration/sweep/run.py > docs/sweep.md
 | Outcome | Meaning |
 | --- | --- |
 | A figure | It converts, at 20 dB or more. Of an integer result, 95% or more is equal. |
-| Warned | The file is worse than that, and its verdict is below good. |
+| Warned | The file is worse, and its verdict is below good or a note tells of its jumps. |
 | Refused | No file is written. The error names these ops or layers, and says what to change. |
-| Wrong in silence | It is worse with a good verdict, or the imported float model is below 60 dB. |
+| Wrong in silence | It is worse with no such word, or the imported float model is below 60 dB. |
 
 Near a jump, as in `atan2` or `floormod`, one rounding makes a large error. A verdict cannot show
 that unless one of its samples lies there.

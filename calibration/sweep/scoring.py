@@ -14,6 +14,7 @@ import numpy as np
 import quantkit
 from quantkit.execution import LITERT, MICRO, Program, Runtime, program
 from quantkit.execution.worker import Worker
+from quantkit.passes.respelling import JUMPS
 
 CONVERTS, WARNED, REFUSED, WRONG = "converts", "warned", "refused", "wrong in silence"
 OPTIONS: dict[str, dict[str, Any]] = {"cpu": {}, "micro": {"target": "micro", "integer_only": True}}
@@ -47,9 +48,11 @@ def judge(folder: Path, target: str) -> Outcome:
     if good:
         return Outcome(CONVERTS, figure)
     verdict = result.report.verdict
-    return Outcome(
-        WARNED if verdict in ("fair", "poor", "ruined") else WRONG, f"{figure}, {verdict}"
-    )
+    if verdict in ("fair", "poor", "ruined"):
+        return Outcome(WARNED, f"{figure}, {verdict}")
+    if any(JUMPS in note for note in result.report.notes):
+        return Outcome(WARNED, f"{figure}, {verdict}, with a note on its jumps")
+    return Outcome(WRONG, f"{figure}, {verdict}")
 
 
 def _refusal(message: str) -> Outcome:

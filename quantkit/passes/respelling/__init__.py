@@ -24,6 +24,7 @@ _CHEAP, _LAST_RESORT = Shortfall.STAYS_FLOAT, Shortfall.REFUSED
 _in_place = partial(Respelling, when=_CHEAP, adds_tensors=False)
 _CURVE_ENDS = "ADD DIV LOG MUL NEG SELECT SELECT_V2 SUB"
 _BY_SEGMENT = " ".join(f"UNSORTED_SEGMENT_{kind}" for kind in ("MAX", "MIN", "PROD", "SUM"))
+JUMPS = "has jumps, near which one rounding makes a large error that the verdict may miss"
 
 # A pattern comes before the rules for its parts.
 RESPELLINGS = (
@@ -46,7 +47,13 @@ RESPELLINGS = (
     _in_place("any", "REDUCE_ANY", reductions.any_true),
     Respelling("powers", "POW", arithmetic.power),
     Respelling("division", "DIV", arithmetic.division),
-    Respelling("floor-division", "FLOOR_DIV FLOOR_MOD", arithmetic.floor_division, _LAST_RESORT),
+    Respelling(
+        "floor-division",
+        "FLOOR_DIV FLOOR_MOD",
+        arithmetic.floor_division,
+        _LAST_RESORT,
+        caveat=JUMPS,
+    ),
     Respelling(
         "general-powers",
         "POW",
@@ -54,7 +61,7 @@ RESPELLINGS = (
         _LAST_RESORT,
         caveat="holds only for a base of 1e-6 or more",
     ),
-    Respelling("angles", "ATAN2", arithmetic.angle, _LAST_RESORT),
+    Respelling("angles", "ATAN2", arithmetic.angle, _LAST_RESORT, caveat=JUMPS),
     Respelling("running-sums", "CUMSUM", reductions.running_sum),
     Respelling("halving", " ".join(reductions.PAIRWISE), reductions.by_halves),
     Respelling("grouped-rows", _BY_SEGMENT, reductions.by_segment),
