@@ -136,6 +136,13 @@ def verify(
     return result
 
 
+def fitted_to_check(model: Model, others: int, runtime: Runtime) -> int:
+    """How many fitted samples are run beside so many others, to show their rare errors."""
+    call = (1 + sum(map(work, model.nodes()))) * runtime.slowdown
+    more = int(min(_ENOUGH_SAMPLES - others, _WORK_OF_FITTED / call))
+    return 0 if model.has_state() else max(more, 0)
+
+
 def _stored_size(path: Path) -> int:
     separate = read_header(path).has_separate_constants and weights_path(path).is_file()
     return path.stat().st_size + (weights_path(path).stat().st_size if separate else 0)
@@ -162,9 +169,8 @@ class _Measurement:
         self.stateful = model.has_state()
         extremes = extremes or data.subset([])
         self.extremes = BoundedSamples(extremes, len(extremes), _MOST_DISK_BYTES // 4, outputs)
-        call = (1 + sum(map(work, model.nodes()))) * result.runtime.slowdown
-        more = int(min(_ENOUGH_SAMPLES - len(data) // len(keys), _WORK_OF_FITTED / call))
-        if not fitted or more < 1 or self.stateful or not result.held_out:
+        more = fitted_to_check(model, len(data) // len(keys), result.runtime)
+        if not (fitted and more and result.held_out):
             fitted = data.subset([])
         self.fitted = BoundedSamples(fitted, more, _MOST_DISK_BYTES // 4, outputs)
         self.first_call: tuple[str, Values] | None = None

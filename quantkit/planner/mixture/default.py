@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
 
+from quantkit.data.splits import at_most, with_indices
 from quantkit.ir import Node
 from quantkit.methods import METHODS
 from quantkit.methods.method import Price
@@ -18,6 +19,7 @@ from quantkit.planner.search.trial import Trial, open_trial
 from quantkit.planner.speed import estimated_cost, precisions_of
 from quantkit.precision import DYNAMIC_INT8, FLOAT, FP16, WEIGHTS_INT8, Precision
 from quantkit.targets.costs import NOTICEABLE
+from quantkit.verifier.verification import fitted_to_check
 from quantkit.working.request import Request
 
 # Over the size of the dynamic-int8 file.
@@ -27,9 +29,13 @@ _WORTH_RANGES = 0.1
 
 
 def choose_default(evidence: Evidence, request: Request) -> Proposal:
-    assert evidence.samples is not None
-    runtime, tune = request.target.runtime, evidence.samples.tune
-    with open_trial(evidence.model, runtime, tune, as_delivered=True) as trial:
+    model, samples = evidence.model, evidence.samples
+    assert samples is not None
+    with open_trial(model, request.target.runtime, samples.tune, as_delivered=True) as trial:
+        trial.watch(model, with_indices(samples.seen, evidence.extremes))
+        more = fitted_to_check(model, len(trial.samples), request.target.runtime)
+        if more and samples.fit is not samples.tune:
+            trial.recheck(model, at_most(samples.fit, more))
         return _Chooser(evidence, request, trial).choose()
 
 

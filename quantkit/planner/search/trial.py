@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -48,6 +49,7 @@ class Trial:
         self._calls = self._record(model, data, _REFERENCE_BYTES)
         self.samples = [sample for sample, _ in self._calls]
         self._extremes: list[_Call] = []
+        self._fitted: list[_Call] = []
         self._usual = Tally(all_parts(model), by_column=True)
 
     def watch(self, model: Model, extremes: Dataset) -> None:
@@ -56,6 +58,10 @@ class Trial:
         for sample, expected in self._calls:
             outputs = self._as_returned(sample, expected)
             self._usual.add(sample.signature, outputs, outputs)
+
+    def recheck(self, model: Model, fitted: Dataset) -> None:
+        """Keep samples that candidates are fitted to, which may lower their `fidelity`."""
+        self._fitted = self._record(model, fitted, _EXTREME_BYTES)
 
     def score(self, plan: Plan) -> float:
         """In dB. A candidate that does not run, or gives NaN, scores minus infinity."""
@@ -81,7 +87,12 @@ class Trial:
             self._program.load(rewrite(plan), "candidate.tflite")
             for sample, expected, actual in self._run(self._calls):
                 grouped.add(sample.signature, expected, actual)
-            return [estimate(groups) for groups in grouped.by_part()]
+            fitted = Tally(self._parts)
+            for sample, expected, actual in self._run(self._fitted):
+                fitted.add(sample.signature, expected, actual)
+            parts = map(estimate, grouped.by_part(), fitted.parts)
+            standouts_db = self.standouts_db()
+            return [replace(part, standouts_db=standouts_db) for part in parts]
         return []
 
     def standouts_db(self) -> float:
