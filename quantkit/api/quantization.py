@@ -82,10 +82,10 @@ def quantize(
 ) -> Result:
     """Quantize a float model, and verify the file on the target's runtime.
 
-    `model` is a SavedModel, a .keras, .h5, .tflite or .onnx file, or the result of `load`. `data`
-    is a file, a folder, arrays or any iterable of samples. With it and no `recipe`, a good 8-bit
-    file is chosen. Without it the recipe is "dynamic-int8". docs/api.md describes every option.
-    Whatever the caller can put right raises `QuantkitError`. So does a verdict worse than
+    `model` is a SavedModel, a .keras, .h5, .pb, .tflite or .onnx file, or the result of `load`.
+    `data` is a file, a folder, arrays or any iterable of samples. With it and no `recipe`, a good
+    8-bit file is chosen. Without it the recipe is "dynamic-int8". docs/api.md describes every
+    option. Whatever the caller can put right raises `QuantkitError`. So does a verdict worse than
     `require`, with the `report` on it.
     """
     # Whatever can be refused without the model is refused first.

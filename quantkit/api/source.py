@@ -84,7 +84,7 @@ def load(
     data_options: DataOptions | None = None,
     target: str = "cpu",
 ) -> LoadedModel:
-    """Import a SavedModel, or a float .keras, .h5, .tflite or .onnx file.
+    """Import a SavedModel, or a float .keras, .h5, .pb, .tflite or .onnx file.
 
     The result is a handle for `quantize`, `compare` and `Calibrator`. For a `target` that needs
     fixed shapes, an unknown batch size becomes 1. `data_options` has the normalization to fold.

@@ -42,7 +42,7 @@ def quantize(
 ) -> None:
     """Quantize a model and verify the result.
 
-    MODEL is a SavedModel folder, or a float .keras, .h5, .tflite or .onnx file.
+    MODEL is a SavedModel folder, or a float .keras, .h5, .pb, .tflite or .onnx file.
     """
     with working():
         from quantkit.api import quantization
