@@ -24,7 +24,6 @@ _FEW_VALUES = 256
 
 def estimated_cost(target: Target, model: Model, layers: dict[Node, Precision]) -> float:
     """Of the layers at these precisions, with the conversions between them."""
-
     conversions = conversion_cost(target, real_activations(model.tensors()), layers)
     return conversions + sum(target.cost(node, precision) for node, precision in layers.items())
 

@@ -56,12 +56,13 @@ class _Chooser:
         dynamic = self._searched(self._untried(DYNAMIC_INT8))
         most_bytes = _LARGEST * dynamic.size
         tried = [dynamic, *([] if dynamic.is_good else self._wider(dynamic, most_bytes))]
-        tried = [found for found in tried if found.size <= most_bytes]
+        tried = [found for found in (*tried, int8) if found and found.size <= most_bytes]
         best = min((x for x in tried if x.is_good), key=attrgetter("cost"), default=None)
-        if best and int8 and not int8.is_good:
+        if int8 and int8.is_good and (best is None or best.cost >= int8.cost):
+            return _explained(int8, KEPT_INT8)
+        if best and int8:
             best = self._partly_int8(int8, best, most_bytes) or best
-        if best is None:
-            best = min([*tried, *filter(None, [int8])], key=attrgetter("noise"))
+        best = best or min(tried, key=attrgetter("noise"))
         return _explained(best, choice_note(best, int8))
 
     def _untried(self, precision: Precision) -> Proposal:
