@@ -2,7 +2,7 @@
 
     python calibration/ablation.py FOLDER:RECIPE ...
 
-The folders are those of accuracy.py. The model is quantized with default options. Its plan is then
+The folders are those of accuracy.py. The model is quantized at the default effort. Its plan is then
 applied again, adding the methods that it chose one at a time.
 """
 

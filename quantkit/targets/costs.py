@@ -14,8 +14,8 @@ NOTICEABLE = 1.5e6
 _FREE = frozenset({"EXPAND_DIMS", "RESHAPE", "SHAPE", "SQUEEZE"})
 # These touch only the values that they return.
 _PICKS = frozenset({"EMBEDDING_LOOKUP", "GATHER", "GATHER_ND", "SLICE", "STRIDED_SLICE"})
-# The scales of so many rows take a few microseconds, which is no reason to leave a recipe.
-_FEW_ROWS = 64
+# So much overhead in a dynamic layer is no reason to leave its recipe.
+_NEGLIGIBLE = NOTICEABLE / 2
 _CONVOLUTIONS = {"CONV_3D", *(op for op in MULTIPLYING if WEIGHTS[op].kind != "dense")}
 
 
@@ -65,13 +65,14 @@ class Costs:
         sizes = dict(zip(spec.layout, node.input(spec.input).typical_shape, strict=False))
         if spec.kind != "dense" and "I" in sizes:
             arithmetic *= max(1, self.lanes / max(sizes["I"], 1))
-        arithmetic += _size(node.outputs[0]) * self.rescaling
-        if precision.dynamic:
-            values = _size(node.input(spec.source))
-            by_rows = "I" in sizes and sizes.get("H", 1) == sizes.get("W", 1) == 1
-            rows = values / max(sizes["I"], 1) if by_rows else 0
-            arithmetic += values * self.conversion + max(rows - _FEW_ROWS, 0) * self.dynamic_row
-        return arithmetic
+        rescaling = _size(node.outputs[0]) * self.rescaling
+        if not precision.dynamic:
+            return arithmetic + rescaling
+        values = _size(node.input(spec.source))
+        by_rows = "I" in sizes and sizes.get("H", 1) == sizes.get("W", 1) == 1
+        rows = values / max(sizes["I"], 1) if by_rows else 0
+        overhead = rescaling + values * self.conversion + rows * self.dynamic_row
+        return arithmetic + max(overhead - _NEGLIGIBLE, 0)
 
     def of_declined(self, node: Node) -> float:
         return largest_size(node) * self.declined.get(node.op, self.declined[""])

@@ -66,8 +66,9 @@ def _quantizer(case: Case):
     def quantize(target: Target, precision: Precision) -> Model:
         if precision == FLOAT:
             return model
-        # Unless a rule says otherwise, the planner keeps 8 bits for an embedding table.
-        rules = {"y0": LayerRule("the test", precision)} if case.op == "EMBEDDING_LOOKUP" else {}
+        # Unless a rule says otherwise, a table keeps 8 bits, and a depthwise layer is not dynamic.
+        spared = case.op in ("EMBEDDING_LOOKUP", "DEPTHWISE_CONV_2D")
+        rules = {"y0": LayerRule("the test", precision)} if spared else {}
         return rewrite(
             make_plan(model, Request(precision, target, rules, "fast"), Splits.of(data), stats)
         )

@@ -14,6 +14,7 @@ from quantkit.targets import target_named
 from quantkit.targets.compiler import Compiled, CpuOp
 from quantkit.targets.ethos_u import check_fallbacks
 from tests.execution.models import KEY, X, accumulator, dense, quantized, saved
+from tests.planner.kit import Net
 from tests.targets.cases import CASES
 
 CPU, MICRO, ETHOS_U = target_named("cpu"), target_named("micro"), target_named("ethos-u")
@@ -62,7 +63,8 @@ def test_weights_do_not_matter_to_an_op_that_has_none(precision):
 
 
 def test_each_target_falls_back_to_its_cheapest_wide_precision():
-    node = _node("CONV_2D")
+    net = Net()
+    node = net.conv(net.input("x", (1, 32, 32, 32)), 32, 3).producer
     cpu = [CPU.cost(node, p) for p in (INT8, DYNAMIC_INT8, FLOAT, W4A8, INT16X8)]
     assert cpu == sorted(set(cpu))
     assert ETHOS_U.cost(node, INT8) < ETHOS_U.cost(node, INT16X8) < ETHOS_U.cost(node, FLOAT)
@@ -81,7 +83,7 @@ def test_each_target_falls_back_to_its_cheapest_wide_precision():
     ],
 )
 def test_costs_count_multiplications_and_values(case, multiplications, values):
-    assert CPU.cost(_node(case), INT8) == multiplications + values * CPU.costs.value["int8"]
+    assert MICRO.cost(_node(case), INT8) == multiplications + values * MICRO.costs.value["int8"]
 
 
 @pytest.mark.parametrize("target", [CPU, MICRO], ids=lambda target: target.name)
