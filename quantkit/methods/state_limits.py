@@ -53,9 +53,15 @@ def _limit_states(work: WorkingCopy, limits: TensorLimits) -> None:
         limits[tensor] = numerics.clamp(limits[tensor], limit)
 
 
+def _applies(work: WorkingCopy) -> bool:
+    """Where float is allowed and cheap, it holds the state better."""
+    request = work.request
+    return (request.wide.static or request.target.slow_float) and bool(_limits(work))
+
+
 STATE_LIMITS: Method = Method(
     "state-limits",
     Price.CLIPS,
-    applies=lambda work: bool(_limits(work)),
+    applies=_applies,
     limit_ranges=_limit_states,
 )
