@@ -18,12 +18,9 @@ class LackingOp(NamedTuple):
 # What to do about the ops whose names hold one of these words.
 _ADVICE = {
     ("TensorList",): "A loop's arrays need fixed sizes, so try --input-shape.",
-    (
-        "String",
-        "Cross",
-        "Regex",
-        "Table",
-    ): ("Hash, split or look up features in the app, and start the model at the ids."),
+    ("String", "Cross", "Regex", "Table"): (
+        "Hash, split or look up features in the app, and start the model at the ids."
+    ),
     ("Decode", "ParseExample"): "Decode in the app, and start the model at the decoded values.",
 }
 
@@ -55,7 +52,10 @@ def tensorflow_ops_error(source: object, ops: Sequence[LackingOp]) -> QuantkitEr
     advice = [
         text for words, text in _ADVICE.items() if any(w in op for w in words for op in first)
     ]
-    advice.append("Rewrite those layers with ops that TFLite has, or move them out of the model.")
+    advice.append(
+        "Rewrite those layers with ops that TFLite has, move them out of the model, or end it "
+        "before them with --outputs."
+    )
     return QuantkitError(
         f"{source} needs TensorFlow ops that TFLite lacks: {', '.join(first.values())}. "
         + " ".join(advice)

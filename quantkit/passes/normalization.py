@@ -12,6 +12,7 @@ import numpy as np
 from quantkit.ir import Array, Graph, Model, Names, Node, Tensor
 from quantkit.ir.edges import Normalization
 from quantkit.ops import SHAPE_READERS, weight_tensor
+from quantkit.passes.padding import same_padding
 
 _RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 # Each result is a weighted mean of the pixels of one channel. A pool does not count its padding.
@@ -128,7 +129,7 @@ class _Folder:
         else:
             return False
         if owed.mean.any() and _pads_with_zeros(node):
-            node.set_input(0, self.bordered(node, _same_padding(node), owed))
+            node.set_input(0, self.bordered(node, same_padding(node, node.input(0)), owed))
             node.options["padding"] = "VALID"
         weights = weights / std
         node.set_input(1, self.constant(tensor.name, weights))
@@ -219,21 +220,8 @@ def _carried_through(node: Node, owed: _Owed) -> _Owed | None:
 
 def _pads_with_zeros(node: Node) -> bool:
     if node.op in ("CONV_2D", "DEPTHWISE_CONV_2D") and node.options.get("padding") != "VALID":
-        return any(map(any, _same_padding(node)))
+        return any(map(any, same_padding(node, node.input(0))))
     return node.op == "PAD" and bool(np.any(node.input(1).data))
-
-
-def _same_padding(node: Node) -> list[tuple[int, int]]:
-    """For an unknown size, the most that it can be."""
-    paddings = [(0, 0)] * 4
-    for axis, letter in ((1, "h"), (2, "w")):
-        size, window = (node.input(index).typical_shape[axis] for index in (0, 1))
-        stride = node.options.get(f"stride_{letter}", 1)
-        reach = (window - 1) * node.options.get(f"dilation_{letter}_factor", 1)
-        spare = (size - 1) % stride if _shape(node.input(0))[axis] > 0 else 0
-        total = max(reach - spare, 0)
-        paddings[axis] = total // 2, total - total // 2
-    return paddings
 
 
 def _centred(owed: _Owed) -> _Owed:

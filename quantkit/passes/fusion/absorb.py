@@ -9,6 +9,7 @@ from quantkit.ir import Array, Node, Tensor
 from quantkit.ops import WEIGHTS, weight_tensor
 from quantkit.passes.fusion.editor import ACTIVATIONS, WEIGHTED, Editor
 from quantkit.passes.fusion.operands import ChannelStep, channel_step
+from quantkit.passes.padding import same_padding
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _LAYERS = (*_CONVOLUTIONS, "FULLY_CONNECTED")
@@ -22,24 +23,18 @@ def pads(editor: Editor) -> None:
         pad = editor.producer(node.input(0), "PAD", alone=False)
         if not pad or node.options.get("padding") != "VALID":
             continue
-        if np.array_equal(np.asarray(pad.input(1).data), _same_padding(node, pad.input(0))):
+        source, amounts = pad.input(0), np.asarray(pad.input(1).data)
+        if _has_fixed_padding(node, source) and np.array_equal(amounts, same_padding(node, source)):
             options = node.options | {"padding": "SAME"}
-            editor.rewrite(node, node.op, [pad.input(0), *node.inputs[1:]], **options)
+            editor.rewrite(node, node.op, [source, *node.inputs[1:]], **options)
 
 
-def _same_padding(layer: Node, source: Tensor) -> list[tuple[int, int]]:
-    """For each axis. Empty if that depends on a size that is not known."""
-    shape, window, padding = source.shape or (), layer.input(1).shape or (), [(0, 0)]
-    if len(shape) != 4 or len(window) != 4 or -1 in window:
-        return []
-    for axis, size, taps in zip("hw", shape[1:3], window[1:3], strict=True):
-        stride = layer.options.get(f"stride_{axis}", 1)
-        if size < 0 and stride > 1:
-            return []
-        reach = (taps - 1) * layer.options.get(f"dilation_{axis}_factor", 1) + 1
-        total = max(reach - (size % stride or stride), 0)
-        padding.append((total // 2, total - total // 2))
-    return [*padding, (0, 0)]
+def _has_fixed_padding(layer: Node, source: Tensor) -> bool:
+    """With a stride, SAME pads by the size of the image."""
+    shape, window = source.shape or (), layer.input(1).shape or ()
+    strides = (layer.options.get(f"stride_{axis}", 1) for axis in "hw")
+    known = len(shape) == len(window) == 4 and -1 not in window
+    return known and all(size > 0 or n == 1 for size, n in zip(shape[1:3], strides, strict=True))
 
 
 def steps_before_layers(editor: Editor) -> None:
