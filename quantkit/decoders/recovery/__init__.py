@@ -1,0 +1,5 @@
+"""Read a decoder back from a float .tflite that has LiteRT-LM's signatures."""
+
+from quantkit.decoders.recovery.signatures import has_decoder_signatures
+
+__all__ = ["has_decoder_signatures"]
