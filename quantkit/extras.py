@@ -12,20 +12,36 @@ class Extra:
     name: str
     module: str
     product: str
-    # The one system and processor that it is published for.
-    only_on: tuple[str, str] | None = None
+    # The systems and processors that it is published for, if not all.
+    only_on: tuple[tuple[str, str], ...] = ()
+    other_modules: tuple[str, ...] = ()
+    needed_by: str = "This target"
+    # What to do on any other machine.
+    instead: str = "use --target cpu"
+
+    def is_installed(self) -> bool:
+        return all(find_spec(module) is not None for module in (self.module, *self.other_modules))
 
     def require(self) -> None:
-        if find_spec(self.module) is not None:
+        if self.is_installed():
             return
         here = platform.system(), platform.machine()
-        if self.only_on and here != self.only_on:
+        if self.only_on and here not in self.only_on:
             raise QuantkitError(
-                f"This target needs {self.product}, which is published only for "
-                f"{' on '.join(self.only_on)}, and this is {' on '.join(here)}. Run quantkit on "
-                "such a machine or in a container for one, or use --target cpu."
+                f"{self.needed_by} needs {self.product}, which is published only for "
+                f"{', '.join(map(' on '.join, self.only_on))}, and this is {' on '.join(here)}. "
+                f"Run quantkit on such a machine or in a container for one, or {self.instead}."
             )
         raise QuantkitError(
-            f"This target needs {self.product}, which is not installed. Install the "
+            f"{self.needed_by} needs {self.product}, which is not installed. Install the "
             f'"{self.name}" extra: in quantkit\'s folder, run pip install ".[{self.name}]".'
         )
+
+
+LLM = Extra(
+    "llm",
+    "tokenizers",
+    "a set of packages for checkpoints and text",
+    other_modules=("safetensors", "ml_dtypes", "jinja2", "litert_lm_builder"),
+    needed_by="A language model",
+)

@@ -22,8 +22,25 @@ LITERT = Runtime("litert", "LiteRT")
 MICRO = Runtime(
     "micro",
     "TFLite Micro",
-    Extra("micro", "tflite_micro", "TFLite Micro", only_on=("Linux", "x86_64")),
+    Extra("micro", "tflite_micro", "TFLite Micro", only_on=(("Linux", "x86_64"),)),
     has_arena=True,
     several_signatures=False,
     slowdown=100.0,
+)
+LITERT_LM = Runtime(
+    "litert_lm",
+    "LiteRT-LM",
+    Extra(
+        "llm",
+        "litert_lm",
+        "LiteRT-LM",
+        only_on=(
+            ("Linux", "x86_64"),
+            ("Linux", "aarch64"),
+            ("Darwin", "arm64"),
+            ("Windows", "AMD64"),
+        ),
+        needed_by="Checking a .litertlm file",
+        instead="write a .tflite",
+    ),
 )

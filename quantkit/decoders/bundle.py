@@ -1,0 +1,70 @@
+"""A .litertlm file: a decoder with its tokenizer, stop tokens and chat template."""
+
+from pathlib import Path
+
+from quantkit.decoders.text import TextCodec
+from quantkit.decoders.text.minijinja import runtime_prompting
+from quantkit.execution import Program
+from quantkit.execution.runtimes import LITERT_LM
+from quantkit.extras import LLM
+from quantkit.files import atomic_output, needing_room, scratch_folder
+
+
+def write_bundle(path: Path, tflite: Path, codec: TextCodec, context: int) -> None:
+    LLM.require()
+    from litert_lm_builder import LitertLmFileBuilder, TfLiteModelType
+
+    with scratch_folder() as folder:
+        metadata, tokenizer = folder / "metadata.pb", folder / "tokenizer.json"
+        with needing_room():
+            metadata.write_bytes(_metadata(codec, context))
+            tokenizer.write_bytes(codec.as_json().encode())
+        builder = LitertLmFileBuilder()
+        builder.add_llm_metadata(str(metadata))
+        builder.add_hf_tokenizer(str(tokenizer))
+        builder.add_tflite_model(str(tflite), TfLiteModelType.PREFILL_DECODE)
+        with atomic_output(path) as temporary, temporary.open("wb") as stream:
+            builder.build(stream)
+
+
+def bundle_overhead(codec: TextCodec, context: int) -> int:
+    """The bytes that a bundle has besides its .tflite, which is its last section."""
+    with scratch_folder() as folder:
+        with needing_room():
+            (folder / "empty.tflite").write_bytes(b"\0")
+        write_bundle(folder / "empty.litertlm", folder / "empty.tflite", codec, context)
+        return (folder / "empty.litertlm").stat().st_size - 1
+
+
+def ask_bundle(path: Path, prompt: str, most_tokens: int) -> str:
+    """LiteRT-LM's greedy answer."""
+    with ChatProgram() as program:
+        program.load_file(path)
+        return program.answer(prompt, most_tokens)
+
+
+class ChatProgram(Program):
+    """A bundle on LiteRT-LM."""
+
+    def __init__(self, threads: int = 1) -> None:
+        super().__init__(LITERT_LM, threads)
+
+    def answer(self, prompt: str, most_tokens: int) -> str:
+        return str(self._call("answer", prompt, most_tokens))
+
+    def prompt_tokens(self, prompt: str) -> list[int]:
+        """What LiteRT-LM makes of a user's message, with its own Jinja and tokenizer."""
+        return list(self._call("prompt_tokens", [{"role": "user", "content": prompt}]))
+
+
+def _metadata(codec: TextCodec, context: int) -> bytes:
+    from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
+
+    start_token, template = runtime_prompting(codec)
+    metadata = LlmMetadata(max_num_tokens=context, jinja_prompt_template=template)
+    metadata.llm_model_type.generic_model.SetInParent()
+    if start_token is not None:
+        metadata.start_token.token_ids.ids.append(start_token)
+    for token in codec.stop_tokens:
+        metadata.stop_tokens.add().token_ids.ids.append(token)
+    return bytes(metadata.SerializeToString(deterministic=True))
