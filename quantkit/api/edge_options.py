@@ -8,6 +8,7 @@ from quantkit.data.pixels import image_inputs
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Quantization, check
 from quantkit.ir.edges import Edges
+from quantkit.ir.running import named_pairs
 from quantkit.numerics import LIMITS
 from quantkit.passes.normalization import fold_normalization
 from quantkit.passes.signatures import separate_signatures
@@ -37,6 +38,7 @@ def apply_edges(model: Model, edges: Edges, state_pairs: Mapping[str, str]) -> N
         return
     model.edges, changed = edges, bool(edges.outputs or edges.folded)
     separate_signatures(model)
+    state_pairs = named_pairs(model, state_pairs)
     if edges.split_outputs:
         changed |= split_outputs(model, whole=state_pairs)
     if edges.folded:

@@ -76,6 +76,9 @@ class Dataset:
         self.stateful = stateful
         # The inputs whose values are turned back into pixels.
         self.pixels: PixelInputs | None = None
+        # By signature, for the samples that give none. A mask may count on all that such a cache
+        # has gathered, so these streams are run only from their beginnings.
+        self.empty_caches: dict[str, dict[str, Array]] = {}
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -94,6 +97,8 @@ class Dataset:
             for feed, label in reader:
                 key, index = self.signatures[position], int(self._indices[position])
                 fed = self.pixels.restored(key, feed) if self.pixels else feed
+                if key in self.empty_caches:
+                    fed = self.empty_caches[key] | fed
                 yield Sample(key, fed, self.streams[position], index, label)
                 position += 1
 
@@ -154,4 +159,5 @@ class Dataset:
             "notes": self.notes,
             "stateful": self.stateful,
             "pixels": self.pixels,
+            "empty_caches": self.empty_caches,
         }

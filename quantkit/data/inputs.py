@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ class Input:
     tensor: str
     # Fed by a state pair, so that data need not give it.
     optional: bool = False
+    # Of a cache that the model appends to, which may be empty along this axis.
+    growing_axis: int | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.dtype} {show_shape(self.shape)})"
@@ -113,10 +115,18 @@ class Input:
             )
         return values.reshape(shape)
 
+    def fit(self, found: Shape, loose: bool) -> "AxisFit | None":
+        """How one sample of that shape becomes this input, if it can."""
+        way = fit_axes(found, self.shape, loose)
+        if way is None or 0 not in found:
+            return way
+        empty = [axis for axis, size in enumerate(way.shape) if not size]
+        return way if empty == [self.growing_axis] and not way.move else None
+
     def conform(self, x: Array, where: str) -> Array:
         """One sample's array, checked and ready to run."""
         self.check_type(x.dtype, where)
-        fitted = fit_axes(x.shape, self.shape, loose=True)
+        fitted = self.fit(x.shape, loose=True)
         if fitted is None:
             raise QuantkitError(
                 f"Wrong shape for input {self.name!r} in {where}: expected "
@@ -175,8 +185,6 @@ class AxisFit(NamedTuple):
 
 def fit_axes(found: Shape, expected: Shape | None, loose: bool) -> AxisFit | None:
     """How one sample becomes the input. `loose` lets a last axis of size 1 be missing or extra."""
-    if 0 in found:
-        return None
     if expected is None:
         return AxisFit(found)
     shapes = list(_with_rank(found, expected, loose))

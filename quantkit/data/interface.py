@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from quantkit.data.caches import growing_axis
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Signature
@@ -161,10 +162,10 @@ def _plain(name: str, entry: SignatureInputs) -> str:
 
 
 def _entry(signature: Signature, fed: Collection[str]) -> SignatureInputs:
-    tensors = signature.input_tensors()
+    tensors = sorted(signature.input_tensors().items(), key=lambda item: signature.inputs[item[0]])
     inputs = tuple(
-        Input(name, tensors[name].dtype, tensors[name].shape, tensors[name].name, name in fed)
-        for name in sorted(tensors, key=signature.inputs.__getitem__)
+        Input(name, tensor.dtype, tensor.shape, tensor.name, name in fed, growing_axis(tensor))
+        for name, tensor in tensors
     )
     outputs = signature.output_tensors().values()
     batched = all(tensor.shape and tensor.shape[0] < 0 for tensor in outputs)

@@ -41,7 +41,7 @@ class _Survey:
         self.count += 1
         flat = []
         for name, x in sample.feed.items():
-            if x.dtype.kind in "fiub":
+            if x.dtype.kind in "fiub" and x.size:
                 low, high = float(x.min()), float(x.max())
                 before = self.ranges.get(name, (low, high))
                 self.ranges[name] = min(low, before[0]), max(high, before[1])

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.data.caches import empty_caches
 from quantkit.data.dataset import Dataset
 from quantkit.data.interface import Interface
 from quantkit.data.options import DataOptions
@@ -48,6 +49,7 @@ def open_dataset(
     check_sample_count(count, where)
     streams = _number_streams(groups) if stateful else [0 for s in sources for _ in s.spans]
     dataset = Dataset(sources, streams, list(dict.fromkeys(notes)), stateful)
+    dataset.empty_caches = empty_caches(model)
     if stateful and len(model.signatures) > 1:
         dataset = dataset.subset(_call_order(dataset, groups))
     if pixels := PixelInputs.of(model):

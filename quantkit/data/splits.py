@@ -120,6 +120,11 @@ def at_most(data: Dataset, count: int) -> Dataset:
 def with_indices(data: Dataset, indices: Sequence[int]) -> Dataset:
     """The samples that have these indices, each with its lead-in if they are steps of a stream."""
     positions = np.flatnonzero(np.isin(data.indices, indices))
+    if data.empty_caches:
+        streams = np.asarray(data.streams)
+        last = np.full(streams.max(initial=0) + 1, -1)
+        last[streams[positions]] = positions
+        return data.subset(np.flatnonzero(np.arange(len(data)) <= last[streams]))
     lead_in = np.arange(_LEAD_IN + 1 if data.stateful else 1)
     return data.subset(np.unique(np.maximum(positions[:, None] - lead_in, 0)))
 
@@ -142,6 +147,8 @@ def _held_out(data: Dataset, share: Share, most: int) -> Array:
         whole = _whole_streams(np.asarray(data.streams), sum(counts), most * len(groups))
         if all(0 < whole[group].sum() < len(group) for group in groups):
             return whole
+    if data.empty_caches:
+        return held
     for group, count in zip(groups, counts, strict=True):
         held[group[-count:] if data.stateful else group[spread(len(group), count)]] = True
     return held

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from quantkit.data.caches import empty_caches, growing_axis
 from quantkit.data.dataset import Dataset
 from quantkit.data.inputs import Input, Shape
 from quantkit.data.source import Row, RowSource, StreamSpan, check_sample_bytes
@@ -24,7 +25,7 @@ Bounds = tuple[int, int] | None
 
 def synthetic_dataset(model: Model, count: int) -> Dataset:
     """`count` samples for each signature."""
-    sources = []
+    sources, grows = [], bool(empty_caches(model))
     for signature in model.signatures:
         inputs = {
             Input(name, tensor.dtype, _shape(tensor), tensor.name): (
@@ -32,13 +33,15 @@ def synthetic_dataset(model: Model, count: int) -> Dataset:
             )
             for name, tensor in signature.input_tensors().items()
         }
-        sources.append(_Synthetic(StreamSpan(signature.key, count), inputs))
+        # A cache that had grown would not fit the next made-up mask.
+        spans = [StreamSpan(signature.key, 1, stream) for stream in range(count)]
+        sources.append(_Synthetic(spans if grows else [StreamSpan(signature.key, count)], inputs))
     return Dataset(sources)
 
 
 class _Synthetic(RowSource):
-    def __init__(self, span: StreamSpan, inputs: dict[Input, Bounds]) -> None:
-        self.spans, self._inputs = [span], inputs
+    def __init__(self, spans: list[StreamSpan], inputs: dict[Input, Bounds]) -> None:
+        self.spans, self._inputs = spans, inputs
 
     def read(self, rows: Sequence[int]) -> Iterator[Row]:
         for row in rows:
@@ -62,10 +65,13 @@ def _draw(random: np.random.Generator, spec: Input, bounds: Bounds) -> Array:
 def _shape(tensor: Tensor) -> Shape:
     shape = tensor.shape or ()
     length = _SIDE if len(shape) >= 4 else _LENGTH
-    return tuple(
+    sizes = [
         size if size >= 0 else default if default > 1 or axis == 0 else length
         for axis, (size, default) in enumerate(zip(shape, tensor.allocated_shape, strict=False))
-    )
+    ]
+    if (growing := growing_axis(tensor)) is not None:
+        sizes[growing] = 0
+    return tuple(sizes)
 
 
 def _bounds(name: str, tensor: Tensor) -> Bounds:

@@ -1,6 +1,7 @@
 """Give a model what only its user knows of how it is run: fed-back state and custom ops."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -17,12 +18,14 @@ Libraries = Sequence[str | PathLike[str]]
 def run_with(model: M, state_pairs: Mapping[str, str] | None, libraries: Libraries = ()) -> M:
     """The same graphs, in a model that carries both. Pairs that it does not have are refused."""
     model = model.feeding_back(checked_pairs(state_pairs))
-    _check_pairs(model, model.state_pairs)
-    return replace(model, custom_op_libraries=checked_libraries(libraries))
+    pairs = named_pairs(model, model.state_pairs)
+    return replace(model, state_pairs=pairs, custom_op_libraries=checked_libraries(libraries))
 
 
 def checked_pairs(state_pairs: Mapping[str, str] | None) -> dict[str, str]:
-    if not isinstance(state_pairs, Mapping | None):
+    if not isinstance(state_pairs, Mapping | None) or not all(
+        isinstance(name, str) for pair in (state_pairs or {}).items() for name in pair
+    ):
         raise QuantkitError("state_pairs maps outputs to inputs, as in {'h_out': 'h_in'}.")
     return dict(state_pairs or {})
 
@@ -36,15 +39,36 @@ def checked_libraries(libraries: Libraries) -> tuple[Path, ...]:
     return tuple(Path(path).absolute() for path in given)
 
 
-def _check_pairs(model: Model, pairs: Mapping[str, str]) -> None:
+def named_pairs(model: Model, pairs: Mapping[str, str]) -> dict[str, str]:
+    """With each pattern replaced by the pairs that it matches. An output's own pair comes first."""
     inputs = [name for signature in model.signatures for name in signature.inputs]
     outputs = [name for signature in model.signatures for name in signature.outputs]
+    named: dict[str, str] = {}
     for output, fed in pairs.items():
-        if output not in outputs or fed not in inputs:
+        if output in outputs and fed in inputs:
+            named[output] = fed
+        elif matched := {o: i for o, i in _matching(output, fed, outputs) if i in inputs}:
+            named = matched | named
+        else:
+            problem = "must be OUTPUT=INPUT"
+            if "*" in output + fed:
+                problem = (
+                    "matches nothing: each * of the input stands for the text that the same * "
+                    "matched in the output"
+                )
             raise QuantkitError(
-                f"The state pair {output}={fed} must be OUTPUT=INPUT. The model has outputs "
-                f"{outputs} and inputs {inputs}."
+                f"The state pair {output}={fed} {problem}. The model has outputs {outputs} and "
+                f"inputs {inputs}."
             )
+    return named
+
+
+def _matching(output: str, fed: str, outputs: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The outputs that fit the pattern, each with the name that `fed` then stands for."""
+    pattern, pieces = "(.*)".join(map(re.escape, output.split("*"))), fed.split("*")
+    for name in outputs if output.count("*") == fed.count("*") else ():
+        if match := re.fullmatch(pattern, name):
+            yield name, "".join(map(str.__add__, pieces, (*match.groups(), "")))
 
 
 def check_state_fits(model: Model) -> None:

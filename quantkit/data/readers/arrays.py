@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from quantkit.data.inputs import AxisFit, Input, Shape, fit_axes, show_shape
+from quantkit.data.inputs import AxisFit, Input, Shape, show_shape
 from quantkit.data.interface import Interface, NameMatch
 from quantkit.data.readers.labels import as_label
 from quantkit.data.source import Row, RowSource, StreamSpan, check_sample_bytes
@@ -62,6 +62,11 @@ class ArraySource(RowSource):
     ) -> None:
         self._where, self._first, self._item = where, first or 0, first is not None
         self._columns = {spec: _typed(columns[k], spec, where) for spec, k in match.keys.items()}
+        for spec, column in list(self._columns.items()):
+            # Every stream starts so, and one empty cache may stand beside many samples.
+            is_empty = 0 in column.shape and spec.fit(column.shape, loose=False)
+            if is_empty and spec.optional and match.entry.required:
+                del self._columns[spec]
         self._labels = columns[match.label] if match.label else None
         as_given = self._item and not match.entry.batched and self._labels is None
         self._step, self._fits = self._arrange(as_given)
@@ -134,7 +139,7 @@ class ArraySource(RowSource):
         shape = self._sample_shape(column, step)
         if step == _ROW and spec.shape is None:
             shape = (1, *shape)
-        return fit_axes(shape, spec.shape, loose)
+        return spec.fit(shape, loose)
 
     @staticmethod
     def _sample_shape(column: Column, step: int) -> Shape:
