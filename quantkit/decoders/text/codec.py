@@ -10,10 +10,10 @@ from quantkit.decoders.text.template import Chat
 from quantkit.errors import QuantkitError
 from quantkit.extras import LLM
 
-_PROBE_REPLY = "Fine, thanks"
+PROBE_REPLY = "Fine, thanks"
 PROBE_CHAT = [
     {"role": "user", "content": "How are you?"},
-    {"role": "assistant", "content": _PROBE_REPLY},
+    {"role": "assistant", "content": PROBE_REPLY},
 ]
 
 
@@ -29,10 +29,12 @@ class TextCodec:
         # None unless the tokenizer puts one before every text.
         self.start_token = self._added_start()
         named_end = self._tokenizer.token_to_id(settings.special_tokens.get("eos_token", ""))
-        ends = [*settings.end_tokens(), named_end, self._end_of_turn()]
-        self.stop_tokens: tuple[int, ...] = tuple(
-            dict.fromkeys(token for token in ends if token is not None and 0 <= token < self.size)
-        )
+        added = self._tokenizer.get_added_tokens_decoder()
+        special = sorted(token for token in added if added[token].special)
+        ends = [*settings.end_tokens(), named_end, self._end_of_turn(special)]
+        stops = [token for token in ends if token is not None and 0 <= token < self.size]
+        # Where no file names one, any special token ends a text.
+        self.stop_tokens: tuple[int, ...] = tuple(dict.fromkeys(stops or special))
 
     @property
     def start_text(self) -> str:
@@ -69,12 +71,11 @@ class TextCodec:
         encoding = _encoding(self._tokenizer, self.path, "a", add_special_tokens=True)
         return int(encoding.ids[0]) if encoding.special_tokens_mask[:1] == [1] else None
 
-    def _end_of_turn(self) -> int | None:
+    def _end_of_turn(self, special: list[int]) -> int | None:
         """The special token that follows a reply. Not every checkpoint lists it as an end."""
-        _, reply, after = self.chat_text(PROBE_CHAT, False).rpartition(_PROBE_REPLY)
-        added = self._tokenizer.get_added_tokens_decoder()
+        _, reply, after = self.chat_text(PROBE_CHAT, False).rpartition(PROBE_REPLY)
         following = self.encode_bare(after.strip())[:1] if reply else []
-        return next((t for t in following if t in added and added[t].special), None)
+        return next((token for token in following if token in special), None)
 
 
 def open_tokenizer(path: str | os.PathLike[str]) -> TextCodec:

@@ -1,13 +1,12 @@
 """A checkpoint's chat template, rendered in Jinja's sandbox as `transformers` renders it."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from quantkit.errors import QuantkitError
 from quantkit.escaping import printable
@@ -16,6 +15,8 @@ Chat = Sequence[Mapping[str, Any]]
 
 # These only mark the assistant's words for training. An `if` trims the same white space.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+# Some templates write the date. A prompt has today's, as in LiteRT-LM, but samples must not vary.
+_TIME_OF_SAMPLES = datetime(2025, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,6 @@ class ChatTemplate:
     path: Path
     # Such as `bos_token`, by the names that a template knows them by.
     special_tokens: Mapping[str, str]
-    # What the template is told that today is. It is fixed, so that samples give the same tokens.
-    today: date = date(2025, 1, 1)
 
     @property
     def source(self) -> str:
@@ -35,17 +34,17 @@ class ChatTemplate:
         )
 
     def render(self, messages: Chat, for_reply: bool) -> str:
+        now = datetime.now(UTC) if for_reply else _TIME_OF_SAMPLES
+        variables = {
+            "messages": messages,
+            "add_generation_prompt": for_reply,
+            "tools": None,
+            "documents": None,
+            "strftime_now": now.strftime,
+            **self.special_tokens,
+        }
         try:
-            return str(
-                self._compiled.render(
-                    messages=messages,
-                    add_generation_prompt=for_reply,
-                    tools=None,
-                    documents=None,
-                    strftime_now=self.today.strftime,
-                    **self.special_tokens,
-                )
-            )
+            return str(self._sandbox.render(variables))
         # A template is a program, and can raise anything.
         except Exception as error:
             line = f" at its line {error.lineno}" if hasattr(error, "lineno") else ""
@@ -56,20 +55,8 @@ class ChatTemplate:
             ) from error
 
     @cached_property
-    def _compiled(self) -> Any:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
+    def _sandbox(self) -> Any:
+        # It imports Jinja, which is optional.
+        from quantkit.decoders.text.sandbox import TemplateSandbox
 
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = _to_json
-        return sandbox.from_string(self.source, {"raise_exception": _refuse})
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+        return TemplateSandbox(self.source)
