@@ -60,7 +60,11 @@ class AttentionWriter:
 
     def attend(self, queries: Tensor, block: int, keys: Tensor, values: Tensor) -> Tensor:
         layers, model = self.layers, self.architecture
-        scores = self._multiply(queries, keys)
+        if self._length == 1:
+            # XNNPACK repacks the right operand on every call, so the small one goes there.
+            scores = layers.transpose(self._multiply(keys, queries), 0, 1, 3, 2)
+        else:
+            scores = self._multiply(queries, keys)
         scores = layers.op("ADD", [scores, self._mask_of(block)])
         read = self._multiply(layers.op("SOFTMAX", [scores], beta=1.0), values)
         if self._length > 1:
@@ -68,10 +72,10 @@ class AttentionWriter:
             read = layers.transpose(read, 0, 2, 1, 3)
         return layers.reshape(read, 1, self._length, model.heads * model.head_size)
 
-    def _multiply(self, rows: Tensor, cache: Tensor) -> Tensor:
-        *heads, count, _ = shape_of(rows)
-        columns = shape_of(cache)[2]
-        return self.layers.op("BATCH_MATMUL", [rows, cache], (*heads, count, columns), adj_y=True)
+    def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        """Each row of `left` by each row of `right`."""
+        shape = (*shape_of(left)[:3], shape_of(right)[2])
+        return self.layers.op("BATCH_MATMUL", [left, right], shape, adj_y=True)
 
     def _split_heads(self, x: Tensor, heads: int) -> Tensor:
         """As [1, heads, tokens, head size]."""
