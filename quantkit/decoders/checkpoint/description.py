@@ -19,13 +19,15 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "gelu_new": "gelu_tanh",
 }
 _OTHER_CHECKPOINT = "Use a checkpoint that does not set it."
+_QUANTIZED = "Its weights are quantized already: start from the float checkpoint."
+_NOT_CAUSAL = "Use a model that writes text token by token."
 # Settings that change the result unless they are null or false, and what to try.
 _UNIMPLEMENTED = {
-    "quantization_config": "Its weights are quantized already: start from the float checkpoint.",
-    "quantization": "Its weights are quantized already: start from the float checkpoint.",
+    "quantization_config": _QUANTIZED,
+    "quantization": _QUANTIZED,
     "attn_logit_softcapping": _OTHER_CHECKPOINT,
     "final_logit_softcapping": _OTHER_CHECKPOINT,
-    "use_bidirectional_attention": "Only a model that writes text token by token can be read.",
+    "use_bidirectional_attention": _NOT_CAUSAL,
     "rope_interleaved": _OTHER_CHECKPOINT,
 }
 
@@ -52,6 +54,8 @@ def describe(path: Path) -> CheckpointDescription:
         for key, advice in _UNIMPLEMENTED.items():
             if settings.values.get(key):
                 raise settings.unimplemented(key, advice)
+    if config.values.get("is_causal") is False:
+        raise config.unimplemented("is_causal", _NOT_CAUSAL)
     config = config.with_defaults(family.defaults)
     architecture = _architecture(config, family)
     return CheckpointDescription(

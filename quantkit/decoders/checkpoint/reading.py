@@ -9,6 +9,7 @@ from quantkit.decoders.checkpoint.description import CheckpointDescription, desc
 from quantkit.decoders.checkpoint.shards import INDEX, ShardTensor, list_tensors, shard_paths
 from quantkit.decoders.decoder import HEAD, TABLE, Decoder, Slot
 from quantkit.errors import QuantkitError
+from quantkit.extras import LLM
 from quantkit.ir import Array
 
 _CONFIG = "config.json"
@@ -32,6 +33,7 @@ def checkpoint_files(folder: Path) -> list[Path]:
 
 
 def read_checkpoint(folder: Path) -> Decoder:
+    LLM.require()
     if not (folder / _CONFIG).is_file():
         raise QuantkitError(f"{folder} has no {_CONFIG}. Download the model's whole folder.")
     description = describe(folder / _CONFIG)

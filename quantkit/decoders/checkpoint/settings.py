@@ -1,7 +1,6 @@
 """The values in a checkpoint's JSON files, each checked as it is asked for."""
 
 import json
-import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from quantkit.errors import QuantkitError
 
 # An index of 100,000 tensors takes a third of this.
 _MOST_BYTES = 32 << 20
+_LONGEST_QUOTE = 100
 _SMALLEST_NUMBER, _LARGEST_NUMBER = 1e-30, 1e30
 
 
@@ -27,7 +27,10 @@ class JsonSettings:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            limits.enforce(path, "bytes", path.stat().st_size, _MOST_BYTES)
+            if path.stat().st_size > _MOST_BYTES:
+                raise QuantkitError(
+                    f"{path} is past the limit of {_MOST_BYTES:,} bytes. Download it again."
+                )
             values = json.loads(path.read_bytes())
         except OSError as error:
             raise QuantkitError(f"Cannot read {path}: {error.strerror}.") from error
@@ -94,5 +97,7 @@ class JsonSettings:
         return self.values[key] if self.has(key) else default
 
     def _describe(self, key: str) -> str:
-        value = reprlib.repr(self.values[key]) if self.has(key) else "not set"
+        value = repr(self.values[key]) if self.has(key) else "not set"
+        if len(value) > _LONGEST_QUOTE:
+            value = f"{value[:_LONGEST_QUOTE]}..."
         return f"In {self.path}, {self.prefix}{key} is {value}"

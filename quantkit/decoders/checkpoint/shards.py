@@ -1,5 +1,6 @@
 """The safetensors files of a checkpoint, and the tensors in them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ class ShardTensor:
                 f"calls for {list(shape)}. Check that both files are of one model."
             )
         what = f"values in {self.name}"
-        limits.enforce(self.path, what, int(np.prod(shape)), limits.MAX_TENSOR_ELEMENTS)
+        limits.enforce(self.path, what, math.prod(shape), limits.MAX_TENSOR_ELEMENTS)
 
     def read(self) -> Array:
         # The file is closed each time, or the pages that were read would stay resident.
@@ -59,13 +60,14 @@ def shard_paths(folder: Path) -> list[Path]:
         raise _no_weights(folder)
     index = JsonSettings.read(folder / INDEX)
     names = list(index.table("weight_map").values.values())
+    if not names or not all(isinstance(name, str) for name in names):
+        raise index.invalid("weight_map", "a map from tensors to the names of files")
     # A shard may be a link, as in Hugging Face's cache, but its name may not lead elsewhere.
-    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise index.invalid("weight_map", "a map from tensors to the names of files beside it")
     present = {path.name for path in folder.iterdir() if path.is_file()}
     if missing := sorted(set(names) - present):
         raise QuantkitError(
-            f"{folder} lacks the shard {missing[0]!r}, which {INDEX} lists. Download it."
+            f"{folder} lacks the shard {missing[0]!r}, which {INDEX} lists. "
+            "Each shard must be a file in that folder itself: download it there."
         )
     return [folder / name for name in sorted(set(names))]
 
