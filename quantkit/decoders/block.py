@@ -8,6 +8,7 @@ import numpy as np
 
 from quantkit.decoders.decoder import Architecture, BlockAttention
 from quantkit.ir import Array
+from quantkit.mathematics.rotation import mixed
 
 _GELU_SLOPE, _GELU_CUBE = 2 * math.sqrt(2 / math.pi), 0.044715
 
@@ -38,10 +39,6 @@ def rms_norm_gradient(gradient: Array, x: Array, epsilon: float) -> Array:
     rms = _rms(x, epsilon)
     unit = x / rms
     return (gradient - unit * (gradient * unit).mean(-1, keepdims=True)) / rms
-
-
-def mixed(x: Array, mixer: Array | None) -> Array:
-    return x if mixer is None else (x.reshape(-1, len(mixer)) @ mixer.T).reshape(x.shape)
 
 
 @dataclass(frozen=True)

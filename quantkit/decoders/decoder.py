@@ -22,7 +22,7 @@ class Slot(NamedTuple):
 
     With no block, the roles are those of:
 
-        stream = (table_mixer(table[tokens]) + table_bias) * embedding_scale
+        stream = table_mixer(table[tokens]) * embedding_scale
         logits = head(head_mixer(final_norm(stream)))
 
     With no `head`, the table serves as one. Norms are RMS norms over the last axis, and those of
@@ -39,8 +39,14 @@ class Slot(NamedTuple):
 
 
 TABLE, HEAD = Slot(None, "table"), Slot(None, "head")
-# The roles of a block's large matrices.
-PROJECTIONS = ("query", "key", "value", "out", "gate", "up", "down")
+# The roles of a block's large matrices. Those that read one input are listed under the first.
+READERS = {
+    "query": ("query", "key", "value"),
+    "out": ("out",),
+    "gate": ("gate", "up"),
+    "down": ("down",),
+}
+PROJECTIONS = tuple(role for roles in READERS.values() for role in roles)
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,11 @@ class Decoder:
     @property
     def vocabulary(self) -> int:
         return self.shapes[TABLE][0]
+
+    @property
+    def matrices(self) -> list[Slot]:
+        """The large weights, which are quantized."""
+        return [slot for slot in self.shapes if slot.role in PROJECTIONS or slot in (TABLE, HEAD)]
 
     @property
     def weight_count(self) -> int:

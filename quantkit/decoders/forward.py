@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from quantkit.decoders.block import Block, Past, mixed, rms_norm
+from quantkit.decoders.block import Block, Past, rms_norm
 from quantkit.decoders.decoder import HEAD, TABLE, Decoder
 from quantkit.ir import Array
+from quantkit.mathematics.rotation import mixed
 
 # Up to this many weights, a reply keeps the blocks rather than read them again for each token.
 _WORTH_KEEPING = 400_000_000
@@ -19,7 +20,7 @@ def block_of(decoder: Decoder, index: int) -> Block:
 
 def embedded(decoder: Decoder, ends: Mapping[str, Array], tokens: Array) -> Array:
     """`ends` are the weights of no block."""
-    rows = mixed(ends[TABLE.role][tokens], ends.get("table_mixer")) + ends.get("table_bias", 0)
+    rows = mixed(ends[TABLE.role][tokens], ends.get("table_mixer"))
     return rows * decoder.architecture.embedding_scale
 
 

@@ -34,6 +34,13 @@ class Quantization:
     def per_tensor(cls, scale: float, zero_point: int = 0) -> "Quantization":
         return cls(np.array([scale], np.float32), np.array([zero_point], np.int64))
 
+    @classmethod
+    def of_rows(cls, scale: Array, block_size: int = 0, axis: int = 0) -> "Quantization":
+        """For weights, from scales of shape (rows, blocks)."""
+        if block_size:
+            return cls(scale.astype(np.float16), np.zeros(1, np.int64), block_size=block_size)
+        return cls(scale.reshape(-1), np.zeros(scale.size, np.int64), axis)
+
     def real(self, integers: Array) -> Array:
         return dequantize(integers, self.scale, self.zero_point, self.axis, self.block_size)
 

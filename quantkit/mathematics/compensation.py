@@ -10,6 +10,7 @@ Weights have shape (groups, outputs, columns): a depthwise convolution has a gro
 
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -18,13 +19,16 @@ from threadpoolctl import ThreadpoolController
 
 from quantkit.mathematics.rounding import Grid, Rounded, choose_scales
 from quantkit.numerics import Array
+from quantkit.precision import WeightFormat
 
 _BLOCK = 64
 _DAMPING = 0.005
 _WORTH_THREADS = 512
+# Rows are rounded in so many groups when they pass their error on, and at most so many at once.
+_ROW_GROUPS, _MOST_ROWS = 8, 8192
 
 
-def _one_thread() -> AbstractContextManager[Any]:
+def one_blas_thread() -> AbstractContextManager[Any]:
     """Over many small products BLAS threads mostly wait, and on a busy machine for very long."""
     return _thread_pools().limit(limits=1, user_api="blas")
 
@@ -69,7 +73,7 @@ class Moments:
         means.noisy_sum += noisy.sum(1, dtype=np.float64)
         if self.second_order:
             centered = noisy - means.origin
-            with _one_thread() if exact.shape[2] < _WORTH_THREADS else nullcontext():
+            with one_blas_thread() if exact.shape[2] < _WORTH_THREADS else nullcontext():
                 self._gram += centered.mT @ centered
                 self._cross += centered.mT @ ((exact - noisy) @ self.weights.mT)
 
@@ -101,7 +105,7 @@ class Moments:
 
 def round_compensating(moments: Moments, grid: Grid, thorough: bool = False) -> Rounded:
     """Round for the least output error, given that the bias will absorb the mean."""
-    with _one_thread():
+    with one_blas_thread():
         return _round(moments, grid, thorough)
 
 
@@ -126,6 +130,47 @@ def _round(moments: Moments, grid: Grid, thorough: bool) -> Rounded:
     return best
 
 
+class WeightedRounding:
+    """Rounds one matrix for the least tr(G E H E'), where E is its error, for a layer with no bias.
+
+    H is the second moment of its inputs, from `count` rows. G is that of the gradients of its
+    outputs: with it, groups of rows pass their error on as columns do (Tseng et al., 2025).
+    """
+
+    def __init__(self, matrix: Array, inputs: Array, outputs: Array | None, count: int) -> None:
+        self._matrix = matrix
+        # With few rows to a column, most of a fit would be to the samples' noise.
+        self.hessian = _damped(inputs[None], _DAMPING, min(len(inputs) / count, 1.0))[0]
+        self._columns = _Problem(matrix[None, :0], self.hessian[None], Grid(WeightFormat(8)))
+        self._order, self._feedback, self._group = np.arange(len(matrix)), None, _MOST_ROWS
+        if outputs is not None:
+            self._order = np.argsort(-np.diag(outputs) * np.square(matrix).mean(1), kind="stable")
+            self._feedback = _feedback(
+                _damped(outputs[None, self._order][..., self._order], 0.01, 0.5)
+            )[0]
+            self._group = -(-len(matrix) // _ROW_GROUPS)
+
+    def round(self, grid: Grid, sweeps: int) -> Rounded:
+        matrix, feedback = self._matrix, self._feedback
+        blocks = matrix.shape[1] // (grid.format.block or matrix.shape[1])
+        whole = Rounded(
+            np.empty(matrix.shape, np.int8), np.empty((len(matrix), blocks), np.float32)
+        )
+        error = np.empty(matrix.shape if feedback is not None else 0, np.float32)
+        for start in range(0, len(matrix), self._group):
+            group = slice(start, start + self._group)
+            rows = self._order[group]
+            target = matrix[rows]
+            if feedback is not None:
+                target += feedback[group, :start] @ error[:start]
+            scale = choose_scales(target, grid, np.diag(self.hessian))
+            part, _ = self._columns.aimed_at(target[None], grid).solve(scale, sweeps)
+            whole.integers[rows], whole.scale[rows] = part.integers, part.scale
+            if feedback is not None:
+                error[group] = matrix[rows] - part.real()
+        return whole
+
+
 def _scale_shares(target: Array, grid: Grid, thorough: bool) -> tuple[float, ...]:
     """Other scales to try, as shares of the first. Small layers can afford more."""
     if grid.format.per_tensor or grid.format.block:
@@ -147,6 +192,13 @@ def _damped(covariance: Array, by_mean: float, by_own: float) -> Array:
     return damped
 
 
+def _feedback(hessian: Array) -> Array:
+    """Row k says how much of each earlier column's error column k takes on."""
+    upper = np.linalg.cholesky(hessian[:, ::-1, ::-1])[:, ::-1, ::-1]
+    feedback = upper.mT / np.diagonal(upper, axis1=1, axis2=2)[..., None]
+    return np.ascontiguousarray(feedback, np.float32)
+
+
 class _Problem:
     """One layer, with columns in order of falling variance, held as (groups, columns, outputs)."""
 
@@ -156,11 +208,14 @@ class _Problem:
         self.target = np.ascontiguousarray(target.mT[:, self.order])
         hessian = hessian[:, self.order[:, None], self.order]
         hessian /= hessian.max((1, 2), keepdims=True)
-        upper = np.linalg.cholesky(hessian[:, ::-1, ::-1])[:, ::-1, ::-1]
-        # Row k says how much of each earlier column's error column k takes on.
-        feedback = upper.mT / np.diagonal(upper, axis1=1, axis2=2)[..., None]
-        self.feedback = np.ascontiguousarray(feedback, np.float32)
+        self.feedback = _feedback(hessian)
         self.hessian = hessian.astype(np.float32)
+
+    def aimed_at(self, target: Array, grid: Grid) -> "_Problem":
+        """For other weights that read the same inputs."""
+        other = copy(self)
+        other.target, other.grid = np.ascontiguousarray(target.mT[:, self.order]), grid
+        return other
 
     def solve(self, scale: Array, sweeps: int) -> tuple[Rounded, Array]:
         """The rounding at these scales, and each row's output error."""

@@ -49,7 +49,7 @@ class Rounded:
 def round_to_nearest(matrix: Array, grid: Grid, search_scales: bool = False) -> Rounded:
     scale = choose_scales(matrix, grid, np.ones(matrix.shape[1]) if search_scales else None)
     integers = np.empty(matrix.shape, np.int8)
-    for rows in _row_chunks(matrix):
+    for rows in row_chunks(matrix):
         steps = numerics.to_integers(
             _blocks(matrix[rows], grid), scale[rows, :, None], 0, grid.limits
         )
@@ -61,7 +61,7 @@ def choose_scales(matrix: Array, grid: Grid, importance: Array | None) -> Array:
     """Scales that cover every weight, or that give the least error by each weight's importance."""
     first, last = grid.limits
     chunks = []
-    for rows in _row_chunks(matrix):
+    for rows in row_chunks(matrix):
         blocks = _blocks(matrix[rows], grid)
         scale = np.maximum(blocks.max(-1) / last, blocks.min(-1) / first)
         if importance is not None and grid.format.narrow and not grid.format.per_tensor:
@@ -89,6 +89,6 @@ def _blocks(matrix: Array, grid: Grid) -> Array:
     return matrix.reshape(len(matrix), -1, grid.format.block or matrix.shape[1])
 
 
-def _row_chunks(matrix: Array) -> list[slice]:
+def row_chunks(matrix: Array) -> list[slice]:
     step = max(1, _CHUNK // matrix.shape[1])
     return [slice(start, start + step) for start in range(0, len(matrix), step)]

@@ -132,12 +132,8 @@ class WeightEncoder:
             self.work.precision(layer.node).dynamic and layer.window and len(layer.grouped) > 1
             for layer in layers
         )
-        if form.block:
-            scale = rounded.scale.astype(np.float16)
-            quantization = Quantization(scale, np.zeros(1, np.int64), block_size=form.block)
-        elif form.per_tensor and not repeated:
+        if form.per_tensor and not repeated:
             quantization = Quantization.per_tensor(rounded.scale.max())
         else:
-            scale = rounded.scale.reshape(-1)
-            quantization = Quantization(scale, np.zeros(len(scale), np.int64), stored.axis)
+            quantization = Quantization.of_rows(rounded.scale, form.block, stored.axis)
         return Encoding(form.dtype, quantization, layers[0].from_matrix(rounded.integers))

@@ -1,0 +1,92 @@
+"""Round one matrix in each format that it could be stored in, and measure the harm."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from quantkit.decoders.compression.sensitivity import Sensitivity
+from quantkit.decoders.decoder import Slot
+from quantkit.files import needing_room
+from quantkit.ir import Array, Quantization, Tensor
+from quantkit.mathematics.compensation import WeightedRounding
+from quantkit.mathematics.rounding import Grid, Rounded, round_to_nearest, row_chunks
+from quantkit.methods.compensated_rounding import COMPENSATED_ROUNDING
+from quantkit.methods.scale_search import SCALE_SEARCH
+from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, WeightFormat
+
+EIGHT_BITS = DYNAMIC_INT8.weights
+# What a weight costs XNNPACK to decode a token, over int8's cost, with AVX2.
+DECODE_TIME = {WeightFormat(4): 0.5, DYNAMIC_INT4.weights: 0.93, EIGHT_BITS: 1.0}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    format: WeightFormat
+    shape: tuple[int, ...]
+    # What it would add to the KL divergence.
+    harm: float
+    methods: tuple[str, ...]
+    # Its integers and scales wait there, since most candidates are not chosen.
+    path: Path
+
+    @property
+    def size(self) -> int:
+        return stored_bytes(self.shape, self.format)
+
+    def tensor(self) -> Tensor:
+        with np.load(self.path) as stored:
+            return integer_tensor(Rounded(stored["integers"], stored["scale"]), self.format)
+
+
+def stored_bytes(shape: tuple[int, ...], form: WeightFormat) -> int:
+    rows, columns = shape
+    scales = 4 * rows if form.integer and not form.block else 0
+    return int(rows * columns * form.stored_bits) // 8 + scales
+
+
+def formats_for(shape: tuple[int, ...]) -> list[WeightFormat]:
+    """A row must fill whole blocks and whole bytes."""
+    return [form for form in DECODE_TIME if shape[1] % (form.block or 8 // form.bits) == 0]
+
+
+def integer_tensor(rounded: Rounded, form: WeightFormat) -> Tensor:
+    quantization = Quantization.of_rows(rounded.scale, form.block)
+    return Tensor("weights", form.dtype, rounded.integers.shape, rounded.integers, quantization)
+
+
+def candidates_for(
+    slot: Slot, matrix: Array, sensitivity: Sensitivity, sweeps: int, folder: Path
+) -> Iterator[Candidate]:
+    inputs, outputs, rounding = sensitivity.inputs, sensitivity.outputs, None
+    if inputs.ndim == 2:
+        # Inputs that never vary can leave a moment of nothing but rounding error.
+        with suppress(np.linalg.LinAlgError):
+            linked = outputs if outputs.ndim == 2 else None
+            rounding = WeightedRounding(matrix, inputs, linked, sensitivity.count)
+            # Damped, it does not credit the rounding with its fit to the samples' noise.
+            inputs = rounding.hessian
+    for form in formats_for(matrix.shape):
+        methods = (SCALE_SEARCH.name,) if form.narrow else ()
+        # In a block, rounding to 8 bits adds less error than the kernel's rounding of its input.
+        if rounding and (form.narrow or slot.block is None):
+            rounded = rounding.round(Grid(form), sweeps)
+            methods += (COMPENSATED_ROUNDING.name,)
+        else:
+            rounded = round_to_nearest(matrix, Grid(form), search_scales=True)
+        path = folder / f"{slot.block}-{slot.role}-{form.bits}-{form.block}.npz"
+        with needing_room():
+            np.savez(path, integers=rounded.integers, scale=rounded.scale)
+        yield Candidate(form, matrix.shape, _harm(matrix, rounded, inputs, outputs), methods, path)
+
+
+def _harm(matrix: Array, rounded: Rounded, inputs: Array, outputs: Array) -> float:
+    total = 0.0
+    for rows in row_chunks(matrix) if outputs.ndim == 1 else [slice(None)]:
+        error = matrix[rows] - Rounded(rounded.integers[rows], rounded.scale[rows]).real()
+        by_inputs = error @ inputs if inputs.ndim == 2 else error * inputs
+        by_outputs = outputs @ error if outputs.ndim == 2 else outputs[rows, None] * error
+        total += float(np.sum(by_inputs * by_outputs, dtype=np.float64))
+    return total / 2

@@ -1,0 +1,190 @@
+"""The steps of compressing a decoder, in order."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from quantkit import numerics, progress
+from quantkit.decoders.compression.allocation import allocate
+from quantkit.decoders.compression.candidates import (
+    EIGHT_BITS,
+    Candidate,
+    candidates_for,
+    formats_for,
+    integer_tensor,
+    stored_bytes,
+)
+from quantkit.decoders.compression.recording import Recording, side_by_side
+from quantkit.decoders.compression.rotation import RotatedWeights
+from quantkit.decoders.compression.sensitivity import Sensitivity, presumed, sensitivities
+from quantkit.decoders.decoder import HEAD, TABLE, Decoder, Slot
+from quantkit.decoders.graph import build_model
+from quantkit.errors import QuantkitError
+from quantkit.exporter import export
+from quantkit.files import scratch_folder
+from quantkit.ir import Array, Model, Tensor
+from quantkit.mathematics.rotation import FOR_INPUTS_BESIDE
+from quantkit.mathematics.rounding import Grid, round_to_nearest
+from quantkit.precision import Precision, WeightFormat
+
+# With no limit given, `dynamic-int4` spends this much on a weight, scales included, and its matrices
+# take at most this share of their time in 8 bits.
+_BITS_A_WEIGHT, _MOST_TIME = 5.4, 0.74
+_TOKENS = {"fast": 1024, "standard": 16_384, "max": 65_536}
+_SWEEPS = {"fast": 0, "standard": 1, "max": 3}
+# In 8 bits, samples only set the gains of the channels.
+_TOKENS_FOR_GAINS = 2048
+_ROTATION = "rotation"
+_NO_SAMPLES = (
+    "With no samples, weights were rounded to nearest and the bytes were shared out by rule. "
+    "Some text as --data makes a 4-bit file several times as close to float."
+)
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    name: str
+    format: str
+    weights: int
+    bytes: int
+    # An estimate of what its rounding adds to the KL divergence.
+    harm: float | None
+    methods: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Compressed:
+    model: Model
+    layers: list[StoredLayer]
+    notes: list[str]
+
+
+def compress(
+    decoder: Decoder,
+    runs: Sequence[Array],
+    *,
+    precision: Precision,
+    effort: str,
+    context: int,
+    max_size: int | None,
+) -> Compressed:
+    """Within `max_size`, matrices take whichever dynamic formats do the least harm."""
+    if max_size is None and not precision.dynamic:
+        return _in_float(decoder, precision.weights, context)
+    if max_size is not None:
+        _check_within_reach(max_size, _least_size(decoder), "Its weights alone take")
+    tokens = _TOKENS[effort]
+    wide = sum(stored_bytes(decoder.shapes[slot], EIGHT_BITS) for slot in decoder.matrices)
+    if (not precision.weights.narrow) if max_size is None else wide < max_size:
+        result = _in_eight_bits(decoder, _spread(runs, min(tokens, _TOKENS_FOR_GAINS)), context)
+        if max_size is None or export(result.model).size <= max_size:
+            return result
+    with scratch_folder() as folder:
+        return _in_mixture(decoder, _spread(runs, tokens), effort, context, max_size, folder)
+
+
+def _in_float(decoder: Decoder, form: WeightFormat, context: int) -> Compressed:
+    matrices, layers = {}, []
+    for slot in decoder.matrices:
+        values = decoder.read(slot)
+        held = form if form.bits == 32 or numerics.fits_float16(values) else WeightFormat(32, False)
+        matrices[slot] = Tensor.constant("weights", values.astype(held.dtype, copy=False))
+        layers.append(_layer(slot, values.shape, held))
+    return Compressed(_model(decoder, matrices, context), layers, [])
+
+
+def _in_eight_bits(decoder: Decoder, runs: Sequence[Array], context: int) -> Compressed:
+    power = Recording(decoder, runs, None).input_power if runs else {}
+    rotated = RotatedWeights(decoder, power, FOR_INPUTS_BESIDE[8]).decoder
+    slots, grid = rotated.matrices, Grid(EIGHT_BITS)
+    matrices = {
+        slot: integer_tensor(round_to_nearest(rotated.read(slot), grid), EIGHT_BITS)
+        for slot in progress.track(slots, "Rounding weights", len(slots))
+    }
+    layers = [_layer(slot, rotated.shapes[slot], EIGHT_BITS, None, _ROTATION) for slot in slots]
+    return Compressed(_model(rotated, matrices, context), layers, [])
+
+
+def _in_mixture(
+    decoder: Decoder,
+    runs: Sequence[Array],
+    effort: str,
+    context: int,
+    max_size: int | None,
+    folder: Path,
+) -> Compressed:
+    recording = Recording(decoder, runs, folder) if runs else None
+    power = recording.input_power if recording else {}
+    rotated = RotatedWeights(decoder, power, FOR_INPUTS_BESIDE[4]).decoder
+    options = _options(rotated, recording, effort, folder)
+    # A table that is not also the head is only looked up.
+    multiplied = [slot for slot in options if slot != TABLE or HEAD not in options]
+    room = max_size or int(_BITS_A_WEIGHT * decoder.weight_count / 8)
+    while True:
+        chosen = allocate(options, room, multiplied, 1.0 if max_size else _MOST_TIME)
+        model = _model(rotated, {slot: each.tensor() for slot, each in chosen.items()}, context)
+        if max_size is None or (size := export(model).size) <= max_size:
+            break
+        taken = sum(each.size for each in chosen.values())
+        if taken == _least_size(decoder):
+            _check_within_reach(max_size, size, "The smallest file takes")
+        room = taken - (size - max_size)
+    layers = [
+        _layer(slot, each.shape, each.format, each.harm if runs else None, _ROTATION, *each.methods)
+        for slot, each in ((slot, chosen[slot]) for slot in rotated.matrices)
+    ]
+    return Compressed(model, layers, [] if runs else [_NO_SAMPLES])
+
+
+def _options(
+    decoder: Decoder, recording: Recording | None, effort: str, folder: Path
+) -> dict[Slot, list[Candidate]]:
+    def rounded(item: tuple[Slot, Sensitivity]) -> list[Candidate]:
+        slot, sensitivity = item
+        return list(candidates_for(slot, decoder.read(slot), sensitivity, _SWEEPS[effort], folder))
+
+    options: dict[Slot, list[Candidate]] = {}
+    stages: Iterable[Mapping[Slot, Sensitivity]] = (
+        sensitivities(decoder, recording, full=effort != "fast") if recording else presumed(decoder)
+    )
+    for stage in progress.track(stages, "Rounding weights", len(decoder.architecture.blocks) + 1):
+        options |= zip(stage, side_by_side(rounded, list(stage.items())), strict=True)
+    return options
+
+
+def _model(decoder: Decoder, matrices: Mapping[Slot, Tensor], context: int) -> Model:
+    weights = {
+        slot: matrices.get(slot) or Tensor.constant("weights", decoder.read(slot))
+        for slot in decoder.shapes
+    }
+    return build_model(decoder.architecture, weights, context)
+
+
+def _layer(
+    slot: Slot, shape: tuple[int, ...], form: WeightFormat, harm: float | None = None, *methods: str
+) -> StoredLayer:
+    name = form.dtype + (f" in blocks of {form.block}" if form.block else "")
+    return StoredLayer(str(slot), name, math.prod(shape), stored_bytes(shape, form), harm, methods)
+
+
+def _spread(runs: Sequence[Array], tokens: int) -> list[Array]:
+    """Runs from all over the text, with about so many tokens in all."""
+    total = sum(map(len, runs))
+    count = len(runs) if total <= tokens else math.ceil(len(runs) * tokens / total)
+    return [runs[index] for index in np.linspace(0, len(runs) - 1, count).astype(int)]
+
+
+def _least_size(decoder: Decoder) -> int:
+    shapes = (decoder.shapes[slot] for slot in decoder.matrices)
+    return sum(min(stored_bytes(shape, form) for form in formats_for(shape)) for shape in shapes)
+
+
+def _check_within_reach(max_size: int, least: int, what: str) -> None:
+    if least > max_size:
+        raise QuantkitError(
+            f"--max-size is {least - max_size:,} bytes too small for this decoder. {what} "
+            f"{least:,} bytes, with every matrix in 4 bits. Raise it, or use a smaller model."
+        )

@@ -1,0 +1,75 @@
+"""Run text through the float decoder, and keep on disk what each block was given."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from quantkit import progress
+from quantkit.decoders.block import Block, Trace
+from quantkit.decoders.decoder import READERS, Decoder, Slot
+from quantkit.decoders.forward import block_of, embedded
+from quantkit.execution.threads import usable_cores
+from quantkit.files import needing_room
+from quantkit.ir import Array
+from quantkit.mathematics.compensation import one_blas_thread
+
+T, R = TypeVar("T"), TypeVar("R")
+# Each thread holds the activations of a run, or the factors of a matrix.
+_MOST_THREADS = 4
+_TOKENS_AT_ONCE = 2048
+
+
+def side_by_side(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Much of the work is elementwise, where BLAS's own threads would idle."""
+    with one_blas_thread(), ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+        return list(pool.map(function, items))
+
+
+class Recording:
+    """With no `folder`, it keeps only `input_power`."""
+
+    def __init__(self, decoder: Decoder, runs: Sequence[Array], folder: Path | None) -> None:
+        self.runs, self._folder = runs, folder
+        self.token_count = sum(map(len, runs))
+        # The mean square of each input channel, by the first slot that reads it.
+        self.input_power: dict[Slot, Array] = {}
+        count = len(decoder.architecture.blocks)
+        streams = list(map(partial(embedded, decoder, decoder.weights_of(None)), runs))
+        for index in progress.track(range(count), "Calibrating", count):
+            self._keep(index, streams)
+            results = side_by_side(partial(_step, block_of(decoder, index)), streams)
+            streams = [stream for stream, _ in results]
+            for role in READERS:
+                total = np.sum([squares[role] for _, squares in results], axis=0)
+                self.input_power[Slot(index, role)] = total / self.token_count
+        self._keep(count, streams)
+
+    def streams_before(self, block: int) -> list[Array]:
+        """One for each run. The block after the last is the head."""
+        assert self._folder
+        ends = np.cumsum([len(run) for run in self.runs])
+        return np.split(np.load(self._folder / f"stream-{block}.npy"), ends[:-1])
+
+    def batches(self) -> Iterator[range]:
+        """The numbers of a few runs at a time."""
+        start = size = 0
+        for end, run in enumerate(self.runs, 1):
+            size += len(run)
+            if size >= _TOKENS_AT_ONCE or end == len(self.runs):
+                yield range(start, end)
+                start, size = end, 0
+
+    def _keep(self, block: int, streams: Sequence[Array]) -> None:
+        if self._folder:
+            with needing_room():
+                np.save(self._folder / f"stream-{block}.npy", np.concatenate(streams))
+
+
+def _step(block: Block, stream: Array) -> tuple[Array, dict[str, Array]]:
+    trace = Trace()
+    stream = block.forward(stream, trace)
+    return stream, {role: np.square(trace.inputs[role]).sum(0) for role in READERS}
