@@ -68,6 +68,18 @@ def test_saved_truncation_and_padding_are_switched_off(tmp_path):
     assert json.loads(codec.as_json())["truncation"] is None
 
 
+def test_an_added_token_that_the_table_lacks_matters_only_in_a_text(tmp_path):
+    path = str(tokenizer_folder(tmp_path) / "tokenizer.json")
+    tokenizer = Tokenizer.from_file(path)
+    tokenizer.add_special_tokens(["<image>"])
+    tokenizer.save(path)
+    codec = open_tokenizer(path)
+    assert codec.encode("<image>") == [codec.size]
+    codec.limit_to(codec.size)
+    with pytest.raises(QuantkitError, match=r"'<image>'.* no row"):
+        read_runs(["An <image>"], codec, 16, 100)
+
+
 def test_a_template_is_found_in_each_of_its_places(tmp_path):
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
     assert open_tokenizer(tokenizer_folder(tmp_path, named)).chat_text(HELLO, True) == "listed"
@@ -156,7 +168,7 @@ def test_a_long_text_is_cut_into_consecutive_runs(tmp_path, adds_start):
 
 
 def test_each_record_starts_a_run(tmp_path, codec):
-    parts = [{"role": "user", "content": [{"type": "text", "text": t} for t in ("Hel", "lo")]}]
+    parts = [{"role": "User", "content": [{"type": "text", "text": t} for t in ("Hel", "lo")]}]
     records = ["one", {"text": "two", "id": 2}, {"messages": CHAT}, parts, "x" * 600]
     expected = [codec.encode("one"), codec.encode("two")]
     expected += [codec.chat_tokens(CHAT, False), codec.chat_tokens(HELLO, False)]
@@ -213,7 +225,7 @@ def test_runs_come_from_all_over_and_little_is_tokenized(tmp_path, codec, form, 
         ("a.txt", b" \n\n ", r"a\.txt has no text"),
         ("a.txt", PROSE.encode() + b"caf\xe9", r"Line 21 of .*a\.txt is not UTF-8"),
         ("a.txt", PROSE.encode("utf-16"), "Line 1 .* not UTF-8"),
-        ("a.bin", bytes(100), "Line 1 .* not UTF-8"),
+        ("a.bin", bytes(100), "Line 1 .* holds a NUL"),
         ("a.npz", b"PK", r"samples are text, and .*a\.npz"),
         ("a.jsonl", b'"one"\n\n{"text": }', r"Line 3 of .*a\.jsonl is not valid JSON"),
         ("a.jsonl", b"[" * 100_000, "Line 1 .* not valid JSON"),

@@ -22,8 +22,9 @@ class TextCodec:
         self.path = path
         self._tokenizer = _load(path)
         settings = TokenizerSettings(path.parent)
-        # One more than the highest token.
-        self.size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
+        # Added tokens do not count: a text model's table may lack those that stand for images.
+        self.size = _count(self._tokenizer, with_added_tokens=False)
+        self._rows = _count(self._tokenizer, with_added_tokens=True)
         # None for a base model.
         self.chat_template = settings.chat_template()
         # None unless the tokenizer puts one before every text.
@@ -32,13 +33,17 @@ class TextCodec:
         added = self._tokenizer.get_added_tokens_decoder()
         special = sorted(token for token in added if added[token].special)
         ends = [*settings.end_tokens(), named_end, self._end_of_turn(special)]
-        stops = [token for token in ends if token is not None and 0 <= token < self.size]
+        stops = [token for token in ends if token is not None and 0 <= token < self._rows]
         # Where no file names one, any special token ends a text.
         self.stop_tokens: tuple[int, ...] = tuple(dict.fromkeys(stops or special))
 
     @property
     def start_text(self) -> str:
         return "" if self.start_token is None else self._tokenizer.id_to_token(self.start_token)
+
+    def limit_to(self, rows: int) -> None:
+        """Refuse any text with a token that a table of so many rows lacks."""
+        self._rows = rows
 
     def encode(self, text: str) -> list[int]:
         """The start token, if there is one, and then the text's. It is never doubled."""
@@ -49,7 +54,14 @@ class TextCodec:
 
     def encode_bare(self, text: str) -> list[int]:
         """With no token added."""
-        return list(_encoding(self._tokenizer, self.path, text, add_special_tokens=False).ids)
+        tokens = list(_encoding(self._tokenizer, self.path, text, add_special_tokens=False).ids)
+        if (highest := max(tokens, default=-1)) >= self._rows:
+            raise QuantkitError(
+                f"The text holds {self._tokenizer.id_to_token(highest)!r}, which is in "
+                f"{self.path} but has no row in the model's table. Take it out of the samples, "
+                "or give this model's own tokenizer."
+            )
+        return tokens
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Special tokens are left out."""
@@ -111,6 +123,10 @@ def _load(path: Path) -> Any:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _count(tokenizer: Any, with_added_tokens: bool) -> int:
+    return int(max(tokenizer.get_vocab(with_added_tokens).values(), default=-1)) + 1
 
 
 def _encoding(tokenizer: Any, path: Path, text: str, add_special_tokens: bool) -> Any:

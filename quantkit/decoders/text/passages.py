@@ -133,7 +133,10 @@ class PassageReader:
         if isinstance(record, Mapping):
             record = record.get("messages") or record.get("text")
         if isinstance(record, list | tuple) and _is_chat(record):
-            chat = [{**m, "content": _content_of(m, where)} for m in record]
+            chat = [
+                {**m, "role": m["role"].strip().lower(), "content": _content_of(m, where)}
+                for m in record
+            ]
             try:
                 record = self._codec.chat_text(chat, for_reply=False)
             except QuantkitError as error:
@@ -165,9 +168,10 @@ def _content_of(message: Mapping[str, Any], where: str) -> str:
 def _checked(text: str, path: Path, line: int) -> str:
     if found := _NOT_TEXT.search(text):
         line += text.count("\n", 0, found.start())
+        cause = ": it holds a NUL" if found[0] == "\0" else ""
         raise QuantkitError(
-            f"Line {line} of {path} is not UTF-8 text. A decoder's samples are plain text or "
-            "JSONL: if this file is either, save it as UTF-8."
+            f"Line {line} of {path} is not UTF-8 text{cause}. A decoder's samples are plain text "
+            "or JSONL: if this file is either, save it as UTF-8."
         )
     return text
 
