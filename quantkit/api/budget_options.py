@@ -42,10 +42,10 @@ class BudgetOptions:
         return any(limit is not None for limit in limits)
 
     def check(self, target: Target, has_data: bool) -> None:
-        _check_number("--min-sqnr", self.min_sqnr, -math.inf)
-        _check_number("--max-drop", self.max_drop, 0)
-        _check_number("--max-size", self.max_size, 1)
-        _check_number("--max-arena", self.max_arena, 1)
+        check_number("--min-sqnr", self.min_sqnr, -math.inf)
+        check_number("--max-drop", self.max_drop, 0)
+        check_number("--max-size", self.max_size, 1)
+        check_number("--max-arena", self.max_arena, 1)
         if self.optimize is not None:
             check_choice("goal to optimize", self.optimize, GOALS)
         drop, scorers = self.max_drop is not None, (self.eval_data, self.metric, self.evaluate)
@@ -138,7 +138,7 @@ def _arena_bytes(program: Program, delivery: Delivery, path: Path) -> int:
     return size
 
 
-def _check_number(option: str, value: object, least: float) -> None:
+def check_number(option: str, value: object, least: float) -> None:
     if value is None:
         return
     if not isinstance(value, Real) or not math.isfinite(value) or value < least:

@@ -5,6 +5,8 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+from quantkit.api.decoders.description import describe_checkpoint
+from quantkit.api.decoders.routing import holds_checkpoint
 from quantkit.api.source import ModelSource
 from quantkit.errors import QuantkitError
 from quantkit.importer.layer_names import name_sources
@@ -14,6 +16,10 @@ from quantkit.ir import Model, Node, Tensor
 
 def describe(source: ModelSource) -> dict[str, Any]:
     """A float model as quantkit imports it, so with the names that rules match."""
+    if holds_checkpoint(source.path):
+        if flag := next(source.flags(), None):
+            raise QuantkitError(f"A language model does not take {flag}. Leave it out.")
+        return describe_checkpoint(source.path)
     model, imported = _open(source)
     names = {node.name: node.sources for node in (imported or model).nodes()}
     constants = {t.data.ctypes.data: t for t in model.tensors() if t.data is not None}

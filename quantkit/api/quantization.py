@@ -9,6 +9,7 @@ from pathlib import Path
 from quantkit import progress
 from quantkit.api.budget_options import BudgetOptions
 from quantkit.api.calibration import check_statistics, open_statistics
+from quantkit.api.decoders.routing import goes_as_decoder, hinting_at_tokenizer, tokenizer_hints
 from quantkit.api.delivery import Delivery
 from quantkit.api.edge_options import edges_of, take_bytes_as_pixels
 from quantkit.api.metrics import Metric
@@ -16,7 +17,7 @@ from quantkit.api.option_values import REQUIREMENTS
 from quantkit.api.outputs import paths_in
 from quantkit.api.recipe_options import RecipeOptions, open_recipe
 from quantkit.api.requirement import check_requirement
-from quantkit.api.result import Result
+from quantkit.api.result import GraphResult, Result
 from quantkit.api.retrial import Retrial, retrying
 from quantkit.api.run_options import RunOptions, data_for_advice
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
@@ -79,6 +80,8 @@ def quantize(
     reset_signature: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
+    context: int | None = None,
+    tokenizer: PathArgument | None = None,
 ) -> Result:
     """Quantize a float model, and verify the file on the target's runtime.
 
@@ -87,7 +90,17 @@ def quantize(
     8-bit file is chosen. Without it the recipe is "dynamic-int8". docs/api.md describes every
     option. Whatever the caller can put right raises `QuantkitError`. So does a verdict worse than
     `require`, with the `report` on it.
+
+    A language model is a Hugging Face checkpoint folder, or a .tflite with a `tokenizer`. Its data
+    is text, and docs/decoders.md has its options.
     """
+    if goes_as_decoder(model, tokenizer, context):
+        arguments = dict(locals())
+        # Other models need not wait for these modules.
+        from quantkit.api.decoders.quantization import quantize_decoder
+
+        return quantize_decoder(**arguments)
+
     # Whatever can be refused without the model is refused first.
     if require is not None:
         check_choice("verdict to require", require, REQUIREMENTS)
@@ -114,7 +127,10 @@ def quantize(
         edges = edges.over(settings.saved.edges)
 
     static = delivery.target.fixed_shapes
-    loaded = open_model(model, signatures, input_shapes, layout, static, edges, running.state_pairs)
+    with hinting_at_tokenizer(model):
+        loaded = open_model(
+            model, signatures, input_shapes, layout, static, edges, running.state_pairs
+        )
     delivery.check(loaded)
     loaded = settings.applied_to(running.applied_to(loaded))
     check_statistics(statistics, loaded, delivery.target)
@@ -122,7 +138,8 @@ def quantize(
     running = running.reading_for(loaded)
 
     confirms = limits.given or bool(settings.saved and settings.saved.from_budget)
-    samples = opened = None if data is None else running.open(data, loaded)
+    with hinting_at_tokenizer(model):
+        samples = opened = None if data is None else running.open(data, loaded)
     warnings = data_warnings(samples, loaded) if samples else []
     # The model as it was loaded, so with its edges, and the samples as they were opened, since an
     # iterable may be read only once.
@@ -193,14 +210,14 @@ def quantize(
             retry=Retrial(again, running, settings.io_types[1], request.budget),
             figures_only=retrying.get(),
             check_source=loaded.mapped.check_unchanged,
-            notes=limits.notes() + ([_NO_CLUSTER] if idle_cluster else []),
+            notes=limits.notes() + ([_NO_CLUSTER] if idle_cluster else []) + tokenizer_hints(model),
             warnings=[*warnings, *limits.warnings()],
         )
     check_requirement(report, require)
     inputs = paths_in(loaded.source.path, data, eval_data, stats, recipe, plan, custom_op_libraries)
     testable = delivery.target.c_source and verification.sample_count
     for_c = candidates(opened or verification.samples) if testable else []
-    return Result(
+    return GraphResult(
         report, exported, decided, verification, npu, delivery, inputs, loaded.mapped, for_c
     )
 

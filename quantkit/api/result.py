@@ -1,10 +1,12 @@
 """A verified model, ready to save."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantkit.api.decoders.routing import refuse_bundle
 from quantkit.api.delivery import Delivery
 from quantkit.api.mapped_files import MappedFiles
 from quantkit.api.outputs import check_outputs
@@ -23,15 +25,44 @@ from quantkit.verifier import Verification
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(ABC):
     """What `quantize` returns. Nothing is written until `save`."""
 
     report: Report
     _exported: Exported
+
+    @abstractmethod
+    def save(
+        self,
+        path: PathArgument,
+        *,
+        report: PathArgument | None = None,
+        c_source: PathArgument | None = None,
+        plan: PathArgument | None = None,
+    ) -> list[Path]:
+        """Write the model and, if asked, the HTML report, C source and plan.
+
+        Returns every path written, with the weights file and the NPU's file where there is one.
+        No file is replaced until all have been written in full.
+        """
+
+    def to_bytes(self) -> bytes:
+        """The .tflite file's content, as an interpreter's `model_content` takes it."""
+        return self._exported.to_bytes()
+
+    def __repr__(self) -> str:
+        return self.report.to_text()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GraphResult(Result):
+    """Of a model that was imported as a graph."""
+
     _plan: Plan
     _verification: Verification
     _npu: Compiled | None
     _delivery: Delivery
+    # The model first.
     _inputs: Sequence[Path]
     _mapped: MappedFiles
     # What the C source's test calls are chosen from.
@@ -45,12 +76,8 @@ class Result:
         c_source: PathArgument | None = None,
         plan: PathArgument | None = None,
     ) -> list[Path]:
-        """Write the .tflite file and, if asked, the HTML report, C source and plan.
-
-        Returns every path written, with the weights file and the NPU's file where there is one.
-        No file is replaced until all have been written in full.
-        """
         path = Path(path)
+        refuse_bundle(path, self._inputs[0])
         report, c_source, plan = (None if p is None else Path(p) for p in (report, c_source, plan))
         paths = self._delivery.paths(path, c_source, report, plan)
         check_outputs(paths, self._inputs)
@@ -69,13 +96,6 @@ class Result:
                 save_plan(self._plan, outputs.enter_context(atomic_output(plan)))
             self._exported.save(path)
         return list(paths)
-
-    def to_bytes(self) -> bytes:
-        """The .tflite file's content, as an interpreter's `model_content` takes it."""
-        return self._exported.to_bytes()
-
-    def __repr__(self) -> str:
-        return self.report.to_text()
 
     def _c_sources(self, path: Path) -> dict[Path, str]:
         npu, measured, target = self._npu, self._verification, self._delivery.target

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from quantkit import progress
+from quantkit.api.decoders.routing import refuse_checkpoint
 from quantkit.api.edge_options import apply_edges, edges_of
 from quantkit.api.mapped_files import MappedFiles
 from quantkit.api.option_values import LAYOUTS
@@ -33,6 +34,7 @@ class ModelSource:
     state_pairs: Mapping[str, str] = field(default_factory=dict)
 
     def load(self, static: bool) -> "LoadedModel":
+        refuse_checkpoint(self.path)
         progress.report("Loading")
         model = load_model(
             self.path, self.signatures, self.input_shapes, self.layout, static, self.edges.outputs

@@ -1,6 +1,8 @@
 """The four commands. Each imports the library only once it runs."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,7 @@ from quantkit.escaping import printable
 from quantkit.files import atomic_output
 
 if TYPE_CHECKING:
+    from quantkit.api.result import Result
     from quantkit.report import Report
 
 
@@ -42,22 +45,15 @@ def quantize(
 ) -> None:
     """Quantize a model and verify the result.
 
-    MODEL is a SavedModel folder, or a float .keras, .h5, .pb, .tflite or .onnx file.
+    MODEL is a SavedModel folder, or a float .keras, .h5, .pb, .tflite or .onnx file. A
+    language model is a Hugging Face checkpoint folder, or a float .tflite with --tokenizer.
     """
     with working():
-        from quantkit.api import quantization
-        from quantkit.api.delivery import Delivery
-        from quantkit.api.outputs import check_outputs, paths_in
         from quantkit.api.requirement import UnmetRequirement
 
-        delivery = Delivery.of(
-            given["target"], given["accelerator"], given["constants"], given["reset_signature"]
-        )
-        paths = delivery.paths(output, c_source, report, save_plan)
-        check_outputs(paths, _paths_among(given) + paths_in(given["recipe"]))
-        unmet = None
+        job, unmet = _checked_job(given, output, report, c_source, save_plan), None
         try:
-            result = quantization.quantize(**_arguments(given))
+            result = job(**_arguments(given))
             found = result.report
         except UnmetRequirement as error:
             unmet, found = error, error.report
@@ -126,6 +122,39 @@ def inspect(
 
 for _command in (quantize, calibrate, compare, inspect):
     main.add_command(_command)
+
+
+def _checked_job(
+    given: dict[str, Any],
+    output: Path,
+    report: Path | None,
+    c_source: Path | None,
+    plan: Path | None,
+) -> Callable[..., "Result"]:
+    """What quantizes this model, once its outputs are known to be safe to write."""
+    from quantkit.api.decoders.routing import goes_as_decoder, is_bundle, refuse_bundle
+    from quantkit.api.outputs import check_outputs, paths_in
+
+    model, tokenizer = given["model"], given["tokenizer"]
+    if goes_as_decoder(model, tokenizer, given["context"]):
+        from quantkit.api.decoders.options import output_paths
+        from quantkit.api.decoders.quantization import quantize_decoder
+        from quantkit.api.decoders.source import files_read
+
+        paths = output_paths(output, report, c_source, plan)
+        check_outputs(paths, files_read(model, tokenizer, given["data"]))
+        return partial(quantize_decoder, bundled=is_bundle(output))
+
+    from quantkit.api import quantization
+    from quantkit.api.delivery import Delivery
+
+    refuse_bundle(output, model)
+    delivery = Delivery.of(
+        given["target"], given["accelerator"], given["constants"], given["reset_signature"]
+    )
+    written = delivery.paths(output, c_source, report, plan)
+    check_outputs(written, _paths_among(given) + paths_in(given["recipe"]))
+    return quantization.quantize
 
 
 def _arguments(given: dict[str, Any]) -> dict[str, Any]:

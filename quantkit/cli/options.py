@@ -65,7 +65,7 @@ def _output(metavar: str) -> HeadedOption:
 def _data(required: bool) -> HeadedOption:
     text = (
         "Samples: .npz, .npy, CSV, TFRecord, or a folder of images or WAV files. Repeatable; for a "
-        "model with state, each is a stream."
+        "model with state, each is a stream. For a language model, plain text or JSONL."
     )
     return _option("--data", text, "PATH", type=PATH, multiple=True, required=required)
 
@@ -125,6 +125,16 @@ BUDGET = _group(
     _option("--save-plan", "Write each layer's precision, to edit.", "FILE", type=PATH),
     _option("--plan", "Apply a saved plan in place of a recipe.", "FILE", type=PATH),
 )
+DECODER = _group(
+    "Language models, which can also be written as OUT.litertlm",
+    _option(
+        "--context",
+        "The length of the KV cache.  [default: 1024, or the model's limit if lower]",
+        "TOKENS",
+        type=int,
+    ),
+    _option("--tokenizer", "For one that comes as a .tflite.", "tokenizer.json", type=PATH),
+)
 IMPORT = _group(
     "The model",
     _option("--signature signatures", "Keep this signature. Repeatable.", "KEY", multiple=True),
@@ -142,7 +152,11 @@ IMPORT = _group(
 )
 RUN = _group(
     "The model",
-    _pairs("--state state_pairs", "This output is that input on the next call.", "OUTPUT=INPUT"),
+    _pairs(
+        "--state state_pairs",
+        "This output is that input on the next call. A * in both names makes a pattern.",
+        "OUTPUT=INPUT",
+    ),
     _option(
         "--custom-op-library custom_op_libraries",
         "A shared library of custom ops. Repeatable.",
@@ -186,6 +200,7 @@ QUANTIZE = (
     JSON,
     *FILE,
     *BUDGET,
+    *DECODER,
     *IMPORT,
     *RUN,
     *READING,

@@ -73,6 +73,13 @@ class Program:
         self.slowest_run_s = max(self.slowest_run_s, time.monotonic() - started)
         return dict(outputs)
 
+    def run_keeping(
+        self, signature: str, feed: Mapping[str, Array]
+    ) -> tuple[dict[str, Array], float]:
+        """For state too large to send with every call. See `Session.run_keeping`."""
+        outputs, ms = self._call("run_keeping", signature, dict(feed))
+        return outputs, ms
+
     def stream(self, samples: Iterable["Sample"]) -> Iterator[tuple["Sample", dict[str, Array]]]:
         """Each sample with its outputs, run in order as an app would."""
         return run_stream(self, samples, self._like.state_pairs if self._like else {})

@@ -45,7 +45,7 @@ def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
         "bytes": bytes_by_kind(measured.quantized_model, measured.size),
         "layers": layers,
         "worst_layers": [row.name for row in findings.worst_layers(analyzed)],
-        "budget": _budget(request.budget) if request and request.budget else None,
+        "budget": budget_entry(request.budget) if request and request.budget else None,
         "trade_offs": [plan for plan in plans_tried(findings) if plan["sqnr_db"] is not None],
         "notes": findings.notes(),
         "warnings": findings.warnings(),
@@ -83,7 +83,7 @@ def _scores(scores: Scores) -> dict[str, float | None]:
     return {name: _finite(figure) for name, figure in asdict(scores).items()}
 
 
-def _budget(budget: Budget) -> dict[str, Any]:
+def budget_entry(budget: Budget) -> dict[str, Any]:
     return {
         "min_sqnr": _finite(budget.min_sqnr),
         "max_drop": _finite(budget.max_drop),

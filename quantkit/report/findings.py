@@ -21,7 +21,7 @@ from quantkit.verifier import Analysis, Verification, analyze_layers
 from quantkit.verifier.layers.matching import nearest_form
 
 NOT_MEASURED = "not measured"
-_VERDICTS = {
+HEADLINES = {
     Grade.GOOD: "The quantized model closely follows the float one.",
     Grade.FAIR: "The quantized model differs noticeably from float. Check it on your own metric.",
     Grade.POOR: "The quantized model has lost much of the float one's accuracy.",
@@ -93,7 +93,7 @@ class Findings:
         if self.worst_part and self.worst_part.is_in_doubt:
             return "The samples are too few to rule out a loss. Run `compare` on more to settle it."
         if self.worst_part:
-            return _VERDICTS[self.worst_part.grade]
+            return HEADLINES[self.worst_part.grade]
         if not self.verification.synthetic:
             return "The file runs, but the samples gave no output to compare."
         ran = "runs on synthetic inputs" if self.verification.sample_count else "loads"

@@ -2,19 +2,6 @@
 
 const runtimeName = (report) => (report.runtime === "micro" ? "TFLite Micro" : "LiteRT");
 
-function pageHeader({ words, recipe, target }) {
-  return el("header", el("h1", words.title), el("span.chip.usual", recipe), target && el("span.chip", target),
-    el("span.soft", "quantkit report"));
-}
-
-function costCard(title, before, after, [beforeText, afterText, change]) {
-  const most = Math.max(before, after);
-  return el("section.card.stat", el("h3", title), el("div.figure", el("b", afterText), el("span.soft", change)),
-    el("div.bars",
-      el("span", "float"), bar(before / most || 0, "before"), el("span", beforeText),
-      el("span", "quantized"), bar(after / most || 0), el("span", afterText)));
-}
-
 function fidelityCard({ words, verdict, fidelity }) {
   const title = el("h3", "Fidelity to float");
   if (!words.worst_part) {
@@ -24,24 +11,6 @@ function fidelityCard({ words, verdict, fidelity }) {
   return el("section.card.stat", title,
     el(`div.figure.${verdict}`, el("b", first), figureList(others)),
     el("p.soft", fidelity.length > 1 ? `Worst of ${fidelity.length} parts, ` : "Output ", el("span.name", name), `, on ${words.basis}.`));
-}
-
-function toPaste(text) {
-  const content = el("pre", { tabindex: 0 });
-  // A box for each word keeps a line from breaking inside "--data".
-  const pieces = text.trimEnd().split(/([ \n])/);
-  content.append(...pieces.map((piece, i) => (i % 2 ? piece : el("span", piece))));
-  const copy = async ({ target }) => {
-    getSelection().selectAllChildren(content);
-    // A page opened from a file, or in a frame, may have no access to the clipboard's newer API.
-    const copied = await navigator.clipboard?.writeText(text).then(() => true, () => false);
-    target.textContent = copied || document.execCommand("copy") ? "Copied" : "Selected";
-  };
-  return el("div.paste", content, el("button.plain", { onclick: copy }, "Copy"));
-}
-
-function nextCard({ text, command, recipe_file }) {
-  return card("next", "Next thing to try", el("p", text), [recipe_file, command].filter(Boolean).map(toPaste));
 }
 
 function culpritsCard(report, open) {
@@ -59,19 +28,6 @@ function errorCard(report, open) {
   return layers.length > 0 && el("section.card", { id: "errors" },
     el("div.heading", el("h2", "Error along the network"), key), errorChart(layers, open),
     el("p.soft", `SQNR of each layer's output on ${report.words.analysis_basis}; taller is worse. Point at a layer or use the arrow keys to mark it; click or press Enter to open its row.`));
-}
-
-function bytesCard(report, open) {
-  const kinds = Object.entries(report.bytes).map(([kind, size], i) => ({ kind, size, colour: `kind-${Math.min(i, 5)}` }));
-  const heaviest = report.layers.filter((layer) => layer.bytes).sort((a, b) => b.bytes - a.bytes).slice(0, 6);
-  const line = (layer) => [
-    layerLink(layer, open),
-    bar(layer.bytes / heaviest[0].bytes), el("span", bytesText(layer.bytes)),
-  ];
-  return card("bytes", "Where the bytes are",
-    el("div.split", kinds.map(({ size, colour }) => el("i", { style: `flex:${size};${paint(colour)}` }))),
-    legend(kinds.map(({ kind, size, colour }) => [colour, `${kind} ${bytesText(size)}`])),
-    heaviest.length > 0 && [el("h3", "Largest layers"), el("div.bars", heaviest.map(line))]);
 }
 
 function outputsCard({ fidelity, words }) {
@@ -98,17 +54,13 @@ function interfaceCard(report) {
     ]));
 }
 
-function listCard(id, title, texts) {
-  return texts.length > 0 && el(`section.card.${id}`, el("h2", title), el("ul", texts.map((text) => el("li", text))));
-}
-
 function showReport(report) {
   report.layers.forEach((layer, index) => Object.assign(layer, { index, clipped: report.words.clipped[index] }));
-  const { words, verdict } = report;
+  const { words } = report;
   const [table, open] = layerTable(report);
   fill(document.getElementById("report"), {}, [
     pageHeader(report),
-    el(`section.card.verdict.${verdict.replace(" ", "-")}`, el("strong", verdict), el("p", words.headline)),
+    verdictCard(report),
     el("div.stats",
       costCard("Size", report.float_size, report.size, words.size),
       costCard(`Latency on this host (${runtimeName(report)}, 1 thread)`, report.float_latency_ms, report.latency_ms, words.latency),

@@ -16,18 +16,24 @@ from quantkit.report.explanation import clipped_share
 from quantkit.report.findings import Findings
 from quantkit.report.terminal import summary
 
-_SCRIPTS = ("dom.js", "charts.js", "table.js", "budget.js", "page.js")
+_SHARED_SCRIPTS = ("dom.js", "cards.js", "table.js")
+_SCRIPTS = ("charts.js", "budget.js", "page.js")
 
 
 def page(findings: Findings) -> str:
     data = document(findings, analyzed=True)
     data["trade_offs"] = plans_tried(findings)
     data["words"] = _words(findings)
-    script = "\n".join(map(_asset, _SCRIPTS))
+    return drawn_by("\n".join(map(_asset, _SCRIPTS)), data, summary(findings))
+
+
+def drawn_by(own_script: str, data: dict[str, Any], text: str) -> str:
+    """A page of this data. `text` stands in for it where scripts do not run."""
+    script = "\n".join([*map(_asset, _SHARED_SCRIPTS), own_script])
     return Template(_asset("page.html")).substitute(
         title=html.escape(printable(data["words"]["title"])),
         style=_asset("page.css"),
-        summary=html.escape(summary(findings)),
+        summary=html.escape(text),
         # Without "<", no name can end the element that holds the data.
         data=json.dumps(_compact(data), separators=(",", ":")).replace("<", "\\u003c"),
         script=script,

@@ -2,13 +2,15 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from quantkit.escaping import printable
 from quantkit.report import wording
+from quantkit.report.advice import NextStep
 from quantkit.report.document import ports
 from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
+from quantkit.report.layers import LayerRow
 from quantkit.report.wording import shortened, table
 
 _WIDTH = 100
@@ -20,22 +22,33 @@ def summary(findings: Findings) -> str:
     size, latency = _costs(findings)
     peak = findings.verification.peak_memory
     sections = {
-        "Verdict": _wrapped(f"{findings.verdict}. {findings.headline}"),
+        "Verdict": wrapped(f"{findings.verdict}. {findings.headline}"),
         "Size": [size],
         "Latency": [latency],
         "Fidelity": _fidelity(findings),
         "Worst": _worst(findings),
         "I/O": _ports(findings),
         "Layers": list(_layers(findings)),
-        "Methods": _methods(findings),
+        "Methods": methods_used(findings.rows(analyzed=False)),
         "Arena": _arena(findings),
         "NPU": _npu(findings),
         "Memory": [f"{wording.size_text(peak)} at most, to verify"] if peak else [],
     }
+    step = None if findings.verdict == "good" else findings.next_step(findings.needs_analysis)
+    return laid_out(sections, findings.notes(), findings.warnings(), step)
+
+
+def laid_out(
+    sections: Mapping[str, Sequence[str]],
+    notes: Sequence[str],
+    warnings: Sequence[str],
+    step: NextStep | None,
+) -> str:
+    """Each section's lines beside its title, and then what every summary ends with."""
     blocks = [line for title, lines in sections.items() for line in _titled(title, lines)]
-    for title, texts in (("Note", findings.notes()), ("WARNING", findings.warnings())):
-        blocks += [line for text in texts for line in _titled(title, _wrapped(text))]
-    return "\n".join([*blocks, *_titled("Next", _next_step(findings))])
+    for title, texts in (("Note", notes), ("WARNING", warnings)):
+        blocks += [line for text in texts for line in _titled(title, wrapped(text))]
+    return "\n".join([*blocks, *_titled("Next", _next_step(step) if step else [])])
 
 
 def _costs(findings: Findings) -> list[str]:
@@ -66,7 +79,7 @@ def _worst(findings: Findings) -> list[str]:
         lines.append(
             printable(f"{shortened(row.label)} ({row.op}): {row.error.share:.0%} of the error")
         )
-        lines += _wrapped(explanation(row.error), "  ")
+        lines += wrapped(explanation(row.error), "  ")
     return lines
 
 
@@ -93,15 +106,15 @@ def _layers(findings: Findings) -> Iterator[str]:
     groups = list(findings.exceptions().items())
     for (precision, reason), rows in groups[:_MOST_ROWS]:
         names = wording.listed([f"{row.label} ({row.op})" for row in rows])
-        yield from _wrapped(f"{precision}: {names}" + (f": {reason}" if reason else ""), hang="  ")
+        yield from wrapped(f"{precision}: {names}" + (f": {reason}" if reason else ""), hang="  ")
     if rest := sum(len(rows) for _, rows in groups[_MOST_ROWS:]):
         yield f"and {rest:,} more, which --report and --json list"
 
 
-def _methods(findings: Findings) -> list[str]:
-    counts = Counter(method for row in findings.rows(analyzed=False) for method in row.methods)
+def methods_used(rows: Sequence[LayerRow]) -> list[str]:
+    counts = Counter(method for row in rows for method in row.methods)
     used = (f"{method} ({wording.counted(n, 'layer')})" for method, n in counts.most_common())
-    return _wrapped(", ".join(used))
+    return wrapped(", ".join(used))
 
 
 def _arena(findings: Findings) -> list[str]:
@@ -118,17 +131,14 @@ def _npu(findings: Findings) -> list[str]:
     ]
 
 
-def _next_step(findings: Findings) -> list[str]:
-    if findings.verdict == "good":
-        return []
-    step = findings.next_step(findings.needs_analysis)
+def _next_step(step: NextStep) -> list[str]:
     # Not wrapped, so that they can be pasted.
     to_paste = [*(step.recipe_file or "").splitlines(), *([""] if step.recipe_file else [])]
     to_paste += [step.command] if step.command else []
-    return [*_wrapped(step.text), *(f"  {printable(line)}" for line in to_paste)]
+    return [*wrapped(step.text), *(f"  {printable(line)}" for line in to_paste)]
 
 
-def _wrapped(text: str, indent: str = "", hang: str = "") -> list[str]:
+def wrapped(text: str, indent: str = "", hang: str = "") -> list[str]:
     return textwrap.wrap(
         printable(text),
         _WIDTH - _MARGIN,

@@ -22,6 +22,7 @@ class Session(ABC):
         self.source = source
         self.header = read_header(source)
         self._used = False
+        self._kept: dict[str, Array] = {}
         self._load()
 
     @abstractmethod
@@ -35,12 +36,28 @@ class Session(ABC):
         # Loading again is the only reset that reaches resource variables and custom ops.
         if self._used:
             self._load()
-            self._used = False
+            self._used, self._kept = False, {}
 
     def run(self, signature: str, feed: Mapping[str, Array]) -> dict[str, Array]:
         ports = self.header.ports(signature)
         self._used = True
         return ports.decode(self._invoke(signature, ports.encode(feed)))
+
+    def run_keeping(
+        self, signature: str, feed: Mapping[str, Array]
+    ) -> tuple[dict[str, Array], float]:
+        """The other outputs, and the call's milliseconds of CPU time.
+
+        An input that the feed lacks is kept here: zeros, and then the last output of its name.
+        """
+        ports = self.header.ports(signature).inputs
+        kept = [name for name in ports if name not in feed]
+        self._kept |= {name: ports[name].zeros() for name in kept if name not in self._kept}
+        start = time.process_time()
+        outputs = self.run(signature, {name: self._kept[name] for name in kept} | dict(feed))
+        ms = (time.process_time() - start) * 1000
+        self._kept |= {name: outputs.pop(name) for name in kept}
+        return outputs, ms
 
     def division(self) -> Division | None:
         """Of the first signature's graph. None where the runtime does not say."""

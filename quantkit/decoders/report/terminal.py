@@ -1,0 +1,49 @@
+"""A decoder's summary for a terminal. What a model says is escaped, as its names are."""
+
+from collections import Counter
+
+from quantkit.decoders.report.findings import DecoderFindings
+from quantkit.report import wording
+from quantkit.report.terminal import laid_out, methods_used, wrapped
+
+
+def summary(findings: DecoderFindings) -> str:
+    sizes, scores = (findings.float_size, findings.size), findings.scores
+    change = wording.change_text(*sizes, "smaller", "larger")
+    formats = Counter(row.precision for row in findings.rows).most_common()
+    sections = {
+        "Verdict": wrapped(f"{findings.verdict}. {findings.headline}"),
+        "Model": wrapped(model_text(findings)),
+        "Size": [f"{' -> '.join(map(wording.size_text, sizes))} {change}, {bits_text(findings)}"],
+        "Latency": [
+            f"{wording.latency_text(scores.decode_ms)} a token (LiteRT on this host, 1 thread)"
+        ],
+        "Fidelity": [
+            *wrapped(", ".join(findings.figures)),
+            *wrapped(f"against float, on {findings.basis}, through prefill and the cache"),
+        ],
+        **_answers(findings),
+        "Layers": wrapped(", ".join(f"{count:,} {name}" for name, count in formats)),
+        "Methods": methods_used(findings.rows),
+        "Memory": [f"{wording.size_text(peak)} at most, to verify"]
+        if (peak := scores.peak_memory)
+        else [],
+    }
+    step = None if findings.verdict == "good" else findings.next_step
+    return laid_out(sections, findings.notes(), findings.warnings(), step)
+
+
+def model_text(findings: DecoderFindings) -> str:
+    weights = wording.counted(findings.weight_count, "weight")
+    return f"{findings.family}, {weights}, a context of {findings.how.context:,} tokens"
+
+
+def bits_text(findings: DecoderFindings) -> str:
+    return f"{8 * findings.size / findings.weight_count:.1f} bits a weight"
+
+
+def _answers(findings: DecoderFindings) -> dict[str, list[str]]:
+    if (answers := findings.answers) is None:
+        return {}
+    texts = {"Prompt": answers.prompt, "LiteRT-LM": answers.answer, "Float": answers.float_answer}
+    return {title: wrapped(text) or ["(nothing)"] for title, text in texts.items()}
