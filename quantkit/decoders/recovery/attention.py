@@ -8,10 +8,11 @@ from quantkit.decoders.decoder import BlockAttention
 from quantkit.decoders.recovery.dataflow import Dataflow
 from quantkit.decoders.recovery.layers import FoundNorm, Siblings, StoredRows
 from quantkit.decoders.recovery.mismatch import expect
-from quantkit.ir import Array, Tensor
+from quantkit.ir import Array, Node, Tensor
 
 # A position whose score is lowered by more than this is masked.
 _MASKING = -100
+_HIDDEN = -1e30
 
 
 class FoundAttention(NamedTuple):
@@ -26,8 +27,11 @@ def find_attention(flow: Dataflow, block: int, depth: int, context: int) -> Foun
     products, softmaxes = (flow.nodes(op, depth + 1) for op in ("BATCH_MATMUL", "SOFTMAX"))
     is_plain = (len(products), len(softmaxes)) == (2, 1)
     expect(is_plain, f"block {block} does not attend with a softmax between two products")
-    queries, scores, masked = products[0].input(0), products[0].outputs[0], softmaxes[0].input(0)
-    keys, values = (_written(flow, f"kv_cache_{kind}_{block}", depth + 1) for kind in "kv")
+    scores, masked = products[0].outputs[0], softmaxes[0].input(0)
+    writes = [_write(flow, f"kv_cache_{kind}_{block}", depth + 1) for kind in "kv"]
+    keys, values = (node.input(1) for node in writes)
+    left, right = products[0].operands
+    queries = right if writes[0] in flow.behind(left) else left
     head_size = queries.allocated_shape[-1]
     siblings, norms = Siblings(flow, depth), FoundNorm.all_at(flow, depth + 1)
     ones = siblings.giving(1) | {t: 1 for norm in norms for t in norm.passing()}
@@ -52,18 +56,24 @@ def find_attention(flow: Dataflow, block: int, depth: int, context: int) -> Foun
     is_even = head_size % 2 == 0 and weights["key"].shape[0] % head_size == 0
     expect(is_even, f"the keys of block {block} are not heads of an even size")
     turned = {at: flow.value(keys, ones, at)[:head_size] for at in (0, 1, context - 1)}
-    seen = flow.value(masked, {scores: 0}, context - 1)[:context] > _MASKING
-    window = None if seen.all() else int(seen.sum())
+    window = _window(flow, scores, masked, context)
     attention = BlockAttention(_frequencies(turned, context - 1), window)
     return FoundAttention(weights, attention, head_size, float(scale))
 
 
-def _written(flow: Dataflow, cache: str, depth: int) -> Tensor:
-    """What one token adds to that cache."""
+def _window(flow: Dataflow, scores: Tensor, masked: Tensor, context: int) -> int | None:
+    mask = flow.inputs["mask"]
+    closed = flow.value(masked, {scores: 0, mask: False if mask.dtype == "bool" else _HIDDEN})
+    expect((closed < _MASKING).all(), "its mask hides nothing, so it was exported wrongly")
+    seen = flow.value(masked, {scores: 0}, context - 1)[:context] > _MASKING
+    return None if seen.all() else int(seen.sum())
+
+
+def _write(flow: Dataflow, cache: str, depth: int) -> Node:
     updates = flow.nodes("DYNAMIC_UPDATE_SLICE", depth)
     updates = [node for node in updates if node.input(0) is flow.inputs.get(cache)]
-    expect(len(updates) == 1, f"its block does not write {cache} with a DYNAMIC_UPDATE_SLICE")
-    return updates[0].input(1)
+    expect(len(updates) == 1, f"{cache} is not written by one DYNAMIC_UPDATE_SLICE in its block")
+    return updates[0]
 
 
 def _rows(flow: Dataflow, siblings: Siblings, tensor: Tensor) -> Array:
