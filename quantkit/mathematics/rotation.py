@@ -15,8 +15,9 @@ from quantkit.numerics import Array
 # A run of this many divides an outlier by 8, and costs a few percent of the layer that follows.
 _LONGEST_RUN = 64
 # A channel that is nearly dead in the samples may not be on other inputs.
-_LEAST_SHARE = 0.3
-# By the bits of the weights. Inputs are rounded to 8 bits, so narrower weights need more of the help.
+_LEAST_INPUT = 0.3
+_LEAST_COLUMN = 1e-3
+# By the bits of the weights. Inputs are rounded to 8 bits, so narrower weights need more help.
 FOR_INPUTS_BESIDE = {8: 0.5, 4: 0.25}
 
 
@@ -40,18 +41,17 @@ def column_power(matrices: Iterable[Array]) -> Array:
     return np.asarray(np.mean(shares, axis=0))
 
 
-def balancing_gains(weight_power: Array, input_power: Array | None, for_inputs: float) -> Array:
+def balancing_gains(weight_power: Array, input_power: Array, for_inputs: float) -> Array:
     """Gains for the input channels, by which the weights' columns are then divided.
 
     With `for_inputs` at 0 the columns become alike, and at 1 the inputs do.
     """
-    gains = _relative_size(weight_power) ** (1 - for_inputs)
-    if input_power is not None:
-        gains /= _relative_size(input_power) ** for_inputs
-    return gains.astype(np.float32)
+    columns = _relative_size(weight_power, _LEAST_COLUMN)
+    inputs = _relative_size(input_power, _LEAST_INPUT)
+    return (columns ** (1 - for_inputs) / inputs**for_inputs).astype(np.float32)
 
 
-def _relative_size(power: Array) -> Array:
+def _relative_size(power: Array, least: float) -> Array:
     size = np.sqrt(power)
     typical = np.median(size)
-    return np.maximum(size / typical, _LEAST_SHARE) if typical > 0 else np.ones_like(size)
+    return np.maximum(size / typical, least) if typical > 0 else np.ones_like(size)

@@ -11,6 +11,7 @@ from quantkit.methods.gate_splitting import GATE_SPLITTING
 from quantkit.methods.int16_norms import INT16_NORMS
 from quantkit.methods.method import Method
 from quantkit.methods.pool_as_mean import POOL_AS_MEAN
+from quantkit.methods.rotation import ROTATION
 from quantkit.methods.row_scales import ROW_SCALES
 from quantkit.methods.scale_search import SCALE_SEARCH
 from quantkit.methods.score_headroom import SCORE_HEADROOM
@@ -33,6 +34,7 @@ METHODS = {
         EQUALIZATION,
         CAUTIOUS_SMOOTHING,
         SMOOTHING,
+        ROTATION,
         COMPENSATED_ROUNDING,
     )
 }

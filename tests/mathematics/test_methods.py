@@ -5,7 +5,7 @@ from quantkit import numerics
 from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.ir import GraphBuilder, Model
-from quantkit.mathematics.compensation import Moments, round_compensating
+from quantkit.mathematics.compensation import Moments, WeightedRounding, round_compensating
 from quantkit.mathematics.gains import Activation, Reader, choose_gains
 from quantkit.mathematics.patches import Window
 from quantkit.mathematics.ranges import least_error, percentile
@@ -40,6 +40,24 @@ def test_searched_scales_lower_the_error():
         round_to_nearest(matrix, Grid(WeightFormat(4)), s).real() for s in (False, True)
     )
     assert np.sum((searched - matrix) ** 2) < 0.8 * np.sum((plain - matrix) ** 2)
+
+
+@pytest.mark.parametrize("grid", GRIDS[:3])
+def test_each_side_of_weighted_rounding_lowers_the_error(grid):
+    matrix, spectrum = normal(64, 64), np.geomspace(1, 0.01, 64, dtype=np.float32)
+    inputs, outputs = (normal(64, 64, seed=seed) * spectrum for seed in (1, 2))
+    inputs, outputs = inputs @ inputs.T, outputs @ outputs.T
+    errors = []
+    for rounded in (
+        round_to_nearest(matrix, grid, search_scales=True),
+        WeightedRounding(matrix, inputs, None, 10_000).round(grid, 1),
+        WeightedRounding(matrix, inputs, outputs, 10_000).round(grid, 1),
+    ):
+        assert grid.limits[0] <= rounded.integers.min() <= rounded.integers.max() <= grid.limits[1]
+        error = rounded.real() - matrix
+        errors.append(np.trace(outputs @ error @ inputs @ error.T))
+    assert errors[1] < 0.3 * errors[0]
+    assert errors[2] < 0.6 * errors[1]
 
 
 def fitted_error(weights, exact, noisy, grid):

@@ -221,6 +221,39 @@ def test_smoothing_folds_into_a_norm_before_a_dynamic_layer():
     assert [node.op for node in result.model.nodes()] == ["MUL", "ADD", "FULLY_CONNECTED"]
 
 
+@pytest.mark.parametrize("shape", [(1, 4, 64), (-1, 4, 64), (-1, -1, 64)])
+def test_rotation_spreads_outliers_that_no_gain_can_remove(shape):
+    net = Net()
+    x = net.input("x", shape)
+    # Each row has one spike, on any channel.
+    rows = net.normal(144, 4, 64) + f32(60 * (net.random.integers(0, 64, (144, 4, 1)) == range(64)))
+    # These weights lose nothing in 8 bits, in either basis, so the input's error shows alone.
+    model = net.model(
+        *(
+            net.dense(x, 64, name, weights=np.eye(64)[::step])
+            for name, step in (("a", 1), ("b", -1))
+        )
+    )
+    data, test = {"x": rows[:96]}, {"x": rows[96:]}
+    result = quantized_with("rotation", model, data, recipe="dynamic-int8")
+    assert [x.input(1).dtype for x in result.nodes("FULLY_CONNECTED")] == [
+        "float32",
+        "int8",
+        "int8",
+    ]
+    assert result.sqnr(test) > quantized(model, "dynamic-int8", data, "fast").sqnr(test) + 6
+
+
+def test_rotation_rescues_four_bit_weights_with_scattered_outliers():
+    net = Net()
+    spikes = 8 * (net.random.integers(0, 32, (64, 2, 1)) == range(32)).reshape(64, 64)
+    model = net.model(
+        net.dense(net.input("x", (1, 4, 64)), 64, weights=net.normal(64, 64) + spikes)
+    )
+    result = rescued(model, "rotation", 21, recipe="dynamic-int4")
+    assert result.matrix_types == {("float32", "float32"), ("float32", "int4")}
+
+
 def test_rows_that_calibration_never_read_keep_their_range():
     net = Net()
     table = net.normal(100, 16) * f32([1] * 50 + [4] * 50)[:, None]

@@ -69,7 +69,7 @@ def candidates_for(
             # Damped, it does not credit the rounding with its fit to the samples' noise.
             inputs = rounding.hessian
     for form in formats_for(matrix.shape):
-        methods = (SCALE_SEARCH.name,) if form.narrow else ()
+        methods: tuple[str, ...] = (SCALE_SEARCH.name,) if form.narrow else ()
         # In a block, rounding to 8 bits adds less error than the kernel's rounding of its input.
         if rounding and (form.narrow or slot.block is None):
             rounded = rounding.round(Grid(form), sweeps)

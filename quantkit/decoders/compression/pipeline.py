@@ -28,19 +28,21 @@ from quantkit.files import scratch_folder
 from quantkit.ir import Array, Model, Tensor
 from quantkit.mathematics.rotation import FOR_INPUTS_BESIDE
 from quantkit.mathematics.rounding import Grid, round_to_nearest
+from quantkit.methods.rotation import ROTATION
 from quantkit.precision import Precision, WeightFormat
 
-# With no limit given, `dynamic-int4` spends this much on a weight, scales included, and its matrices
-# take at most this share of their time in 8 bits.
+# With no limit given, `dynamic-int4` spends this much on a weight, scales included, and its
+# matrices take at most this share of their time in 8 bits.
 _BITS_A_WEIGHT, _MOST_TIME = 5.4, 0.74
 _TOKENS = {"fast": 1024, "standard": 16_384, "max": 65_536}
 _SWEEPS = {"fast": 0, "standard": 1, "max": 3}
 # In 8 bits, samples only set the gains of the channels.
 _TOKENS_FOR_GAINS = 2048
-_ROTATION = "rotation"
+# Fitted to less, a file is worse than with no samples.
+_FEWEST_TOKENS, _FEWEST_KINDS = 256, 16
 _NO_SAMPLES = (
-    "With no samples, weights were rounded to nearest and the bytes were shared out by rule. "
-    "Some text as --data makes a 4-bit file several times as close to float."
+    "With no samples, or too few, weights were rounded to nearest and the bytes were shared out by "
+    "rule. Some pages of varied text as --data bring a 4-bit file much closer to float."
 )
 
 
@@ -104,7 +106,7 @@ def _in_eight_bits(decoder: Decoder, runs: Sequence[Array], context: int) -> Com
         slot: integer_tensor(round_to_nearest(rotated.read(slot), grid), EIGHT_BITS)
         for slot in progress.track(slots, "Rounding weights", len(slots))
     }
-    layers = [_layer(slot, rotated.shapes[slot], EIGHT_BITS, None, _ROTATION) for slot in slots]
+    layers = [_layer(slot, rotated.shapes[slot], EIGHT_BITS, None, ROTATION.name) for slot in slots]
     return Compressed(_model(rotated, matrices, context), layers, [])
 
 
@@ -133,7 +135,9 @@ def _in_mixture(
             _check_within_reach(max_size, size, "The smallest file takes")
         room = taken - (size - max_size)
     layers = [
-        _layer(slot, each.shape, each.format, each.harm if runs else None, _ROTATION, *each.methods)
+        _layer(
+            slot, each.shape, each.format, each.harm if runs else None, ROTATION.name, *each.methods
+        )
         for slot, each in ((slot, chosen[slot]) for slot in rotated.matrices)
     ]
     return Compressed(model, layers, [] if runs else [_NO_SAMPLES])
@@ -171,9 +175,11 @@ def _layer(
 
 
 def _spread(runs: Sequence[Array], tokens: int) -> list[Array]:
-    """Runs from all over the text, with about so many tokens in all."""
+    """Runs from all over the text, with about so many tokens in all. None if it is too scant."""
     total = sum(map(len, runs))
-    count = len(runs) if total <= tokens else math.ceil(len(runs) * tokens / total)
+    if total < _FEWEST_TOKENS or len(np.unique(np.concatenate(runs))) < _FEWEST_KINDS:
+        return []
+    count = min(len(runs), math.ceil(len(runs) * tokens / total))
     return [runs[index] for index in np.linspace(0, len(runs) - 1, count).astype(int)]
 
 

@@ -17,7 +17,8 @@ from quantkit.files import needing_room
 from quantkit.ir import Array
 from quantkit.mathematics.compensation import one_blas_thread
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 # Each thread holds the activations of a run, or the factors of a matrix.
 _MOST_THREADS = 4
 _TOKENS_AT_ONCE = 2048

@@ -48,13 +48,18 @@ class RotatedWeights:
         readers = [Slot(first.block, role) for role in READERS[first.role]]
         producers, mixer_role = _PRODUCERS[first.role]
         weight_power = column_power(map(source.read, readers))
+        if input_power is None:
+            # With no samples, a norm's gains are all that is known of the size of its channels.
+            norm = Slot(first.block, producers[0])
+            known = norm.role.endswith("_norm") and norm in source.shapes
+            input_power = source.read(norm) ** 2 if known else np.ones_like(weight_power)
         if mixer_role:
             gains = undone = balancing_gains(weight_power, input_power, for_inputs)
             mixer = self._added[Slot(first.block, mixer_role)] = hadamard_for(len(gains))
         else:
             # Heads that share their values share their gains.
             by_head = architecture.kv_heads, -1, architecture.head_size
-            pooled = None if input_power is None else input_power.reshape(by_head).mean(1)
+            pooled = input_power.reshape(by_head).mean(1)
             shared = balancing_gains(weight_power.reshape(by_head).mean(1), pooled, for_inputs)
             sharing = architecture.heads // architecture.kv_heads
             gains, undone = shared.reshape(-1), np.repeat(shared, sharing, axis=0).reshape(-1)

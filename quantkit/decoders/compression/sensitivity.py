@@ -1,7 +1,7 @@
 """How much an error in each matrix would add to the KL divergence from float.
 
 To second order, that is half the mean square of its effect on the log-probability of a token drawn
-from the model's own prediction. One backward pass gives that effect for every matrix, with no labels.
+from the model's own prediction. One backward pass gives that for every matrix, with no labels.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
