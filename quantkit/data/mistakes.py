@@ -83,7 +83,8 @@ def _signature_warnings(dataset: Dataset, signature: Signature, count: int) -> I
     tolerated = survey.count * (
         _TOLERATED_SHARE_OF_STREAM if dataset.stateful else _TOLERATED_SHARE
     )
-    if len(survey.constant) > tolerated:
+    # A decoder's step is one token beside a mask of ones.
+    if len(survey.constant) > tolerated and not dataset.empty_caches:
         yield (
             f"{len(survey.constant)} of the {survey.count} samples examined are constant, such as "
             f"sample {survey.constant[0]}. Calibrate on real inputs, not on placeholders."

@@ -86,6 +86,7 @@ def test_quantizes_from_an_empty_cache(proto, path, tmp_path, recipe, least_db):
     data = [stream(seed) for seed in range(12)]
     result = quantkit.quantize(path, data, recipe=recipe, state_pairs=PATTERN, effort="fast")
     assert result.report.sqnr_db > least_db
+    assert not [warning for warning in result.report.warnings if "constant" in warning]
     result.save(tmp_path / "q.tflite")
     interpreter = Interpreter(str(tmp_path / "q.tflite"))
     types = [t["dtype"] for t in interpreter.get_tensor_details() if list(t["shape"]) == [32, 32]]
