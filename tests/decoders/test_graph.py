@@ -167,8 +167,6 @@ def mixed(arrays, blocks):
         mix(block, "mlp_mixer", 64, ("gate", "up"))
         mix(block, "down_mixer", 32, ("down",))
     mix(None, "head_mixer", 64, ("head",))
-    arrays[Slot(None, "table_bias")] = bias = random.normal(0, 0.05, 64).astype(np.float32)
-    arrays[TABLE] = arrays[TABLE] - bias
     mix(None, "table_mixer", 64, ("table",))
     arrays[Slot(None, "table_mixer")] = arrays[Slot(None, "table_mixer")].T
     return arrays
@@ -188,15 +186,6 @@ def test_mixers_are_applied_where_their_slots_say(tmp_path, store, least):
     mixers = {slot: store(x) for slot, x in arrays.items() if slot.role.endswith("mixer")}
     found = logits(tmp_path, decoder.architecture, as_floats(arrays) | mixers)
     assert decibels(found, reference_logits(tmp_path, TOKENS)[PROMPT:]) > least
-
-
-def test_a_tied_head_does_not_add_the_tables_bias(tmp_path):
-    decoder = read_checkpoint(write_checkpoint(tmp_path))
-    tied = as_floats(arrays_of(decoder) | {Slot(None, "table_bias"): np.ones(64, np.float32)})
-    found = logits(tmp_path, decoder.architecture, tied)
-    np.testing.assert_array_equal(
-        found, logits(tmp_path, decoder.architecture, tied | {HEAD: replace(tied[TABLE])})
-    )
 
 
 def test_prefill_computes_only_what_a_cache_needs(tmp_path):

@@ -68,11 +68,9 @@ class LayerWriter:
 
     def linear(self, x: Tensor, slot: Slot) -> Tensor:
         matrix, bias = self.weight(slot), Slot(slot.block, f"{slot.role}_bias")
-        # A tied head does not add the table's bias.
-        has_bias = bias in self.weights and slot != TABLE
         return self.op(
             "FULLY_CONNECTED",
-            [x, matrix, self.weight(bias) if has_bias else None],
+            [x, matrix, self.weight(bias) if bias in self.weights else None],
             (*shape_of(x)[:-1], shape_of(matrix)[0]),
             keep_num_dims=True,
             asymmetric_quantize_inputs=not matrix.is_float,

@@ -63,8 +63,6 @@ def _signature(layers: LayerWriter, model: Architecture, length: int, context: i
 
 def _embed(layers: LayerWriter, tokens: Tensor, scale: float) -> Tensor:
     x = layers.mix(layers.look_up(tokens), Slot(None, "table_mixer"))
-    if (bias := Slot(None, "table_bias")) in layers.weights:
-        x = layers.op("ADD", [x, layers.weight(bias)])
     return x if scale == 1 else layers.op("MUL", [x, np.array(scale, np.float32)])
 
 
