@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from quantkit.escaping import printable
 from quantkit.fidelity import LIMIT_DB, Fidelity
 
+# Below this, a KL divergence has no digits worth showing.
+LEAST_KL = 0.0001
+
 
 def shortened(name: str, width: int = 60) -> str:
     half = (width - 3) // 2
@@ -46,6 +49,10 @@ def sqnr_text(db: float) -> str:
     return "exact" if db >= LIMIT_DB else f"{round(db, 1) + 0.0:.1f} dB"
 
 
+def kl_text(kl: float) -> str:
+    return f"KL {kl:.2g}" if kl >= LEAST_KL else f"KL < {LEAST_KL}"
+
+
 def figures(part: Fidelity) -> list[str]:
     found = [] if part.sqnr_db is None else [sqnr_text(part.sqnr_db)]
     if part.sqnr_interval_db and part.sqnr_interval_db[0] < LIMIT_DB:
@@ -56,7 +63,7 @@ def figures(part: Fidelity) -> list[str]:
         if part.kind == "indices" and part.agreement_interval:
             found[-1] += " ({:.1%} to {:.1%})".format(*part.agreement_interval)
     if part.kl is not None:
-        found.append(f"KL {part.kl:.2g}" if part.kl >= 1e-4 else "KL < 0.0001")
+        found.append(kl_text(part.kl))
     for what, db in (("worst column", part.columns_db), ("extremes", part.extremes_db)):
         found += [] if db is None or db >= LIMIT_DB else [f"{what} {sqnr_text(db)}"]
     return found

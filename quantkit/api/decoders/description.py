@@ -29,7 +29,7 @@ def describe_checkpoint(folder: Path) -> dict[str, Any]:
             },
         }
         for slot, shape in decoder.shapes.items()
-        if len(shape) == 2
+        if slot in decoder.matrices
     ]
     return {
         "model": str(folder),

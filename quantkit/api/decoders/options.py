@@ -5,6 +5,7 @@ from dataclasses import fields
 from numbers import Integral
 from pathlib import Path
 
+from quantkit.api.decoders.routing import is_bundle
 from quantkit.data.options import DataOptions, checked_options
 from quantkit.decoders.proof.held_out import SHORTEST_SCORED_RUN
 from quantkit.errors import QuantkitError
@@ -36,18 +37,26 @@ def refuse_others(options: Mapping[str, object]) -> None:
 
 def output_paths(path: Path, report: Path | None, c_source: object, plan: object) -> list[Path]:
     refuse_others({"c_source": c_source, "save_plan": plan})
+    if is_bundle(path) and not path.suffix.islower():
+        raise QuantkitError(f"LiteRT-LM would not load {path}. End its name in lower case.")
     return [path, *filter(None, [report])]
 
 
-def precision_named(recipe: object) -> Precision:
+def precision_named(recipe: object, has_budget: bool) -> Precision:
     if recipe is None:
         return DYNAMIC_INT8
-    if isinstance(recipe, str) and recipe.lower() in _RECIPES:
-        return _RECIPES[recipe.lower()]
-    raise QuantkitError(
-        f"A language model does not take --recipe {recipe}. Use {', '.join(_RECIPES)}, or mix the "
-        "first two with --max-size."
-    )
+    if not isinstance(recipe, str) or recipe.lower() not in _RECIPES:
+        raise QuantkitError(
+            f"A language model does not take --recipe {recipe}. Use {', '.join(_RECIPES)}, or mix "
+            "the first two with --max-size."
+        )
+    precision = _RECIPES[recipe.lower()]
+    if has_budget and not precision.dynamic:
+        raise QuantkitError(
+            "--max-size gives each layer of a language model 4 or 8 bits. Leave it out, or "
+            f"--recipe {precision.name}."
+        )
+    return precision
 
 
 def context_within(limit: int, context: object, source: Path) -> int:

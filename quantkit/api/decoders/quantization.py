@@ -40,7 +40,7 @@ def quantize_decoder(
     Where that is not known, one is made if it can be.
     """
     refuse_others(others)
-    precision = precision_named(recipe)
+    precision = precision_named(recipe, has_budget=max_size is not None)
     check_choice("effort", effort, EFFORTS)
     if require is not None:
         check_choice("verdict to require", require, REQUIREMENTS)
@@ -83,7 +83,6 @@ def quantize_decoder(
         tflite_size=exported.size,
         stored=layers,
         scores=scores,
-        fitted_tokens=sum(map(len, text.fit)),
         built_in=text.built_in,
         bundle_size=bundling.size,
         answers=bundling.answers,

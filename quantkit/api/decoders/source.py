@@ -27,12 +27,13 @@ def open_decoder(path: Path, tokenizer: object) -> tuple[Decoder, TextCodec]:
         decoder, codec = read_checkpoint(path), open_tokenizer(tokenizer or path)
     else:
         # Recovery takes longer, so a bad tokenizer is refused first.
-        codec, decoder = open_tokenizer(tokenizer or ""), recover_decoder(path)
+        codec, decoder = open_tokenizer(tokenizer or path.parent), recover_decoder(path)
     if codec.size > decoder.vocabulary:
         raise QuantkitError(
             f"{codec.path} has {codec.size:,} tokens, and the table of {path} has rows for only "
             f"{decoder.vocabulary:,}. Give this model's own tokenizer with --tokenizer."
         )
+    codec.limit_to(decoder.vocabulary)
     return decoder, codec
 
 

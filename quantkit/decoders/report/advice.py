@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from quantkit.escaping import path_word, shell_word
 from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, FP16
 from quantkit.report.advice import NextStep
+from quantkit.report.findings import NOT_MEASURED
 
 _WIDER = {DYNAMIC_INT8.name: FP16.name, FP16.name: FLOAT.name}
 _SMALLER = {wider: narrower for narrower, wider in _WIDER.items()}
@@ -39,12 +40,12 @@ class DecoderInvocation:
         return " ".join(map(shell_word, words))
 
 
-def next_step(how: DecoderInvocation, verdict: str, size: int, in_doubt: bool) -> NextStep:
+def next_step(how: DecoderInvocation, verdict: str, size: int) -> NextStep:
     if how.data is None:
         text = "Give some pages of text, so that weights are fitted and fidelity is measured."
         return NextStep(text, how.command())
-    if in_doubt:
-        return NextStep("Give more text, so that fidelity can be measured closely.")
+    if verdict == NOT_MEASURED:
+        return NextStep("Give more text, so that fidelity can be measured.")
     if verdict == "good":
         text = "Nothing needs fixing. Check your own tasks, and the speed on your device."
         if how.max_size or how.recipe not in _SMALLER:

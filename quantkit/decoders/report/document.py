@@ -34,7 +34,6 @@ def document(findings: DecoderFindings) -> dict[str, Any]:
             "family": findings.family,
             "weights": findings.weight_count,
             "context": how.context,
-            "calibration_tokens": findings.fitted_tokens,
             "scored_tokens": scores.tokens,
             "tflite_size": findings.tflite_size,
             "litertlm_size": findings.bundle_size,

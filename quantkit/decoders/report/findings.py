@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from quantkit.decoders.compression import StoredLayer
+from quantkit.decoders.decoder import TABLE
 from quantkit.decoders.proof import Answers, TextScores
 from quantkit.decoders.proof.grades import FEWEST_TOKENS, grade_of
 from quantkit.decoders.report.advice import DecoderInvocation, next_step
@@ -41,7 +42,6 @@ class DecoderFindings:
     tflite_size: int
     stored: Sequence[StoredLayer]
     scores: TextScores
-    fitted_tokens: int
     # The scores are of quantkit's own passage.
     built_in: bool
     # None unless a .litertlm was made and has answered.
@@ -98,11 +98,10 @@ class DecoderFindings:
         found = self.scores.fidelity
         if found.kl is None:
             return ["NaN or infinity"]
-        kl = _kl_text(found.kl)
-        if found.kl_interval and found.kl >= 1e-4:
-            kl += " ({:.2g} to {:.2g})".format(*found.kl_interval)
+        interval = found.kl_interval if found.kl >= wording.LEAST_KL else None
         return [
-            kl,
+            wording.kl_text(found.kl),
+            *(["between {:.2g} and {:.2g}".format(*interval)] if interval else []),
             f"{found.agreement:.1%} top-1 agreement",
             f"perplexity {found.perplexity:.4g} (float {found.float_perplexity:.4g})",
         ]
@@ -113,9 +112,8 @@ class DecoderFindings:
 
     @property
     def worst_layers(self) -> list[LayerRow]:
-        harms = [(layer.harm, row) for layer, row in zip(self.stored, self.rows, strict=True)]
-        harmful = sorted(((harm, row) for harm, row in harms if harm), key=lambda pair: -pair[0])
-        return [row for _, row in harmful[:_MOST_BLAMED]]
+        harmful = sorted((x for x in self.stored if x.harm), key=lambda x: -(x.harm or 0))
+        return [_row(layer) for layer in harmful[:_MOST_BLAMED]]
 
     @property
     def bytes_by_kind(self) -> dict[str, int]:
@@ -129,7 +127,7 @@ class DecoderFindings:
 
     @property
     def next_step(self) -> NextStep:
-        return next_step(self.how, self.verdict, self.size, self.verdict == NOT_MEASURED)
+        return next_step(self.how, self.verdict, self.size)
 
     def notes(self) -> list[str]:
         return [*self.more_notes, *([_SAME_SOURCE] if not self.built_in else [])]
@@ -143,15 +141,11 @@ class DecoderFindings:
         return found
 
 
-def _kl_text(kl: float) -> str:
-    return f"KL {kl:.2g}" if kl >= 1e-4 else "KL < 0.0001"
-
-
 def _row(layer: StoredLayer) -> MatrixRow:
     return MatrixRow(
         name=layer.name,
         label=layer.name,
-        op="EMBEDDING_LOOKUP" if layer.name == "table" else "FULLY_CONNECTED",
+        op="EMBEDDING_LOOKUP" if layer.name == str(TABLE) else "FULLY_CONNECTED",
         precision=layer.format,
         methods=list(layer.methods),
         bytes=layer.bytes,
