@@ -9,6 +9,8 @@ from onnx import numpy_helper
 from PIL import Image
 
 import quantkit
+from tests.decoders.checkpoints import write_checkpoint
+from tests.decoders.texts import prose
 from tests.front import models
 
 ROOT = Path(__file__).parents[2]
@@ -46,6 +48,9 @@ def write_example_files(folder: Path) -> None:
     models.write(models.recurrent(), folder / "stream.tflite")
     for name, rows in zip(("stream", "stream2"), np.split(images[:40], 2), strict=True):
         np.savez(folder / f"{name}.npz", frame=rows.reshape(-1, 8))
+
+    write_checkpoint(folder / "checkpoint")
+    (folder / "calib.txt").write_text(prose(600), "utf-8")
 
 
 def _write_onnx(path: Path) -> None:

@@ -8,6 +8,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.decoders.checkpoints import write_checkpoint
+
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
@@ -21,6 +23,7 @@ def test_the_readme_links_exactly_the_walkthroughs_that_exist():
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_walkthrough_runs_and_plots(path, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setenv("CHECKPOINT", str(write_checkpoint(tmp_path / "checkpoint")))
     shutil.copy(ROOT / "notebooks/mlp_to_onnx.py", tmp_path)
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells), "Clear the outputs."
