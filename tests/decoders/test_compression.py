@@ -59,7 +59,7 @@ def matrix_types(result):
 def test_samples_bring_four_bits_closer_to_float(decoder, divergence):
     fitted, blind = compressed(decoder), compressed(decoder, runs=[])
     assert matrix_types(fitted) == {"int4", "int8", "float32"}
-    assert sum(layer.bytes for layer in fitted.layers) * 8 <= 5.4 * decoder.weight_count
+    assert sum(layer.bytes for layer in fitted.layers) * 8 <= 5.3 * decoder.weight_count
     assert divergence(decoder, fitted) < 0.6 * divergence(decoder, blind)
     assert not fitted.notes and "no samples" in blind.notes[0]
 

@@ -19,7 +19,7 @@ from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, WeightFormat
 
 EIGHT_BITS = DYNAMIC_INT8.weights
 # What a weight costs XNNPACK to decode a token, over int8's cost, with AVX2.
-DECODE_TIME = {WeightFormat(4): 0.5, DYNAMIC_INT4.weights: 0.93, EIGHT_BITS: 1.0}
+DECODE_TIME = {WeightFormat(4): 0.52, DYNAMIC_INT4.weights: 0.99, EIGHT_BITS: 1.0}
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from quantkit.precision import Precision, WeightFormat
 
 # With no limit given, `dynamic-int4` spends this much on a weight, scales included, and its
 # matrices take at most this share of their time in 8 bits.
-_BITS_A_WEIGHT, _MOST_TIME = 5.4, 0.74
+_BITS_A_WEIGHT, _MOST_TIME = 5.3, 0.74
 _TOKENS = {"fast": 1024, "standard": 16_384, "max": 65_536}
 _SWEEPS = {"fast": 0, "standard": 1, "max": 3}
 # In 8 bits, samples only set the gains of the channels.
