@@ -16,6 +16,9 @@ from quantkit.ir.edges import BRIGHTEST, Normalization
 Feed = dict[str, Array]
 # Resampling overshoots a little, at a few pixels.
 _TOLERATED_SHARE = 0.01
+# Both models are measured on the clipped samples, so the verdict cannot see what clipping loses.
+# These are shares of the values, and of their variance.
+_MOST_CLIPPED, _MOST_LOST = 0.1, 0.01
 
 
 def image_inputs(
@@ -68,11 +71,13 @@ class PixelInputs:
         return feed | {n: np.ascontiguousarray(x.clip(0, BRIGHTEST), np.float32) for n, x in pixels}
 
     def doubts(self, signature: str, feeds: Sequence[Feed]) -> Iterator[str]:
-        """Of samples that no pixels would give. Those that are pixels already are refused."""
+        """Of samples that no pixels would give. Those that clipping would spoil are refused."""
         for name in self.axes[signature]:
             given = np.concatenate([feed[name].ravel() for feed in feeds])
-            pixels = [dict(self._unbounded(signature, feed))[name].ravel() for feed in feeds]
-            outside = np.mean(np.abs(np.concatenate(pixels) - BRIGHTEST / 2) > BRIGHTEST / 2 + 1)
+            parts = [dict(self._unbounded(signature, feed))[name].ravel() for feed in feeds]
+            pixels = np.concatenate(parts)
+            excess = np.maximum(np.abs(pixels - BRIGHTEST / 2) - (BRIGHTEST / 2 + 1), 0)
+            outside = np.mean(excess > 0)
             problem = (
                 f"The samples of input {name!r} run from {given.min():g} to {given.max():g}, and "
                 f"with {self.normalization}, {outside:.0%} of those examined are no pixel's value"
@@ -80,6 +85,11 @@ class PixelInputs:
             remedy = "With --fold-normalization, arrays are still what the source model takes"
             if outside > 0.5 and given.min() >= 0 and given.max() > BRIGHTEST / 4:
                 raise QuantkitError(f"{problem}. {remedy}: normalize them, or give image files.")
+            if outside > _MOST_CLIPPED or np.mean(excess**2) > _MOST_LOST * pixels.var():
+                raise QuantkitError(
+                    f"{problem}, so the file could not take them. {remedy}: check that --preset, "
+                    "or --mean and --std, are what the model was trained with."
+                )
             if outside > _TOLERATED_SHARE:
                 yield f"{problem}, so they were clipped. {remedy}: check them and the preset."
 

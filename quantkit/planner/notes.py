@@ -25,6 +25,13 @@ def aside_notes(work: WorkingCopy, only: str | None = None) -> list[str]:
     return notes
 
 
+def dropped_notes(dropped: frozenset[str], plan: Plan) -> list[str]:
+    """One method may do another's work too, and the summary then lists both as used."""
+    unused = dropped.difference(*(layer.methods for layer in plan.layers.values()))
+    names = ", ".join(name for name in METHODS if name in unused)
+    return [f"Tried and dropped, for too small a gain: {names}."] if names else []
+
+
 def untried_note(work: WorkingCopy, choices: Choices, has_samples: bool) -> str:
     """For a plan that was made with no trials."""
     left = [name for name, m in METHODS.items() if name not in choices.methods and m.applies(work)]

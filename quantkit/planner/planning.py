@@ -12,13 +12,13 @@ from quantkit.planner.assign.precisions import check_integer_only
 from quantkit.planner.budget import meet_budget
 from quantkit.planner.choices import Choices
 from quantkit.planner.mixture import choose_default
-from quantkit.planner.notes import add_notes, untried_note
+from quantkit.planner.notes import add_notes, dropped_notes, untried_note
 from quantkit.planner.prepare import ADDING_TENSORS, FUSION_NAMES, prepare
 from quantkit.planner.proposal import Evidence, Proposal
 from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.extremes import extreme_samples
 from quantkit.planner.stored.plan_file import SavedPlan, describe
-from quantkit.precision import FLOAT
+from quantkit.precision import FLOAT, INT8
 from quantkit.working.request import Request
 
 
@@ -51,7 +51,9 @@ def make_plan(
             raise QuantkitError(f"In the plan {saved.path}, {lack}. Give --data.")
         notes.append(f"The samples were calibrated again, since in this plan {lack}.")
         stats = None
-    prepared = prepare(model, request, fusions, stats_given=stats is not None)
+    # The default chooses on a model that was prepared for int8, and its plans name those layers.
+    prepared_for = replace(request, precision=INT8) if request.chooses else request
+    prepared = prepare(model, prepared_for, fusions, stats_given=stats is not None)
     effort = Effort(prepared.model, request)
     samples = data.tuning_on(effort.tuning) if data and rounds else None
     for_search, given = stats, stats is not None
@@ -73,7 +75,7 @@ def make_plan(
     else:
         plan, choices = proposal.built(), proposal.choices
     builder, request = proposal.builder, proposal.builder.request
-    notes += proposal.notes
+    notes += [*proposal.notes, *dropped_notes(proposal.dropped, plan)]
     if request.integer_only:
         check_integer_only(plan.layers.values())
     plan.recipe, plan.extreme_samples = request.precision, extremes

@@ -28,6 +28,8 @@ class Proposal:
     # What the choices build, if that has been done.
     plan: Plan | None = None
     notes: tuple[str, ...] = ()
+    # The methods that the search tried, and did not choose.
+    dropped: frozenset[str] = frozenset()
 
     def built(self) -> Plan:
         return self.plan or self.builder.plan(self.choices)
@@ -73,7 +75,8 @@ class Evidence:
             search = MethodSearch(blind, trial, refinements, unseen, start.choices.tensor_ranges)
             search.run()
             plan, choices = search.finish(start.builder)
-            return Proposal(start.builder, choices, plan, tuple(search.notes(choices)))
+            notes = tuple(search.notes(choices))
+            return Proposal(start.builder, choices, plan, notes, search.dropped(choices))
 
 
 def _thinly_seen_outputs(model: Model, stats: Statistics) -> dict[str, str]:

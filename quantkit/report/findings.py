@@ -15,7 +15,7 @@ from quantkit.precision import PRECISIONS
 from quantkit.report import wording
 from quantkit.report.advice import Adviser, Invocation, NextStep
 from quantkit.report.layers import LayerRow, layer_rows
-from quantkit.report.slowness import cause_of_slowness
+from quantkit.report.slowness import cause_of_slowness, cure_for_slowness
 from quantkit.targets.compiler import Compiled
 from quantkit.verifier import Analysis, Verification, analyze_layers
 from quantkit.verifier.layers.matching import nearest_form
@@ -246,11 +246,14 @@ class Findings:
             return None
         if not before or not after or after < _TIMING_NOISE * before + _TIMING_NOISE_MS:
             return None
-        return (
-            f"The quantized model is {after / before:.1f}x slower than float on this host. "
-            f"{cause_of_slowness(self.verification, self.plan, self.how.target)} "
-            "Measure on your device before you rely on either figure."
+        rows = self.rows(analyzed=False)
+        sentences = (
+            f"The quantized model is {after / before:.1f}x slower than float on this host.",
+            cause_of_slowness(self.verification, self.plan, rows, self.how.target),
+            cure_for_slowness(rows, self.how.request),
+            "Measure on your device before you rely on either figure.",
         )
+        return " ".join(filter(None, sentences))
 
     def _npu_warning(self) -> str | None:
         if not self.npu or not self.npu.cpu_ops:

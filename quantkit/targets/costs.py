@@ -37,6 +37,8 @@ class Costs:
     rescaling: float = 0.0
     # For each row that a dynamic dense layer or 1x1 convolution finds a scale for.
     dynamic_row: float = 0.0
+    # For each pixel of a PAD that its convolution cannot take in, as a conversion lies between.
+    parted_pad: float = 0.0
     # An integer convolution takes at least so many input channels at once.
     lanes: int = 1
     # For each value of an int8 op that the delegate declines, by op; "" stands for the others.
@@ -72,13 +74,28 @@ class Costs:
         by_rows = "I" in sizes and sizes.get("H", 1) == sizes.get("W", 1) == 1
         rows = values / max(sizes["I"], 1) if by_rows else 0
         overhead = rescaling + values * self.conversion + rows * self.dynamic_row
-        return arithmetic + max(overhead - _NEGLIGIBLE, 0)
+        return (
+            arithmetic + max(overhead - _NEGLIGIBLE, 0) + self.of_parting(node.input(spec.source))
+        )
 
     def of_declined(self, node: Node) -> float:
         return largest_size(node) * self.declined.get(node.op, self.declined[""])
 
     def of_conversion(self, tensor: Tensor) -> float:
-        return self.conversion_overhead + _size(tensor) * self.conversion
+        return self.conversion_overhead + _size(tensor) * self.conversion + self.of_parting(tensor)
+
+    def of_parting(self, tensor: Tensor) -> float:
+        """Of keeping the op that writes a tensor from merging with the op that reads it."""
+        return math.prod(tensor.typical_shape[:-1]) * self.parted_pad if _is_border(tensor) else 0.0
+
+
+def _is_border(tensor: Tensor) -> bool:
+    """Whether a PAD writes it, only to give one convolution its border."""
+    pad = tensor.producer
+    if not pad or pad.op != "PAD" or tensor.is_returned or len(tensor.uses) != 1:
+        return False
+    widths, convolves = pad.input(1).data, tensor.readers[0].op in ("CONV_2D", "DEPTHWISE_CONV_2D")
+    return convolves and widths is not None and not widths[[0, -1]].any()
 
 
 def largest_size(node: Node) -> int:

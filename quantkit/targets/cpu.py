@@ -44,6 +44,8 @@ TARGET = Target(
         },
         rescaling=25,
         dynamic_row=10_000,
+        # Timed on a CPU with AVX2 alone. It is a copy, and so gains nothing by VNNI.
+        parted_pad=2000,
         lanes=8,
         declined={
             "": 800,

@@ -9,6 +9,7 @@ import quantkit
 from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.planner.mixture import default
+from tests.passes.respelling_cases import mish
 from tests.planner.kit import Net, Quantized, f32, mlp, noise
 from tests.planner.test_speed import between_convolutions
 
@@ -175,3 +176,53 @@ def test_a_slow_file_is_told_the_ops_to_blame(tmp_path):
     result._verification.float_latency_ms, result._verification.latency_ms = 1.0, 3.0
     (warning,) = (text for text in result.report.warnings if "slower than float" in text)
     assert "XNNPACK declines 1 PRELU, which splits it into 2 pieces" in warning
+    assert "weights-int8" not in warning
+
+
+def test_slow_dynamic_layers_are_named_and_weights_int8_is_offered(tmp_path):
+    job = Job(tmp_path, mlp())
+
+    def warning(recipe):
+        result = job.run(recipe=recipe, effort="fast")
+        result._verification.float_latency_ms, result._verification.latency_ms = 1.0, 3.0
+        return next(text for text in result.report.warnings if "slower than float" in text)
+
+    text = warning("dynamic-int8")
+    assert "3 dynamic-int8 FULLY_CONNECTED" in text and "--recipe weights-int8" in text
+    assert "--recipe weights-int8" not in warning("dynamic-int4")
+
+
+def test_a_plan_replays_what_only_int8_would_respell(tmp_path):
+    net = Net()
+    x = mish(net, net.conv(net.input("x", (1, 16, 16, 8)), 8))
+    x = net.op("PRELU", net.op("SQUARE", x), net.normal(8, std=0.2))
+    job = Job(tmp_path, net.model(net.conv(x, 8, name="last")))
+    result = job.run(effort="fast")
+    assert recipe_of(result) != "int8" and not job.file(result).nodes("EXP")
+    check_plan_gives_it_again(job, result)
+
+
+def test_weights_int8_wins_where_integer_layers_save_little(tmp_path):
+    net = Net()
+    x = net.input("x", (1, 16, 16, 8))
+    for _ in range(4):
+        x = net.op("PRELU", net.depthwise(x), net.normal(8, std=0.2))
+    x = net.conv(net.add("MEAN", [x, np.int32([1, 2])], (1, 1, 1, 8), keep_dims=True), 2048)
+    job = Job(tmp_path, net.model(x))
+    result = job.run(effort="fast")
+    assert (recipe_of(result), result.report.verdict) == ("weights-int8", "good")
+    assert job.file(result).matrix_types == {("float32", "float32")}
+
+
+def test_int8_with_float_ops_by_choice_is_held_to_the_size_of_a_mixture(tmp_path, monkeypatch):
+    net = Net()
+    x = net.input("x", (1, 8, 8, 32))
+    for _ in range(3):
+        x = net.conv(x, 32, 3, activation="RELU")
+    job = Job(tmp_path, net.model(net.op("HARD_SWISH", x)))
+    monkeypatch.setattr(default._Chooser, "_cost_without_ranges", 1e9)
+    assert job.file(job.run(recipe="int8", effort="fast")).float_ops == ["HARD_SWISH"]
+    monkeypatch.setattr(default, "_LARGEST", 1.0)
+    assert recipe_of(job.run(effort="fast")) == "dynamic-int8"
+    monkeypatch.setattr(default, "_LARGEST", 1.5)
+    assert recipe_of(job.run(effort="fast")) == "int8"

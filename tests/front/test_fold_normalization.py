@@ -237,5 +237,21 @@ def test_what_cannot_be_folded_is_refused(source, run):
     )
     with pytest.raises(QuantkitError, match="has --mean 0 --std 255 folded in"):
         quantkit.quantize(loaded, "data.npz", data_options=DataOptions("signed"))
-    report = quantkit.quantize(loaded, "data.npz", recipe="float").report
+
+
+@pytest.mark.parametrize("fault", ["signed", "imagenet", "a few far off"])
+def test_samples_that_clipping_would_spoil_are_refused(source, run, fault):
+    x = normalized(pixels(8), fault if fault in SOURCE_VALUES else "unit")
+    if fault not in SOURCE_VALUES:
+        x[:, 0, 0, 0] = -30
+    np.savez("wrong.npz", x=x)
+    command = "quantize source.tflite -o q.tflite --fold-normalization --preset unit"
+    assert "check that --preset" in run(f"{command} --data wrong.npz").error
+    assert not Path("q.tflite").exists()
+
+
+def test_a_slight_overshoot_is_clipped_with_a_warning(source):
+    x = normalized(pixels(8), "unit") * 1.04
+    options = {"fold_normalization": True, "data_options": DataOptions("unit"), "recipe": "float"}
+    report = quantkit.quantize("source.tflite", x, **options).report
     assert "no pixel's value, so they were clipped" in json.dumps(report.warnings)

@@ -36,8 +36,8 @@ def softplus(n, x):
     return n.op("LOG", n.op("ADD", n.op("EXP", x), 1))
 
 
-def mish(n, x):
-    return n.op("MUL", x, n.op("TANH", softplus(n, x)), name="mish")
+def mish(n, x, **options):
+    return n.op("MUL", x, n.op("TANH", softplus(n, x)), name="mish", **options)
 
 
 def onnx_mish(n, x):
@@ -169,6 +169,12 @@ STEPS_DB = 15
 CASES = [
     Case("sigmoids", swish, interval=(-12, 12)),
     Case("sigmoids", mish, interval=(-12, 12), label="in mish"),
+    Case(
+        "sigmoids",
+        lambda n, x: mish(n, x, fused_activation_function="RELU6"),
+        interval=(-12, 12),
+        label="in mish with a fused RELU6",
+    ),
     Case("sigmoids", onnx_mish, label="in ONNX's mish"),
     Case("softplus", softplus, interval=(-12, 12), float_db=45),
     Case("finite-guards", guarded),

@@ -61,6 +61,8 @@ def batch_norm(b, x, scale=GAMMA):
 
 FUSED = {
     "gelu": (gelu, ["GELU"]),
+    "gelu with a fused RELU": (lambda b, x: gelu(b, x, act="RELU"), ["GELU", "RELU"]),
+    "softmax with a fused RELU6": (lambda b, x: softmax(b, x, act="RELU6"), ["SOFTMAX"]),
     "hard-swish": (hard_swish, ["HARD_SWISH"]),
     "softmax": (softmax, ["SOFTMAX"]),
     "softmax after a shift by other rows' peaks": (
@@ -95,12 +97,10 @@ FUSED = {
     ),
 }
 LEFT_ALONE = {
-    "activated gelu": lambda b, x: gelu(b, x, act="RELU"),
     "gelu that adds an axis": lambda b, x: gelu(b, x, half=[[[0.5]]]),
     "hard-swish with no ceiling": lambda b, x: hard_swish(b, x, "RELU"),
     "softmax over rows": lambda b, x: softmax(b, x, axis=0),
     "division by other rows' sums": lambda b, x: softmax(b, x, keep_total=False),
-    "activated softmax": lambda b, x: softmax(b, x, act="RELU"),
     "sum by another count": lambda b, x: b.op("MUL", b.reduce("SUM", x, 1, -1), 1 / 16),
     "activated mean": lambda b, x: b.op("MUL", b.reduce("SUM", x, 1), 0.25, act="RELU"),
     "computed axis": lambda b, x: b.op(

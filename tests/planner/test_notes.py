@@ -3,6 +3,8 @@
 import numpy as np
 
 from quantkit.methods import equalization
+from quantkit.methods.method import Price
+from quantkit.planner.search import methods
 from quantkit.planner.weights import fitting
 from tests.planner.kit import Net, i32, mlp, quantized
 from tests.planner.test_accuracy import language_model, uneven_depthwise
@@ -51,5 +53,14 @@ def test_a_head_that_is_also_a_table():
 def test_what_was_not_tried_is_named():
     assert said(quantized(mlp(), effort="fast"), "fast skips", "equalization", "wider types")
     without_data = quantized(mlp(), "dynamic-int8", data=None)
-    assert said(without_data, "lack of samples", "smoothing, compensated-rounding.")
+    assert said(without_data, "lack of samples", "smoothing, rotation, compensated-rounding.")
     assert not said(quantized(mlp()), "skip")
+
+
+def test_a_method_in_use_is_not_called_dropped(monkeypatch):
+    # Compensated rounding corrects biases too, though the search has turned that method down.
+    monkeypatch.setitem(methods._MARGINS_DB, Price.FREE, 100)
+    result = quantized(mlp(), "w4a8")
+    assert {"compensated-rounding", "bias-correction"} <= result.methods
+    assert said(result, "Tried and dropped", "equalization")
+    assert not said(result, "Tried and dropped", "bias-correction")

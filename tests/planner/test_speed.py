@@ -6,7 +6,7 @@ from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.plan import FOR_SPEED
 from quantkit.precision import INT8
 from quantkit.working.request import LayerRule
-from tests.planner.kit import Net, noise, quantized
+from tests.planner.kit import Net, i32, noise, quantized
 
 
 def division(result):
@@ -94,3 +94,31 @@ def test_dynamic_int8_computes_in_float_where_that_is_faster():
     assert [node.input(1).dtype for node in result.nodes("CONV_2D")] == ["float32", "int8"]
     assert division(result) == (1, {})
     assert result.sqnr() > 30
+
+
+def padded_convolution(net, x, units):
+    """With a border that SAME padding would not give."""
+    _, size, _, channels = x.shape
+    border = i32([0, 0], [1, 1], [1, 1], [0, 0])
+    x = net.add("PAD", [x, border], (1, size + 2, size + 2, channels), name="pad")
+    inputs = [x, net.normal(units, 3, 3, channels, std=0.1), net.normal(units)]
+    shape, options = (1, size // 2, size // 2, units), {"stride_h": 2, "stride_w": 2}
+    return net.add("CONV_2D", inputs, shape, name="padded", padding="VALID", **options)
+
+
+def test_no_conversion_comes_between_a_pad_and_its_convolution():
+    net = Net()
+    x = padded_convolution(net, net.input("x", (1, 96, 96, 3)), 24)
+    model = net.model(net.conv(net.op("PRELU", x, net.normal(24)), 32, 3))
+    result = quantized(model, data=noise(model, 4), effort="fast")
+    first, second = result.nodes("CONV_2D")
+    assert (first.input(0).producer.op, first.input(0).dtype) == ("PAD", "float32")
+    assert second.input(0).dtype == "int8"
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(16, "float32"), (64, "int8")])
+def test_a_dynamic_convolution_must_make_up_for_losing_its_pad(channels, dtype):
+    net = Net()
+    model = net.model(padded_convolution(net, net.input("x", (1, 32, 32, channels)), 16))
+    result = quantized(model, "dynamic-int8", noise(model, 4), effort="fast")
+    assert [node.input(1).dtype for node in result.nodes("CONV_2D")] == [dtype]

@@ -34,6 +34,7 @@ FUSIONS = (
         adds_tensors=True,
     ),
     Fusion("softmax", (recognise.softmax, recognise.needless_nan_guards)),
+    Fusion("activated-curves", (recognise.activated,), adds_tensors=True),
     Fusion("transposes", (fold.transposes,), adds_tensors=True),
     Fusion("attention", (absorb.factors_after_moves,), adds_tensors=True),
     Fusion("affine", (fold.scales_and_offsets, merge.constants)),

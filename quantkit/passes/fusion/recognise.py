@@ -30,9 +30,24 @@ def curves(editor: Editor) -> None:
 
     It is evaluated at many points, and replaced if it is one that TFLite has an op for.
     """
+    _curves(editor, editor.nodes("MUL"))
+
+
+def activated(editor: Editor) -> None:
+    """The curves and softmaxes whose last op has taken in a RELU that followed."""
+
+    def ends(op: str) -> list[Node]:
+        return [node for node in editor.nodes(op, activated=True) if node.activation != "NONE"]
+
+    _curves(editor, ends("MUL"))
+    # No fused activation changes a probability.
+    _softmax(editor, ends("DIV"))
+
+
+def _curves(editor: Editor, ends: list[Node]) -> None:
     # Each of those curves reads its input at least twice.
     reads = Counter(t for node in editor.model.nodes() for t in node.operands if t.data is None)
-    for node in reversed([node for node in editor.nodes("MUL") if node.outputs[0].is_float]):
+    for node in reversed([node for node in ends if node.outputs[0].is_float]):
         run, result = _run_ending_in(editor, node), node.outputs[0]
         forks = dict.fromkeys(t for step in run.values() for t in step.operands if reads[t] > 1)
         for source in forks:
@@ -56,10 +71,17 @@ def _replace(editor: Editor, run: dict[Tensor, Node], source: Tensor, result: Te
     values = {source: _POINTS}
     with np.errstate(all="ignore"):
         curve = _evaluate(result, run, values, len(source.shape or ()))
-    for op, options, expected in _CURVES if curve is not None else ():
+    last, activation = run[result], run[result].activation
+    for op, options, bare in _CURVES if curve is not None else ():
+        expected = bare if activation == "NONE" else CONTINUOUS[activation](bare)
         if (np.abs(curve - expected) <= _TOLERANCE).all():
-            editor.credit(run[result], [run[tensor] for tensor in values if tensor is not source])
-            editor.rewrite(run[result], op, [source], **options)
+            editor.credit(last, [run[tensor] for tensor in values if tensor is not source])
+            if activation == "NONE":
+                editor.rewrite(last, op, [source], **options)
+            else:
+                first = editor.insert(last, op, [source], like=result)
+                first.options = dict(options)
+                editor.rewrite(last, activation, first.outputs)
             return True
     return False
 
@@ -83,7 +105,11 @@ def _evaluate(
 
 def softmax(editor: Editor) -> None:
     """exp(x - max) / sum(exp(x - max)), along the last axis."""
-    for node in editor.nodes("DIV"):
+    _softmax(editor, editor.nodes("DIV"))
+
+
+def _softmax(editor: Editor, ends: list[Node]) -> None:
+    for node in ends:
         total = editor.producer(node.input(1), "SUM")
         power = editor.producer(node.input(0), "EXP", alone=False)
         if not total or not power or not _reduces_last_axis(total, node.input(0)):

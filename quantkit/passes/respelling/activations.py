@@ -94,7 +94,9 @@ def _recognised(draft: Draft, node: Node, table: list[tuple[Array, Write]]) -> T
         found = curve.at(_POINTS)
         # Far out, the exporter's own spelling overflows.
         excused = ~np.isfinite(found) & (np.abs(_POINTS) > 100)
-        for expected, write in table:
+        for values, write in table:
+            # The draft puts a fused activation back behind what is written.
+            expected = values if node.activation == "NONE" else ELEMENTWISE[node.activation](values)
             if (excused | (np.abs(found - expected) <= _TOLERANCE)).all():
                 return write(draft, curve.source)
     return None

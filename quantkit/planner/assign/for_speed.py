@@ -28,7 +28,7 @@ def assign_for_speed(work: WorkingCopy, slow: Iterable[Node], static: bool) -> N
     }
     if static and wanted:
         wanted |= dict.fromkeys(_followers(work, wanted), FLOAT)
-        wanted |= dict.fromkeys(_cheaper_in_float(work, wanted), WEIGHTS_INT8)
+        wanted |= _cheaper_in_float(work, wanted)
     for node, precision in wanted.items():
         old = work.layers[node]
         new = settle(work, node, precision, FOR_SPEED)
@@ -54,24 +54,36 @@ def _followers(work: WorkingCopy, slow: Mapping[Node, Precision]) -> Iterable[No
                 yield from (node for node in nodes if node not in slow)
 
 
-def _cheaper_in_float(work: WorkingCopy, moved: Mapping[Node, Precision]) -> list[Node]:
+def _cheaper_in_float(work: WorkingCopy, moved: Mapping[Node, Precision]) -> dict[Node, Precision]:
     """The convolutions beside those ops that gain nothing by int8: depthwise ones, and narrow."""
-    target, saved, found = work.request.target, 0.0, list[Node]()
+    target, saved, found = work.request.target, 0.0, dict[Node, Precision]()
     layers = {node: moved.get(node, layer.precision) for node, layer in work.layers.items()}
 
-    def cost(node: Node, precision: Precision) -> float:
-        tensors, changed = real_activations(node.tensors), ChainMap({node: precision}, layers)
-        return target.cost(node, precision) + conversion_cost(target, tensors, changed)
+    def cost(change: dict[Node, Precision]) -> float:
+        tensors = {tensor for node in change for tensor in real_activations(node.tensors)}
+        conversions = conversion_cost(target, tensors, ChainMap(change, layers))
+        return conversions + sum(target.cost(node, to) for node, to in change.items())
 
     for node in work.layers:
         layer = WeightLayer.multiplying(node)
         if not (layer and layer.window and layers[node] == INT8) or work.rule(node).origin:
             continue
         beside = any(other in moved for other in (layer.source.producer, *layer.output.readers))
-        if beside and (saving := cost(node, INT8) - cost(node, WEIGHTS_INT8)) > 0:
-            layers[node], saved = WEIGHTS_INT8, saved + saving
-            found.append(node)
-    return found if saved > NOTICEABLE else []
+        change = {node: WEIGHTS_INT8} | dict.fromkeys(_laying_out(work, layer.source), FLOAT)
+        if beside and (saving := cost({n: layers[n] for n in change}) - cost(change)) > 0:
+            layers |= change
+            found |= change
+            saved += saving
+    return found if saved > NOTICEABLE else {}
+
+
+def _laying_out(work: WorkingCopy, source: Tensor) -> Iterable[Node]:
+    """The ops that only pad or transpose a layer's input, and so belong in the layer's type."""
+    while (node := source.producer) and node.op in ("PAD", "TRANSPOSE") and len(source.uses) == 1:
+        if node not in work.layers or work.rule(node).origin:
+            return
+        yield node
+        source = node.input(0)
 
 
 def conversion_cost(

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from operator import attrgetter
 
 from quantkit.data.splits import at_most, with_indices
+from quantkit.exporter import export
 from quantkit.ir import Node
 from quantkit.methods import METHODS
 from quantkit.methods.method import Price
 from quantkit.ops import MULTIPLYING
+from quantkit.planner.builder import encode
 from quantkit.planner.choices import Choices
 from quantkit.planner.mixture.assay import Assayed, assay
 from quantkit.planner.mixture.blend import Blender
@@ -18,6 +21,7 @@ from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.trial import Trial, open_trial
 from quantkit.planner.speed import estimated_cost, precisions_of
 from quantkit.precision import DYNAMIC_INT8, FLOAT, FP16, WEIGHTS_INT8, Precision
+from quantkit.rewriter import rewrite
 from quantkit.targets.costs import NOTICEABLE
 from quantkit.verifier.verification import fitted_to_check
 from quantkit.working.request import Request
@@ -26,6 +30,8 @@ from quantkit.working.request import Request
 _LARGEST = 1.05
 # Costs are rough, and fixed ranges can clip a rare input, so they must save this share of the time.
 _WORTH_RANGES = 0.1
+# Integer arithmetic of any kind must save this share of a small model's time.
+_WORTH_INTEGERS = 0.1
 
 
 def choose_default(evidence: Evidence, request: Request) -> Proposal:
@@ -49,16 +55,19 @@ class _Chooser:
         start = self._evidence.untried(self._request)
         splits = bool(start.builder.request.for_speed)
         int8 = None
-        if not splits or _cost(start) < (1 - _WORTH_RANGES) * _cost(self._untried(DYNAMIC_INT8)):
+        if not splits or _cost(start) < (1 - _WORTH_RANGES) * self._cost_without_ranges:
             int8 = self._searched(start)
-            if int8.is_good and not self._is_slowed(int8):
+            if int8.is_good and not self._is_slowed(int8) and not self._is_swollen(int8):
                 return _explained(int8, KEPT_INT8)
         dynamic = self._searched(self._untried(DYNAMIC_INT8))
         most_bytes = _LARGEST * dynamic.size
         tried = [dynamic, *([] if dynamic.is_good else self._wider(dynamic, most_bytes))]
         tried = [found for found in (*tried, int8) if found and found.size <= most_bytes]
         best = min((x for x in tried if x.is_good), key=attrgetter("cost"), default=None)
-        if int8 and int8.is_good and (best is None or best.cost >= int8.cost):
+        if best and self._gains_little_on_float(best):
+            plain = self._weights_only
+            best = plain if plain.is_good and plain.size <= most_bytes else best
+        if int8 and int8.is_good and (best is None or best is int8):
             return _explained(int8, KEPT_INT8)
         if best and int8:
             best = self._partly_int8(int8, best, most_bytes) or best
@@ -71,11 +80,32 @@ class _Chooser:
     def _searched(self, start: Proposal) -> Assayed:
         return assay(self._trial, self._evidence.searched(start))
 
+    @cached_property
+    def _weights_only(self) -> Assayed:
+        return self._searched(self._untried(WEIGHTS_INT8))
+
+    @cached_property
+    def _cost_without_ranges(self) -> float:
+        return min(_cost(self._untried(precision)) for precision in (DYNAMIC_INT8, WEIGHTS_INT8))
+
+    def _gains_little_on_float(self, found: Assayed) -> bool:
+        """Then weights-int8 is the safer choice, since it is as fast as float on every CPU."""
+        in_float = _cost(self._untried(WEIGHTS_INT8))
+        return in_float - found.cost < min(NOTICEABLE, _WORTH_INTEGERS * in_float)
+
     def _is_slowed(self, int8: Assayed) -> bool:
         """Whether so much of it was widened that a file with no fixed ranges is clearly faster."""
         if all(layer.precision.static for layer in int8.proposal.built().layers.values()):
             return False
-        return int8.cost > _cost(self._untried(DYNAMIC_INT8)) + NOTICEABLE
+        return int8.cost > self._cost_without_ranges + NOTICEABLE
+
+    def _is_swollen(self, int8: Assayed) -> bool:
+        """Whether it is a mixture by choice, and larger than a mixture may be."""
+        choices, request = int8.proposal.choices, int8.proposal.builder.request
+        if not (choices.widened or choices.wide_layers or request.for_speed):
+            return False
+        dynamic = self._untried(DYNAMIC_INT8).builder.working_copy(Choices())
+        return int8.size > _LARGEST * export(rewrite(encode(dynamic, Choices())[0])).size
 
     def _wider(self, dynamic: Assayed, most_bytes: float) -> list[Assayed]:
         """Float arithmetic in some layers, else in all, and last of all wider weights in a few."""
@@ -88,7 +118,7 @@ class _Chooser:
 
         if self._blends and (blend := self._blender(cheap, weights_only).fastest_good(most_bytes)):
             return [blend]
-        plain = self._searched(self._untried(WEIGHTS_INT8))
+        plain = self._weights_only
         if plain.is_good or not self._blends:
             return [plain]
         stored = plain.proposal.builder.probed_copy(plain.proposal.choices)

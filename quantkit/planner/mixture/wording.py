@@ -16,7 +16,7 @@ def choice_note(chosen: Assayed, int8: Assayed | None) -> str:
     if int8 is None:
         why = "int8 has ops that are slow on a CPU, and with those in float it would gain no speed"
     elif int8.is_good:
-        why = "int8 is good only with so many float ops that it is slower"
+        why = "int8 is good only with float ops, and is then too large or gains no speed"
     elif int8.parts:
         why = f"int8 was not safely good on the tuning samples, at {int8.sqnr_db:.1f} dB"
     else:

@@ -105,13 +105,13 @@ class MethodSearch:
                 self._choose_ranges(may_clip=not slow)
 
     def notes(self, final: Choices) -> list[str]:
-        """Why the methods that are not in the final choices stepped aside, or were dropped."""
-        notes = [
+        """Why the methods that are not in the final choices stepped aside."""
+        return [
             x for name, found in self._asides.items() if name not in final.methods for x in found
         ]
-        if lost := [name for name in METHODS if name in self._tried - final.methods]:
-            notes.append(f"Tried and dropped, for too small a gain: {', '.join(lost)}.")
-        return notes
+
+    def dropped(self, final: Choices) -> frozenset[str]:
+        return frozenset(self._tried - final.methods)
 
     def finish(self, builder: PlanBuilder) -> tuple[Plan, Choices]:
         """Build the finalists in full, with each method that is slow to plan, and keep the best."""
