@@ -47,13 +47,6 @@ def bundle_overhead(codec: TextCodec, context: int) -> int:
         return (folder / "empty.litertlm").stat().st_size - 1
 
 
-def ask_bundle(path: Path, prompt: str, most_tokens: int) -> str:
-    """LiteRT-LM's greedy answer."""
-    with ChatProgram() as program:
-        program.load_file(path)
-        return program.answer(prompt, most_tokens)
-
-
 class ChatProgram(Program):
     """A bundle on LiteRT-LM."""
 

@@ -3,6 +3,8 @@
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from quantkit.decoders.bundle import ChatProgram
+
 _HIDDEN = -0.7 * np.finfo(np.float32).max
 
 
@@ -30,6 +32,12 @@ def file_logits(path, tokens, prompt):
     for start in range(0, prompt, length):
         call(prefill, length, start, min(start + length, prompt))
     return np.stack([call(decode, 1, n, n + 1)["logits"][0, 0] for n in range(prompt, len(tokens))])
+
+
+def ask_bundle(path, prompt, most_tokens):
+    with ChatProgram() as program:
+        program.load_file(path)
+        return program.answer(prompt, most_tokens)
 
 
 def decibels(found, expected):

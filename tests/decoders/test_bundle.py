@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, pre_tokenizers
 
 from quantkit import QuantkitError
-from quantkit.decoders.bundle import ChatProgram, ask_bundle, bundle_overhead, write_bundle
+from quantkit.decoders.bundle import ChatProgram, bundle_overhead, write_bundle
 from quantkit.decoders.checkpoint import read_checkpoint
 from quantkit.decoders.graph import build_model
 from quantkit.decoders.text import open_tokenizer
@@ -17,6 +17,7 @@ from quantkit.exporter import export
 from quantkit.ir import Tensor
 from tests.decoders.chats import HELLO, first_turns, tokenizer_folder
 from tests.decoders.checkpoints import CHAT_TEMPLATE, write_checkpoint
+from tests.decoders.driving import ask_bundle
 from tests.decoders.reference import reference_logits
 
 pytestmark = pytest.mark.skipif(not LITERT_LM.extra.is_installed(), reason="Needs LiteRT-LM")

@@ -13,13 +13,13 @@ from click.testing import CliRunner
 import quantkit
 from quantkit.api.decoders import bundling, quantization
 from quantkit.cli import main
-from quantkit.decoders.bundle import ChatProgram, ask_bundle
+from quantkit.decoders.bundle import ChatProgram
 from quantkit.decoders.decoder import Slot
 from quantkit.decoders.text import open_tokenizer
 from quantkit.execution import RuntimeFailure
 from quantkit.importer.tflite import read_tflite
 from tests.decoders.checkpoints import write_checkpoint
-from tests.decoders.driving import decibels, file_logits
+from tests.decoders.driving import ask_bundle, decibels, file_logits
 from tests.decoders.reference import reference_logits
 from tests.decoders.texts import prose
 from tests.front import models
