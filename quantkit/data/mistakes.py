@@ -8,6 +8,7 @@ import numpy as np
 
 from quantkit.data.dataset import Dataset, Sample
 from quantkit.data.splits import spread
+from quantkit.errors import QuantkitError
 from quantkit.ir import Array, Graph, Model, Node, Signature, Tensor
 
 _FEWEST_SAMPLES = 32
@@ -58,6 +59,7 @@ def data_warnings(dataset: Dataset, model: Model) -> list[str]:
     """Reads a few hundred samples at most, however many there are."""
     counts = Counter(dataset.signatures)
     warnings = list(dataset.notes)
+    _check_masks_grow(dataset)
     for signature in model.signatures:
         if not signature.inputs:
             continue
@@ -65,6 +67,20 @@ def data_warnings(dataset: Dataset, model: Model) -> list[str]:
         prefix = f"Signature {signature.key!r}: " if len(model.signatures) > 1 else ""
         warnings += [prefix + warning for warning in found]
     return warnings
+
+
+def _check_masks_grow(dataset: Dataset) -> None:
+    """Beside a growing cache, the runtime would fail on the second sample with no word of why."""
+    pair = list(dataset.subset(np.arange(2))) if dataset.empty_caches and len(dataset) > 1 else []
+    if not pair or pair[0].stream != pair[1].stream:
+        return
+    for name, mask in pair[0].feed.items():
+        if "mask" in name and mask.size > 1 and mask.shape == np.shape(pair[1].feed.get(name, 0)):
+            raise QuantkitError(
+                f"The samples are steps of one stream, so {name!r} must grow with the cache, and "
+                "it does not. Give each stream as a Python list of dicts, or if the samples are "
+                "separate prompts, leave out --state and give each an empty cache."
+            )
 
 
 def _signature_warnings(dataset: Dataset, signature: Signature, count: int) -> Iterator[str]:

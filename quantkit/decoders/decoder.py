@@ -73,6 +73,10 @@ class Architecture:
     max_context: int
     embedding_scale: float = 1.0
 
+    def cache_bytes(self, context: int) -> int:
+        """Of keys and values, in float32."""
+        return 2 * 4 * len(self.blocks) * self.kv_heads * self.head_size * context
+
 
 @dataclass(frozen=True)
 class Decoder:

@@ -46,6 +46,10 @@ def _file_kind(path: Path) -> str:
     # Before Keras 2.12, a file named .keras was HDF5.
     if head.startswith(b"\x89HDF"):
         return "h5"
+    if path.suffix.lower() == ".safetensors":
+        raise QuantkitError(
+            f"{path} is only a checkpoint's weights. Give its folder, {path.parent}."
+        )
     if path.suffix.lower() not in _BY_SUFFIX:
         raise QuantkitError(f"{path} is not in a model format that quantkit reads. {_ACCEPTED}")
     return _BY_SUFFIX[path.suffix.lower()]

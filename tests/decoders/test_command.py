@@ -161,6 +161,16 @@ def test_a_limit_that_only_a_tflite_meets(result):
     assert not list(Path().glob("[mr].*"))
 
 
+def test_a_cache_past_the_limit_is_refused_at_once(no_work):
+    write_checkpoint(Path("long"), max_position_embeddings=1 << 30)
+    error = run("quantize long -o m.tflite --context 100000000").error
+    assert "needs a KV cache of" in error and "Use --context" in error
+
+
+def test_a_checkpoints_weights_file_points_to_its_folder():
+    assert "its folder, model" in run("quantize model/model.safetensors -o m.tflite").error
+
+
 def test_no_bundle_is_written_that_litert_lm_cannot_run(monkeypatch):
     def load_damaged(self, path):
         path.write_bytes(path.read_bytes()[:1000])

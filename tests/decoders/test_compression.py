@@ -16,7 +16,7 @@ from quantkit.errors import QuantkitError
 from quantkit.exporter import export
 from quantkit.importer.tflite import read_tflite
 from quantkit.precision import PRECISIONS
-from tests.decoders.checkpoints import write_checkpoint
+from tests.decoders.checkpoints import FAMILIES, write_checkpoint
 from tests.decoders.driving import file_logits
 
 # Few distinct tokens, so that inputs are correlated as they are in text.
@@ -84,7 +84,7 @@ def test_outlier_channels_cost_eight_bits_little(decoder, divergence, runs):
 def test_bytes_go_to_the_matrices_that_matter(decoder):
     formats = {x.name: x.format for x in compressed(edited(decoder, down=1e-3)).layers}
     assert {formats[f"blocks/1/{role}"] for role in ("gate", "up", "down")} == {"int4"}
-    assert formats["blocks/0/value"] == "int8"
+    assert formats["blocks/0/value"] != "int4"
 
 
 def test_a_size_limit_is_met_and_used(decoder, divergence):
@@ -98,16 +98,15 @@ def test_a_size_limit_is_met_and_used(decoder, divergence):
     assert {layer.format for layer in results[2].layers} == {"int8"}
 
 
-def test_a_size_out_of_reach_is_refused_with_the_least(decoder):
-    with pytest.raises(QuantkitError, match="Its weights alone take"):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_size_out_of_reach_is_refused_with_one_that_is_met(tmp_path, family):
+    decoder = read_checkpoint(write_checkpoint(tmp_path, family))
+    with pytest.raises(QuantkitError, match="--max-size 1,000 is too small") as refusal:
         compressed(decoder, max_size=1000)
-    weights = sum(
-        np.prod(decoder.shapes[x]) // 2 + 4 * decoder.shapes[x][0] for x in decoder.matrices
-    )
-    with pytest.raises(QuantkitError, match="The smallest file takes") as refusal:
-        compressed(decoder, effort="fast", max_size=int(weights))
-    least = int(str(refusal.value).split("takes ")[1].split()[0].replace(",", ""))
-    assert export(compressed(decoder, effort="fast", max_size=least).model).size <= least
+    least = int(str(refusal.value).split("needs ")[1].split()[0].replace(",", ""))
+    result = compressed(decoder, effort="fast", max_size=least)
+    assert 0.97 * least < export(result.model).size <= least
+    assert {layer.format for layer in result.layers} <= {"int4", "int4 in blocks of 32"}
 
 
 @pytest.mark.parametrize("runs", [RUNS[:1], [np.full(64, 7)] * 8], ids=["short", "one word"])

@@ -10,7 +10,7 @@ from quantkit.decoders.checkpoint import read_checkpoint
 from quantkit.decoders.decoder import TABLE, Slot
 from quantkit.decoders.graph import build_model
 from quantkit.decoders.proof import score, split_text
-from quantkit.decoders.proof.held_out import ScoredRun, hold_out
+from quantkit.decoders.proof.held_out import ScoredRun, hold_out, scored_runs
 from quantkit.decoders.text import open_tokenizer
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
@@ -53,18 +53,17 @@ def test_the_figures_are_those_of_an_independent_reference(checkpoint, tmp_path)
     other = write_checkpoint(tmp_path / "other", "gemma3", seed=1)
     path = write_float(read_checkpoint(other), tmp_path / "other.tflite")
     # A padded prefill, several whole ones, and a short run after a long one.
-    runs = list(map(ScoredRun, runs_of(40, 64, 9), (21, 48, 1)))
+    places = np.arange(21, 39), np.arange(48, 63), np.array([1, 2, 5, 7])
+    runs = list(map(ScoredRun, runs_of(40, 64, 9), places))
     expected, found = (
-        log_softmax(
-            np.concatenate([reference_logits(folder, x)[first:-1] for x, first in runs]), -1
-        )
+        log_softmax(np.concatenate([reference_logits(folder, x)[at] for x, at in runs]), -1)
         for folder in (checkpoint, other)
     )
-    following = np.arange(len(found)), np.concatenate([x[first + 1 :] for x, first in runs])
+    following = np.arange(len(found)), np.concatenate([x[at + 1] for x, at in runs])
 
     scores = score(read_checkpoint(checkpoint), path, runs)
     fidelity, kl = scores.fidelity, (np.exp(expected) * (expected - found)).sum(-1).mean()
-    assert scores.tokens == len(found) == 40
+    assert scores.tokens == len(found) == 37
     assert fidelity.kl == pytest.approx(kl, rel=1e-3)
     assert fidelity.kl_interval[0] < kl < fidelity.kl_interval[1]
     assert fidelity.agreement == np.mean(expected.argmax(-1) == found.argmax(-1))
@@ -73,7 +72,7 @@ def test_the_figures_are_those_of_an_independent_reference(checkpoint, tmp_path)
 
 
 def test_nan_ruins_a_file_and_is_an_error_in_the_float_model(checkpoint, tmp_path):
-    decoder, runs = read_checkpoint(checkpoint), [ScoredRun(*runs_of(20), 10)]
+    decoder, runs = read_checkpoint(checkpoint), [ScoredRun(*runs_of(20), np.arange(10, 19))]
     path = write_float(with_nan(decoder, Slot(None, "final_norm")), tmp_path / "nan.tflite")
     fidelity = score(decoder, path, runs).fidelity
     assert (fidelity.grade, fidelity.kl) == (Grade.RUINED, None)
@@ -104,10 +103,22 @@ def test_a_little_text_is_still_split(lengths, fitted, held):
     assert [list(map(len, runs)) for runs in hold_out(runs_of(*lengths))] == [fitted, held]
 
 
+def test_a_prompt_that_all_chats_share_is_not_scored():
+    prompt, *turns = runs_of(200, 40, 40, 40)
+    *fit, held = (np.concatenate([prompt, turn]) for turn in turns)
+    (run,) = scored_runs([held], fit)
+    assert run.places.tolist() == list(range(219, 239))
+
+
+def test_text_that_repeats_itself_gives_way_to_the_built_in_passage(checkpoint):
+    text = ["The quick brown fox jumps over the lazy dog. " * 300]
+    assert split_text(text, open_tokenizer(checkpoint), 256, "fast").built_in
+
+
 @pytest.mark.parametrize("context", [8, 512])
 def test_scoring_is_bounded_however_long_the_text(checkpoint, context):
     text = split_text([prose(12_000)], open_tokenizer(checkpoint), context, "standard")
     assert not text.built_in
-    assert 700 <= sum(run.decoded for run in text.scored) <= 1100
+    assert 400 <= sum(len(run.places) for run in text.scored) <= 1100
     assert sum(len(run.tokens) for run in text.scored) <= 4200
     assert max(map(len, text.fit)) == context

@@ -31,6 +31,7 @@ def report(kl, high=None, tokens=700, answer="Hello.", **changed):
         DecoderInvocation("model", tokenizer=None, context=512, max_size=None, bundled=True, **how),
         family="llama",
         weight_count=1000,
+        cache_size=4096,
         tflite_size=900,
         stored=layers,
         scores=TextScores(fidelity, tokens, 8, 30.0, 1 << 20, {}),

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-_WORDS = "the an inner other water then in under anything there winter and river thin"
+_SYLLABLES = "the an in er o wa ter un der ing win and ri ver th s e a"
 
 
 def prose(words, seed=0):
-    return " ".join(np.random.default_rng(seed).choice(_WORDS.split(), words))
+    pairs = np.random.default_rng(seed).choice(_SYLLABLES.split(), (words, 2))
+    return " ".join(map("".join, pairs))

@@ -148,6 +148,12 @@ def test_with_no_samples_the_file_is_run_and_advice_keeps_the_pattern(path):
     assert "--state 'present.*=past_key_values.*'" in report.next_step.command
 
 
+def test_prompts_that_are_taken_for_one_stream_are_refused(path):
+    prompts = {"ids": np.ones((4, 3), np.int64), "attention_mask": np.ones((4, 3), np.int64)}
+    with pytest.raises(quantkit.QuantkitError, match="'attention_mask' must grow"):
+        quantkit.quantize(path, prompts, state_pairs=PATTERN)
+
+
 def test_patterns(path):
     model = quantkit.load(path)
     every = {f"present.{name}": f"past_key_values.{name}" for name in CACHES}

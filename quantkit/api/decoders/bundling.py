@@ -38,16 +38,9 @@ class Bundling:
 
     def leaving_room(self, compress: Callable[..., Compressed]) -> Compressed:
         """Within the size limit as a .litertlm, unless only a .tflite fits and may be wanted."""
-        if self._max_size is None or not self._overhead:
-            return compress(max_size=self._max_size)
-        with self._attempt():
-            try:
-                return compress(max_size=max(1, self._max_size - self._overhead))
-            except QuantkitError as error:
-                raise QuantkitError(
-                    f"{error} A .litertlm takes {self._overhead:,} bytes more for its tokenizer, "
-                    f"which were taken off --max-size {self._max_size:,}."
-                ) from error
+        if self._max_size is not None and self._overhead:
+            with self._attempt():
+                return compress(max_size=self._max_size, reserved=self._overhead)
         return compress(max_size=self._max_size)
 
     def make(self, decoder: Decoder, tflite: Path) -> None:

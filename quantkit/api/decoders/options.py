@@ -7,12 +7,14 @@ from pathlib import Path
 
 from quantkit.api.decoders.routing import is_bundle
 from quantkit.data.options import DataOptions, checked_options
+from quantkit.decoders.decoder import Architecture
 from quantkit.decoders.proof.held_out import SHORTEST_SCORED_RUN
 from quantkit.errors import QuantkitError
 from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, FP16, Precision
 
 _RECIPES = {p.name: p for p in (DYNAMIC_INT8, DYNAMIC_INT4, FP16, FLOAT)}
 _USUAL_CONTEXT = 1024
+_LARGEST_CACHE = 2 << 30
 # A decoder's file is so anyway.
 _HARMLESS = {"target": "cpu", "io": "float", "input_type": "float", "output_type": "float"}
 _SPELLED = {
@@ -59,9 +61,10 @@ def precision_named(recipe: object, has_budget: bool) -> Precision:
     return precision
 
 
-def context_within(limit: int, context: object, source: Path) -> int:
+def context_within(architecture: Architecture, context: object, source: Path) -> int:
+    limit, fitting = architecture.max_context, _LARGEST_CACHE // architecture.cache_bytes(1)
     if context is None:
-        context = min(_USUAL_CONTEXT, limit)
+        context = min(_USUAL_CONTEXT, limit, fitting)
     if not isinstance(context, Integral) or int(context) < SHORTEST_SCORED_RUN:
         raise QuantkitError(
             f"--context must be a whole number of at least {SHORTEST_SCORED_RUN}, not {context!r}."
@@ -70,6 +73,11 @@ def context_within(limit: int, context: object, source: Path) -> int:
         raise QuantkitError(
             f"--context {context} is past the limit of {source}, which is made for {limit:,} "
             f"tokens. Use --context {limit} or less."
+        )
+    if int(context) > fitting:
+        raise QuantkitError(
+            f"--context {context} needs a KV cache of {architecture.cache_bytes(int(context)):,} "
+            f"bytes, past the limit of {_LARGEST_CACHE:,}. Use --context {fitting} or less."
         )
     return int(context)
 

@@ -49,7 +49,7 @@ def quantize_decoder(
 
     source = Path(model)
     decoder, codec = open_decoder(source, tokenizer)
-    context = context_within(decoder.architecture.max_context, context, source)
+    context = context_within(decoder.architecture, context, source)
     bundling = Bundling(codec, context, max_size, bundled)
     progress.report("Reading samples")
     text = split_text(data, codec, context, effort)
@@ -80,6 +80,7 @@ def quantize_decoder(
         how,
         family=decoder.architecture.family,
         weight_count=decoder.weight_count,
+        cache_size=decoder.architecture.cache_bytes(context),
         tflite_size=exported.size,
         stored=layers,
         scores=scores,

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  It teaches numpy bfloat16.
 import numpy as np
 
 from quantkit import limits
@@ -87,6 +86,7 @@ def list_tensors(folder: Path) -> Iterator[ShardTensor]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    import ml_dtypes  # noqa: F401  It teaches numpy bfloat16.
     import safetensors
 
     try:

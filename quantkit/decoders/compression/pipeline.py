@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ from quantkit.decoders.graph import build_model
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
 from quantkit.files import scratch_folder
-from quantkit.ir import Array, Model, Tensor
+from quantkit.ir import Array, Model, Quantization, Tensor
 from quantkit.mathematics.rotation import FOR_INPUTS_BESIDE
 from quantkit.mathematics.rounding import Grid, round_to_nearest
 from quantkit.methods.rotation import ROTATION
@@ -38,6 +39,8 @@ _TOKENS = {"fast": 1024, "standard": 16_384, "max": 65_536}
 _SWEEPS = {"fast": 0, "standard": 1, "max": 3}
 # In 8 bits, samples only set the gains of the channels.
 _TOKENS_FOR_GAINS = 2048
+# Its entry among the buffers, its length and its alignment.
+_BYTES_AROUND_A_MATRIX = 48
 # Fitted to less, a file is worse than with no samples.
 _FEWEST_TOKENS, _FEWEST_KINDS = 256, 16
 _NO_SAMPLES = (
@@ -72,12 +75,17 @@ def compress(
     effort: str,
     context: int,
     max_size: int | None,
+    reserved: int = 0,
 ) -> Compressed:
-    """Within `max_size`, matrices take whichever dynamic formats do the least harm."""
+    """Within `max_size`, matrices take whichever dynamic formats do the least harm.
+
+    So many of those bytes are `reserved` for a tokenizer.
+    """
     if max_size is None and not precision.dynamic:
         return _in_float(decoder, precision.weights, context)
     if max_size is not None:
-        _check_within_reach(max_size, _least_size(decoder), "Its weights alone take")
+        _check_within_reach(max_size, _least_size(decoder, context), reserved)
+        max_size -= reserved
     tokens = _TOKENS[effort]
     wide = sum(stored_bytes(decoder.shapes[slot], EIGHT_BITS) for slot in decoder.matrices)
     if (not precision.weights.narrow) if max_size is None else wide < max_size:
@@ -130,10 +138,8 @@ def _in_mixture(
         model = _model(rotated, {slot: each.tensor() for slot, each in chosen.items()}, context)
         if max_size is None or (size := export(model).size) <= max_size:
             break
-        taken = sum(each.size for each in chosen.values())
-        if taken == _least_size(decoder):
-            _check_within_reach(max_size, size, "The smallest file takes")
-        room = taken - (size - max_size)
+        assert room > 0, "the smallest file is larger than was foreseen"
+        room = min(room, sum(each.size for each in chosen.values())) - (size - max_size)
     layers = [
         _layer(
             slot, each.shape, each.format, each.harm if runs else None, ROTATION.name, *each.methods
@@ -183,14 +189,27 @@ def _spread(runs: Sequence[Array], tokens: int) -> list[Array]:
     return [runs[index] for index in np.linspace(0, len(runs) - 1, count).astype(int)]
 
 
-def _least_size(decoder: Decoder) -> int:
-    shapes = (decoder.shapes[slot] for slot in decoder.matrices)
-    return sum(min(stored_bytes(shape, form) for form in formats_for(shape)) for shape in shapes)
+def _least_size(decoder: Decoder, context: int) -> int:
+    """Of the smallest file, or a little more. No weight is rounded to find it."""
+    rotated, random = RotatedWeights(decoder, {}, 0).decoder, np.random.default_rng(0)
+    weights, left_out = {}, 0
+    for slot, shape in rotated.shapes.items():
+        # A file holds equal arrays once, so those that will differ must differ here.
+        if slot in rotated.matrices:
+            form = min(formats_for(shape), key=partial(stored_bytes, shape))
+            scales = Quantization.of_rows(random.random((shape[0], 1), np.float32))
+            weights[slot] = Tensor("weights", form.dtype, shape, quantization=scales)
+            left_out += math.prod(shape) * form.bits // 8 + _BYTES_AROUND_A_MATRIX
+        else:
+            values = random.random(shape, np.float32) if len(shape) == 1 else rotated.read(slot)
+            weights[slot] = Tensor.constant("weights", values)
+    return export(build_model(decoder.architecture, weights, context)).size + left_out
 
 
-def _check_within_reach(max_size: int, least: int, what: str) -> None:
-    if least > max_size:
+def _check_within_reach(max_size: int, least: int, reserved: int) -> None:
+    if least + reserved > max_size:
+        share = f", of which {reserved:,} are for its tokenizer" if reserved else ""
         raise QuantkitError(
-            f"--max-size is {least - max_size:,} bytes too small for this decoder. {what} "
-            f"{least:,} bytes, with every matrix in 4 bits. Raise it, or use a smaller model."
+            f"--max-size {max_size:,} is too small for this decoder. With every matrix in 4 bits, "
+            f"its file needs {least + reserved:,} bytes{share}. Raise it, or use a smaller model."
         )

@@ -17,6 +17,8 @@ _HELD_SHARE, _MOST_HELD = 1 / 8, 4096
 _MOST_SCORED = 768
 # A token to prefill, one to decode, and the one that follows it.
 SHORTEST_SCORED_RUN = 3
+# A token tells nothing new if it has come before after so many of the same tokens.
+_SAME_LEAD = 15
 _PASSAGE = (
     "The ferry leaves the harbour at seven each morning, unless the wind is too strong. Most of "
     "the passengers work in the town across the bay, and they know one another by sight. In winter "
@@ -32,21 +34,21 @@ _PASSAGE = (
 
 
 class ScoredRun(NamedTuple):
-    """After the first `prefilled` tokens, each but the last is decoded, and predicts the next."""
-
     tokens: Array
-    prefilled: int
+    # The places of the tokens whose prediction of the next is scored. Those before the first are
+    # prefilled, and the rest are decoded.
+    places: Array
 
     @property
-    def decoded(self) -> int:
-        return len(self.tokens) - self.prefilled - 1
+    def prefilled(self) -> int:
+        return int(self.places[0])
 
 
 @dataclass(frozen=True)
 class TextSplit:
     fit: list[Array]
     scored: list[ScoredRun]
-    # There was no text to hold out, so a passage of our own is scored.
+    # There was no new text to hold out, so a passage of our own is scored.
     built_in: bool
 
 
@@ -54,7 +56,8 @@ def split_text(data: object, codec: TextCodec, context: int, effort: str) -> Tex
     length = min(context, _LONGEST_RUN)
     runs = [] if data is None else read_runs(data, codec, length, _TOKENS_READ[effort])
     fit, hold = hold_out(runs)
-    return TextSplit(fit, _scored(hold or _passage_runs(codec, length)), built_in=not hold)
+    scored = scored_runs(hold, fit)
+    return TextSplit(fit, scored or scored_runs(_passage_runs(codec, length), []), not scored)
 
 
 def hold_out(runs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
@@ -72,13 +75,23 @@ def hold_out(runs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
     return [run for at, run in enumerate(runs) if at not in held], [runs[at] for at in sorted(held)]
 
 
-def _scored(runs: Sequence[Array]) -> list[ScoredRun]:
-    """The first half of each is prefilled. If the rest are too many, all are cut short alike."""
-    whole = [ScoredRun(run, len(run) // 2) for run in runs]
-    share = min(1, _MOST_SCORED / sum(run.decoded for run in whole))
+def scored_runs(runs: Sequence[Array], fit: Sequence[Array]) -> list[ScoredRun]:
+    """The later half of what is new in each run, or less if that is too much.
+
+    So a system prompt that all chats share is not scored, and nor is text that repeats itself.
+    """
+    seen, found = bytearray().join(run.tobytes() for run in fit), []
+    for run in runs:
+        new = []
+        for place in range(len(run) - 1):
+            if place and run[max(place - _SAME_LEAD, 0) : place + 1].tobytes() not in seen:
+                new.append(place)
+            seen += run[place].tobytes()
+        found += [(run, np.array(new[len(new) // 2 :]))] if new else []
+    share = min(1, _MOST_SCORED / max(sum(len(places) for _, places in found), 1))
     return [
-        run._replace(tokens=run.tokens[: run.prefilled + math.ceil(share * run.decoded) + 1])
-        for run in whole
+        ScoredRun(run[: places[-1] + 2], places[-math.ceil(share * len(places)) :])
+        for run, places in found
     ]
 
 

@@ -41,21 +41,26 @@ class TextScores:
 def score(decoder: Decoder, path: Path, runs: Sequence[ScoredRun]) -> TextScores:
     progress.report("Running the float model")
     expected = _float_logits(decoder, runs)
-    following = np.concatenate([run.tokens[run.prefilled + 1 :] for run in runs])
+    following = np.concatenate([run.tokens[run.places + 1] for run in runs])
     with Program() as program:
         file = CachedDecoding(program, path)
-        found = (row for run in runs for row in file.logits(run.tokens[:-1], run.prefilled))
+        found = (row for run in runs for row in _file_logits(file, run))
         steps = zip(expected, found, following, strict=True)
         fidelity = _fidelity(progress.track(steps, "Verifying", len(following)), len(following))
         peak = program.peak_memory()
     return TextScores(fidelity, len(following), len(runs), file.decode_ms, peak, file.signatures)
 
 
+def _file_logits(file: CachedDecoding, run: ScoredRun) -> Iterator[Array]:
+    rows = enumerate(file.logits(run.tokens[:-1], run.prefilled), run.prefilled)
+    return (row for place, row in rows if place in run.places)
+
+
 def _float_logits(decoder: Decoder, runs: Sequence[ScoredRun]) -> Iterator[Array]:
     """The blocks run now, before a worker takes memory too. The head runs as rows are read."""
     with np.errstate(all="ignore"):
         states = hidden_states(decoder, [run.tokens[:-1] for run in runs])
-    hidden = np.concatenate([x[run.prefilled :] for x, run in zip(states, runs, strict=True)])
+    hidden = np.concatenate([x[run.places] for x, run in zip(states, runs, strict=True)])
     if not np.isfinite(hidden).all():
         raise QuantkitError(
             "The float model itself gives NaN or infinity, so no file can be compared with it. "

@@ -34,6 +34,7 @@ def document(findings: DecoderFindings) -> dict[str, Any]:
             "family": findings.family,
             "weights": findings.weight_count,
             "context": how.context,
+            "cache_size": findings.cache_size,
             "scored_tokens": scores.tokens,
             "tflite_size": findings.tflite_size,
             "litertlm_size": findings.bundle_size,

@@ -39,6 +39,7 @@ class DecoderFindings:
     how: DecoderInvocation
     family: str
     weight_count: int
+    cache_size: int
     tflite_size: int
     stored: Sequence[StoredLayer]
     scores: TextScores

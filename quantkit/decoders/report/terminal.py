@@ -35,7 +35,10 @@ def summary(findings: DecoderFindings) -> str:
 
 def model_text(findings: DecoderFindings) -> str:
     weights = wording.counted(findings.weight_count, "weight")
-    return f"{findings.family}, {weights}, a context of {findings.how.context:,} tokens"
+    cache = (
+        f"a cache of {findings.how.context:,} tokens in {wording.size_text(findings.cache_size)}"
+    )
+    return f"{findings.family}, {weights}, {cache}"
 
 
 def bits_text(findings: DecoderFindings) -> str:

@@ -122,6 +122,11 @@ class PassageReader:
             # Files that were joined keep each one's byte order mark.
             record = json.loads(line.lstrip("\ufeff"), strict=False)
         except (ValueError, RecursionError) as error:
+            if number == 1 and line.strip() in ("[", "{", "[{"):
+                raise QuantkitError(
+                    f"{path} is JSON spread over several lines, and not JSONL. Save it with one "
+                    f"sample on each line: {_FORMS}."
+                ) from error
             cause = getattr(error, "msg", "it is too large or too deep")
             raise QuantkitError(
                 f"{where} is not valid JSON: {cause}. Put {_FORMS} on each line, or name the "
