@@ -58,6 +58,7 @@ def quantize(
     input_type: str | None = None,
     output_type: str | None = None,
     integer_only: bool = False,
+    per_tensor: bool = False,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     eval_data: object = None,
@@ -116,6 +117,7 @@ def quantize(
         effort,
         (input_type or io, output_type or io),
         integer_only,
+        per_tensor,
         has_data=data is not None,
         has_stats=stats is not None,
     )
@@ -150,6 +152,7 @@ def quantize(
         target=target,
         input_type=settings.io_types[0],
         integer_only=request.integer_only,
+        per_tensor=request.per_tensor,
         accelerator=accelerator,
         constants=constants,
         reset_signature=reset_signature,

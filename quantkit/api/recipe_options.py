@@ -30,6 +30,7 @@ class RecipeOptions:
     # For the inputs, then the outputs. None leaves the type to the target.
     io_types: tuple[str | None, str | None]
     integer_only: bool
+    per_tensor: bool
     has_data: bool
     has_stats: bool
 
@@ -80,6 +81,7 @@ class RecipeOptions:
             input_type=input_type,
             output_type=output_type,
             integer_only=self.integer_only,
+            per_tensor=self.per_tensor,
             chooses=self.recipe is _LEFT_TO_CHOOSE and self.has_data and self._may_be_dynamic,
         )
         return self.saved.applied_to(model, request) if self.saved else request

@@ -103,6 +103,7 @@ FILE = _group(
     _choice("--input-type", option_values.IO_TYPES, "As --io, for the inputs alone."),
     _choice("--output-type", option_values.IO_TYPES, "As --io, for the outputs alone."),
     _option("--integer-only", "Make any float op an error.", is_flag=True),
+    _option("--per-tensor", "Give each weight tensor one scale.", is_flag=True),
     _option("--reset-signature", "Add a signature that resets the variables.", is_flag=True),
     _choice(
         "--constants",

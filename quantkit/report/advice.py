@@ -123,6 +123,7 @@ class Invocation:
         words += ["--data", self.data or "SAMPLES", "--recipe", recipe]
         words += ["--target", self.target.name] if self.target.name != "cpu" else []
         words += ["--integer-only"] if self.integer_only else []
+        words += ["--per-tensor"] if self.request and self.request.per_tensor else []
         words += self.options
         if output_type := output_type or self.output_type:
             words += ["--output-type", output_type]

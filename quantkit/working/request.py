@@ -45,6 +45,8 @@ class Request:
     input_type: str = "float32"
     output_type: str = "float32"
     integer_only: bool = False
+    # Each weight tensor gets one scale.
+    per_tensor: bool = False
     # Where to calibrate, if not in this process.
     workers: int | None = None
     scheduler: str | None = None

@@ -43,6 +43,7 @@ class SavedPlan:
     choices: Choices
     outputs: Mapping[str, str]
     edges: Edges
+    per_tensor: bool
     unread_keys: Sequence[str] = ()
 
     def applied_to(self, model: Model, request: Request) -> Request:
@@ -63,6 +64,7 @@ class SavedPlan:
             precision=self.precision,
             effort=self.effort,
             integer_only=self.integer_only or request.integer_only,
+            per_tensor=self.per_tensor or request.per_tensor,
             chooses=self.from_default,
             rules=self.rules,
             for_speed=self.for_speed,
@@ -112,7 +114,7 @@ def describe(
         "from_budget": from_budget,
         "from_default": request.chooses,
         "outputs": dict(model.output_kinds),
-        **_described(model.edges),
+        **_described(model.edges, request),
         "fusions": list(choices.fusions),
         "methods": [method for method in METHODS if method in choices.methods],
         "ranges": choices.ranges,
@@ -139,12 +141,13 @@ def describe(
     }
 
 
-def _described(edges: Edges) -> dict[str, Any]:
+def _described(edges: Edges, request: Request) -> dict[str, Any]:
     """Only those that are set."""
     entries = {
         "end_at": list(edges.outputs),
         "split_outputs": edges.split_outputs,
         "fold_normalization": edges.folded and vars(edges.folded),
+        "per_tensor": request.per_tensor,
     }
     return {key: value for key, value in entries.items() if value}
 
@@ -203,6 +206,7 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         choices,
         output_kinds(document),
         _edges(document),
+        "per_tensor" in document and _field(document, "per_tensor", bool),
     )
     return replace(saved, unread_keys=list(_unread_keys(document)))
 
