@@ -8,7 +8,7 @@ from quantkit.errors import check_choice
 if TYPE_CHECKING:
     from quantkit.targets.target import Target
 
-TARGET_NAMES = ("cpu", "micro", "ethos-u")
+TARGET_NAMES = ("cpu", "gpu", "micro", "ethos-u")
 
 
 def target_named(name: str) -> "Target":

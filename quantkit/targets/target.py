@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quantkit.errors import QuantkitError
-from quantkit.execution import Runtime
+from quantkit.execution import LITERT, Runtime
 from quantkit.extras import Extra
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ops import WEIGHTS
@@ -27,7 +27,7 @@ class CSource(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
-    # Its candidates are tried there, and its files verified.
+    # Its files are verified there.
     runtime: Runtime
     extra: Extra | None
     # The recipes that it runs.
@@ -56,6 +56,17 @@ class Target:
     c_source: CSource | None = None
     # Asks the runtime itself whether a float model can run, and raises if not.
     check_runs: Callable[[Model], None] | None = None
+    # The recipe when none is named. With None, an 8-bit one is chosen.
+    default_precision: Precision | None = None
+    # Whatever the recipe. So each needs calibration, to keep its values in range.
+    computes_in_float16: bool = False
+    # Why a float node would be left to the CPU, where an accelerator runs the others.
+    declines: Callable[[Node], str | None] = lambda node: None
+
+    @property
+    def trial_runtime(self) -> Runtime:
+        """Where methods are tried. What they win in integers, they win on the CPU too."""
+        return LITERT if self.runtime.is_gpu else self.runtime
 
     @property
     def has_arena(self) -> bool:

@@ -16,9 +16,12 @@ class Runtime:
     several_signatures: bool = True
     # About how many times as long as LiteRT it takes on the host.
     slowdown: float = 1.0
+    # It may be emulated, so it runs few samples and is not timed. It leaves some ops to the CPU.
+    is_gpu: bool = False
 
 
 LITERT = Runtime("litert", "LiteRT")
+GPU = Runtime("gpu", "LiteRT's GPU accelerator", slowdown=200.0, is_gpu=True)
 MICRO = Runtime(
     "micro",
     "TFLite Micro",

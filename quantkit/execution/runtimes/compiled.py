@@ -18,11 +18,13 @@ class CompiledSession(Session):
         self._threads = threads
         super().__init__(source)
 
+    def _options(self) -> Any:
+        return Options(cpu_options=CpuOptions(num_threads=self._threads))
+
     def _load(self) -> None:
         self._model: Any = None
-        options = Options(cpu_options=CpuOptions(num_threads=self._threads))
         # As text, LiteRT takes only a name that is valid UTF-8.
-        self._model = CompiledModel.from_file(os.fsencode(self.source), options=options)
+        self._model = CompiledModel.from_file(os.fsencode(self.source), options=self._options())
         self._shapes = {
             (key, name): port.shape
             for key, ports in self.header.signatures.items()
