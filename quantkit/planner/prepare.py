@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from quantkit.ir import Model, Node, Tensor, make_names_unique
 from quantkit.ir.parameters import Parameters
 from quantkit.passes import FUSIONS, Fusion, fuse
-from quantkit.passes.respelling import RESPELLINGS, Respelling
+from quantkit.passes.respelling import GPU_RESPELLINGS, RESPELLINGS, Respelling
 from quantkit.planner.assign.respell import respell_for, respelled_at_best
 from quantkit.working.request import Request
 
 # Plans record both kinds in one list.
-_STEPS: tuple[Fusion | Respelling, ...] = (*FUSIONS, *RESPELLINGS)
+_STEPS: tuple[Fusion | Respelling, ...] = (*FUSIONS, *RESPELLINGS, *GPU_RESPELLINGS)
 FUSION_NAMES = tuple(step.name for step in _STEPS)
 ADDING_TENSORS = frozenset(step.name for step in _STEPS if step.adds_tensors)
 
@@ -64,14 +64,26 @@ def prepare(
     return Prepared(copy, (*(fusion.name for fusion in applied), *respelled), notes + said)
 
 
+def fully_fused(model: Model) -> Model:
+    """A copy, as it is prepared when no rule or target stands in the way."""
+    model = _with_dense_layers(model)
+    fuse(model, FUSIONS)
+    return model
+
+
 def _fused(model: Model, request: Request, fusions: list[Fusion]) -> Model:
+    model = _with_dense_layers(model)
+    fuse(model, fusions, _pinned(model, request))
+    return model
+
+
+def _with_dense_layers(model: Model) -> Model:
     model = model.copy()
     transposed: dict[Tensor, Tensor] = {}
     for node in model.nodes():
         if node.op == "BATCH_MATMUL":
             _as_dense(node, transposed)
     make_names_unique(model)
-    fuse(model, fusions, _pinned(model, request))
     return model
 
 

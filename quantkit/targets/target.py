@@ -60,8 +60,8 @@ class Target:
     default_precision: Precision | None = None
     # Whatever the recipe. So each needs calibration, to keep its values in range.
     computes_in_float16: bool = False
-    # Why a float node would be left to the CPU, where an accelerator runs the others.
-    declines: Callable[[Node], str | None] = lambda node: None
+    # Whether a GPU would leave a float node to the CPU, or get it wrong.
+    declines: Callable[[Node], bool] | None = None
 
     @property
     def trial_runtime(self) -> Runtime:

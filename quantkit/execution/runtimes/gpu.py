@@ -52,12 +52,13 @@ class GpuSession(CompiledSession):
             raise RuntimeError(f"{_errors_in(self._log)} {failures[0]}")
 
     def declined(self) -> dict[str, str] | None:
-        """Its reason, by op. None if the GPU took every op."""
-        if self._model.is_fully_accelerated():
-            return None
+        """Its reason, by op. None if the GPU took every op.
+
+        `is_fully_accelerated` cannot tell, as it counts the ops that XNNPACK takes.
+        """
         lines = (line for found in _DECLINED.finditer(self._log) for line in found[1].splitlines())
         pairs = (line.partition(": ") for line in lines)
-        return {op: one_line(reason) for op, _, reason in pairs}
+        return {op: one_line(reason) for op, _, reason in pairs} or None
 
 
 def _errors_in(log: str) -> str:

@@ -1,19 +1,24 @@
 """Write an op that a target lacks, or that integers cannot hold, as ops that serve."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from quantkit.ir import Model, Names, Node, check
 from quantkit.ops import op_names
+from quantkit.passes.dead_code import prune
 from quantkit.passes.elementwise import ELEMENTWISE
-from quantkit.passes.fusion import fold
+from quantkit.passes.fusion import fold, merge
 from quantkit.passes.fusion.editor import Editor
 from quantkit.passes.respelling import (
     activations,
     arithmetic,
     decisions,
+    dilation,
     fourier,
     movement,
+    normalizers,
+    ranks,
+    plain_layers,
     reductions,
     volumes,
 )
@@ -22,6 +27,9 @@ from quantkit.passes.respelling.rule import Demand, Respelling, Shortfall
 
 _CHEAP, _LAST_RESORT = Shortfall.STAYS_FLOAT, Shortfall.REFUSED
 _in_place = partial(Respelling, when=_CHEAP, adds_tensors=False)
+_plain_layer = partial(_in_place, keeps_precision=True, activates=True)
+# Each tensor that these add holds values of the layer's input or result, and so has a range.
+_reshaping = partial(Respelling, adds_tensors=False)
 _CURVE_ENDS = "ADD DIV LOG MUL NEG SELECT SELECT_V2 SUB"
 _BY_SEGMENT = " ".join(f"UNSORTED_SEGMENT_{kind}" for kind in ("MAX", "MIN", "PROD", "SUM"))
 JUMPS = "has jumps, near which one rounding makes a large error that the verdict may miss"
@@ -73,13 +81,44 @@ RESPELLINGS = (
     ),
     Respelling("conv3d", "CONV_3D", volumes.convolution, _CHEAP),
     Respelling("conv3d-transpose", "CONV_3D_TRANSPOSE", volumes.transposed_convolution),
+    _reshaping("dense-rows", "FULLY_CONNECTED", plain_layers.dense_on_rows, _LAST_RESORT),
+    _reshaping("matrix-stacks", "BATCH_MATMUL", plain_layers.product_of_stacks, _LAST_RESORT),
+    _plain_layer("separate-groups", "CONV_2D", plain_layers.group_by_group),
+    _plain_layer("separate-activation", "TRANSPOSE_CONV", plain_layers.activation_apart),
+    _plain_layer("uncropped-transpose", "TRANSPOSE_CONV", plain_layers.uncropped),
     Respelling("tiling", "TILE", movement.tiling),
     Respelling("broadcasting", "BROADCAST_TO", movement.broadcasting),
     Respelling("long-joins", "CONCATENATION", movement.long_join),
     Respelling("slicing", "SLICE STRIDED_SLICE", movement.slicing),
-    Respelling("transposition", "TRANSPOSE", movement.transposition),
-    Respelling("padding", "PAD PADV2", movement.padding),
+    _reshaping("transposition", "TRANSPOSE", movement.transposition),
+    _reshaping("padding", "PAD PADV2", movement.padding),
     Respelling("padded-blocks", "SPACE_TO_BATCH_ND", movement.padded_blocks, _CHEAP),
+)
+
+_REDUCERS = "MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM"
+_BY_VALUE = " ".join([*(op for op in ELEMENTWISE if op != "SELECT"), "CAST EQUAL NOT_EQUAL PRELU"])
+# For what a GPU would leave to the CPU. They come before the others.
+GPU_RESPELLINGS = (
+    Respelling("dilation", "BATCH_TO_SPACE_ND", dilation.convolution),
+    Respelling("space-to-batch", "SPACE_TO_BATCH_ND", dilation.space_to_batch),
+    Respelling("batch-to-space", "BATCH_TO_SPACE_ND", dilation.batch_to_space),
+    _in_place(
+        "softmax-guards", "SELECT SELECT_V2", decisions.finite_guard, culprit=decisions.softmax_test
+    ),
+    Respelling("full-selection", "SELECT_V2", decisions.full_selection),
+    Respelling("tempered-softmax", "SOFTMAX", normalizers.tempered_softmax),
+    Respelling("log-softmax", "LOG_SOFTMAX", normalizers.log_softmax),
+    Respelling("unit-length", "L2_NORMALIZATION", normalizers.unit_length),
+    Respelling("merged-elementwise", _BY_VALUE, ranks.elementwise),
+    Respelling("merged-reductions", _REDUCERS, ranks.reduction),
+    Respelling("merged-softmax", "SOFTMAX", ranks.softmax),
+    Respelling("merged-rows", "FULLY_CONNECTED", plain_layers.dense_on_rows),
+    Respelling("merged-products", "BATCH_MATMUL", plain_layers.product_of_stacks),
+    Respelling("merged-joins", "CONCATENATION PACK", ranks.joining),
+    Respelling("flat-indices", "GATHER", ranks.gathering),
+    Respelling("repetition", "BROADCAST_TO TILE", ranks.repetition),
+    Respelling("padded-images", "MIRROR_PAD PAD PADV2", ranks.padded_image),
+    _in_place("relabelling", "EXPAND_DIMS SQUEEZE", ranks.relabelling),
 )
 
 
@@ -88,6 +127,7 @@ def respell(
     demand: Demand,
     admits: Callable[[Respelling, Node, Shortfall], bool],
     pinned: Collection[Node] = (),
+    rules: Sequence[Respelling] = RESPELLINGS,
 ) -> dict[Respelling, list[Node]]:
     """Edit the model. Returns the nodes that each rule replaced, or had a part in replacing.
 
@@ -103,12 +143,14 @@ def respell(
             if not (culprit := rule.culprit(node)):
                 continue
             lack = Shortfall.NONE if rule.unquantizable else demand.shortfall(culprit, culprit)
+            if rule.keeps_precision and demand.lacks_wanted(node):
+                lack = max(lack, Shortfall.STAYS_FLOAT)
             stake = demand.unquantizable(node) if rule.unquantizable else lack
             if stake < rule.when or any(t.is_variable or t.quantization for t in node.tensors):
                 continue
             # What is left of a curve is written as segments, once its range is known.
             later = ELEMENTWISE if demand.wanted(node).static else ()
-            draft = Draft(editor, node, demand, RESPELLINGS, later)
+            draft = Draft(editor, node, demand, rules, later)
             # Values that fit are a gain even if an op stays float, where float is cheap.
             to_beat = max(stake, Shortfall.STRANDED) if rule.unquantizable else stake
             result = draft.attempt(rule, node, to_beat)
@@ -117,7 +159,7 @@ def respell(
                 for used in dict.fromkeys(draft.used):
                     done.setdefault(used, []).append(node)
 
-    if editor.run([partial(apply, rule) for rule in RESPELLINGS]):
+    if editor.run([partial(apply, rule) for rule in rules]):
         check(model, after="respelling")
     return done
 
@@ -140,3 +182,15 @@ def fuse_into_volumes(model: Model, pinned: Collection[Node]) -> None:
     passes = volumes.steps_before_reshapes, fold.scales_and_offsets, fold.activations
     if Editor(model, Names.of(model), pinned).run(passes):
         check(model, after="fusing into 3-D convolutions")
+
+
+def slice_splits(model: Model, declines: Callable[[Node], bool]) -> None:
+    editor = Editor(model, Names.of(model))
+    for node in filter(declines, editor.nodes("SPLIT", "SPLIT_V", "UNPACK")):
+        ranks.split_into_slices(editor, node)
+    prune(model)
+
+
+def merge_reshapes(model: Model, pinned: Collection[Node]) -> None:
+    if Editor(model, Names.of(model), pinned).run([merge.reshapes]):
+        check(model, after="merging reshapes")

@@ -1,7 +1,9 @@
 """Elementwise ops in terms of those that have integer kernels."""
 
 import math
+from collections.abc import Callable
 from functools import partial, reduce
+from operator import attrgetter
 
 import numpy as np
 
@@ -62,7 +64,7 @@ def division(draft: Draft, node: Node) -> Tensor | None:
     if root := draft.producer(y, "SQRT"):
         inverse = draft.op("RSQRT", root.input(0))
     else:
-        signed = not _is_never_negative(draft, y)
+        signed = not is_never_negative(y, draft.any_producer)
         half = draft.op("RSQRT", draft.op("ABS", y) if signed else y)
         inverse = draft.op("MUL", half, half)
         if signed:
@@ -74,17 +76,21 @@ def division(draft: Draft, node: Node) -> Tensor | None:
     return inverse if is_one else draft.op("MUL", x, inverse)
 
 
-def _is_never_negative(draft: Draft, tensor: Tensor, depth: int = _FURTHEST_PROOF) -> bool:
+def is_never_negative(
+    tensor: Tensor,
+    producer: Callable[[Tensor], Node | None] = attrgetter("producer"),
+    depth: int = _FURTHEST_PROOF,
+) -> bool:
     """Whether that follows from the ops that compute it, whatever the inputs."""
     if tensor.data is not None:
         return bool((tensor.data >= 0).all())
-    if not depth or not (node := draft.any_producer(tensor)):
+    if not depth or not (node := producer(tensor)):
         return False
     if node.op in _NEVER_NEGATIVE or node.activation in _NEVER_NEGATIVE:
         return True
     if node.op == "MUL" and node.input(0) is node.input(1):
         return True
-    proofs = (_is_never_negative(draft, x, depth - 1) for x in node.operands if x.is_float)
+    proofs = (is_never_negative(x, producer, depth - 1) for x in node.operands if x.is_float)
     if node.op == "MAXIMUM":
         return any(proofs)
     return (node.op in _KEEP_THE_SIGN or (node.op in OPS and OPS[node.op].selects)) and all(proofs)

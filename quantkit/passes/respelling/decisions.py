@@ -61,3 +61,25 @@ def buckets(draft: Draft, node: Node) -> Tensor | None:
     reached = (draft.op("GREATER_EQUAL", x, np.array(b, x.dtype), dtype="bool") for b in boundaries)
     counts = [draft.op("CAST", flag, dtype="int32") for flag in reached]
     return reduce(partial(draft.op, "ADD"), counts)
+
+
+def full_selection(draft: Draft, node: Node) -> Tensor | None:
+    """With each choice a scalar, or of the result's shape."""
+    shape = shape_of(node.outputs[0])
+
+    def spread(x: Tensor) -> Tensor:
+        if x.data is not None and x.data.size == 1:
+            return draft.reshape(x, ())
+        if x.data is not None:
+            return draft.tensor(np.broadcast_to(x.data, shape))
+        return x if x.shape == shape else draft.op("BROADCAST_TO", x, list(shape), shape=shape)
+
+    choices = map(spread, node.operands[1:])
+    return draft.op(node.op, node.input(0), *choices, dtype=node.outputs[0].dtype)
+
+
+def softmax_test(node: Node) -> Node | None:
+    """The test for NaN that guards a softmax. With finite masks there is none."""
+    test = node.input(0).producer
+    tested = test and test.op in ("EQUAL", "NOT_EQUAL") and test.input(0).producer
+    return test if tested and tested.op == "SOFTMAX" else None

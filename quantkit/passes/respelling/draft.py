@@ -79,7 +79,8 @@ class Draft:
         self._writing.append(rule)
         try:
             result = rule.write(self, node)
-            result = result and self._activated(result, node.activation)
+            if result and not rule.activates:
+                result = self._activated(result, node.activation)
         except UnspellableError:
             result = None
         self._to_beat = outer

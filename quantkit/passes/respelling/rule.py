@@ -31,6 +31,9 @@ class Demand(Protocol):
     def unquantizable(self, node: Node) -> Shortfall:
         """Of a node that has a kernel, if integers cannot hold its values."""
 
+    def lacks_wanted(self, node: Node) -> bool:
+        """Whether it has no kernel for the integers that are wanted, even if it has for others."""
+
     def wanted(self, node: Node) -> Precision: ...
 
 
@@ -50,6 +53,10 @@ class Respelling:
     culprit: Callable[[Node], Node | None] = lambda node: node
     # It replaces ops whose values integers cannot hold, whether or not they have kernels.
     unquantizable: bool = False
+    # It also replaces an op that would only fall back to narrower integers.
+    keeps_precision: bool = False
+    # `write` applies the node's activation itself.
+    activates: bool = False
     # Plans from before respellings were recorded had it, so it runs whatever a plan says.
     always: bool = False
     # What the user is told of it, unless it is exact.

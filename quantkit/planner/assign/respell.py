@@ -13,17 +13,22 @@ from quantkit.passes import prune
 from quantkit.passes.elementwise import ELEMENTWISE
 from quantkit.passes.fusion.editor import Editor
 from quantkit.passes.respelling import (
+    GPU_RESPELLINGS,
     RESPELLINGS,
     Respelling,
     Shortfall,
     fuse_into_volumes,
+    merge_reshapes,
     segments,
+    slice_splits,
 )
 from quantkit.passes.respelling import respell as apply_rules
 from quantkit.passes.respelling.draft import Draft, UnspellableError
 from quantkit.passes.respelling.integers import drop_idle_counters, narrow_integers
+from quantkit.passes.respelling.masks import MASKED, soften_masks
 from quantkit.passes.respelling.runs import Curve
 from quantkit.planner.assign.comparisons import resize_compared_values
+from quantkit.planner.assign.float16 import fit_to_float16
 from quantkit.precision import FLOAT, INT8, Precision
 from quantkit.targets.target import Target
 from quantkit.working.copy import WorkingCopy
@@ -52,6 +57,11 @@ class _Demand:
         return (rule and rule.precision) or self.request.precision
 
     def shortfall(self, node: Node, in_place_of: Node) -> Shortfall:
+        declines = self.request.target.declines
+        least = Shortfall.STRANDED if declines and declines(node) else Shortfall.NONE
+        return max(least, self._of_kernels(node, in_place_of))
+
+    def _of_kernels(self, node: Node, in_place_of: Node) -> Shortfall:
         request, wanted = self.request, self.wanted(in_place_of)
         quantized = wanted.static and any(tensor.is_float for tensor in node.tensors)
         choices = (wanted.without_narrow_weights, *([INT8] if request.wide.static else []))
@@ -61,11 +71,18 @@ class _Demand:
             return Shortfall.REFUSED
         return self._in_float(in_place_of) if quantized else Shortfall.NONE
 
+    def lacks_wanted(self, node: Node) -> bool:
+        wanted = self.wanted(node).without_narrow_weights
+        return wanted.static and self.request.target.refusal(node, wanted) is not None
+
     def unquantizable(self, node: Node) -> Shortfall:
         shortfall = self._in_float(node)
         # Only the search would widen it.
         untried = shortfall == Shortfall.STAYS_FLOAT and self.request.effort == "fast"
-        return Shortfall.STRANDED if untried else shortfall
+        # What integers cannot hold, float16 cannot either.
+        if untried or self.request.target.computes_in_float16:
+            return max(shortfall, Shortfall.STRANDED)
+        return shortfall
 
     def _in_float(self, node: Node) -> Shortfall:
         if not self.wanted(node).static:
@@ -115,9 +132,18 @@ def respell_for(
         return False
 
     _spare_int64(model, request.target)
-    done = apply_rules(model, demand, admits, demand.pinned(model))
+    masked = soften_masks(model) if request.target.computes_in_float16 else []
+    if declines := request.target.declines:
+        slice_splits(model, declines)
+    rules = (*GPU_RESPELLINGS, *RESPELLINGS) if declines else RESPELLINGS
+    done = apply_rules(model, demand, admits, demand.pinned(model), rules)
     if any(rule.ops.startswith("CONV_3D") for rule in done):
         fuse_into_volumes(model, list(filter(demand.rule, model.nodes())))
+        # A transposed convolution may not take the activation that it has now been given.
+        if any(rule.ops == "CONV_3D_TRANSPOSE" for rule in done):
+            done = apply_rules(model, demand, admits, demand.pinned(model), rules) | done
+    if declines:
+        merge_reshapes(model, demand.pinned(model))
     notes = [
         f"The respelling of {name} was skipped: it adds tensors that the statistics have no range "
         "for. Give only --data."
@@ -128,6 +154,8 @@ def respell_for(
         for rule, nodes in done.items()
         if rule.caveat
     ]
+    if masked:
+        notes.append(f"The mask at {_named(masked)} is now {-MASKED:,.0f}, which float16 holds.")
     if curves := demand.curves(model):
         lacking = [n for curve in curves[::-1] for n in curve.nodes if demand.needs_segments(n)]
         notes.append(
@@ -135,11 +163,11 @@ def respell_for(
             f"{_named(lacking)} is approximate: straight segments, within {segments.ERROR:.2%} of "
             "the result's range for the inputs that calibration saw, and level far beyond them."
         )
-    return [rule.name for rule in RESPELLINGS if rule in done], notes
+    return [rule.name for rule in rules if rule in done], notes
 
 
 def _spare_int64(model: Model, target: Target) -> None:
-    if target.unquantized is not None:
+    if target.unquantized is not None or target.declines:
         drop_idle_counters(model)
         narrow_integers(model)
 
@@ -174,6 +202,8 @@ def respell(work: WorkingCopy) -> None:
         editor.run([lambda editor: _write_segments(editor, work, demand, seen)])
     if work.request.integer_only:
         resize_compared_values(work)
+    if work.request.target.computes_in_float16:
+        fit_to_float16(work)
 
 
 def _write_segments(
