@@ -12,6 +12,8 @@ from quantkit.errors import QuantkitError
 from quantkit.importer.layer_names import name_sources
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Model, Node, Tensor
+from quantkit.ir.pins import only_rounds
+from quantkit.planner.pinned import description_notes
 
 
 def describe(source: ModelSource) -> dict[str, Any]:
@@ -47,7 +49,7 @@ def describe(source: ModelSource) -> dict[str, Any]:
             for node in model.nodes()
         ],
         "takes_rules": imported is not None,
-        "notes": model.notes,
+        "notes": model.notes + (description_notes(imported) if imported else []),
     }
 
 
@@ -64,7 +66,7 @@ def _open(source: ModelSource) -> tuple[Model, Model | None]:
     if as_written is None or any(source.flags()):
         imported = source.load(static=False)
         return imported, imported
-    if not any(tensor.quantization for tensor in as_written.tensors()):
+    if not any(t.quantization and not only_rounds(t) for t in as_written.tensors()):
         try:
             imported = source.load(static=False)
             return as_written if _is_quantized(as_written) else imported, imported
@@ -75,7 +77,8 @@ def _open(source: ModelSource) -> tuple[Model, Model | None]:
 
 
 def _is_quantized(model: Model) -> bool:
-    return any(t.quantization or t.dtype == "float16" for t in model.tensors())
+    stored = (tensor for tensor in model.tensors() if not only_rounds(tensor))
+    return any(tensor.quantization or tensor.dtype == "float16" for tensor in stored)
 
 
 def _is_weight(tensor: Tensor) -> bool:

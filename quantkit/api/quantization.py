@@ -12,6 +12,7 @@ from quantkit.api.calibration import check_statistics, open_statistics
 from quantkit.api.decoders.routing import goes_as_decoder, hinting_at_tokenizer, tokenizer_hints
 from quantkit.api.delivery import Delivery
 from quantkit.api.edge_options import edges_of, take_bytes_as_pixels
+from quantkit.api.metadata import keep_metadata_true
 from quantkit.api.metrics import Metric
 from quantkit.api.option_values import REQUIREMENTS
 from quantkit.api.outputs import paths_in
@@ -31,6 +32,7 @@ from quantkit.planner import make_plan
 from quantkit.report import build_report
 from quantkit.rewriter import rewrite
 from quantkit.targets.c_self_test import candidates
+from quantkit.targets.cmsis_nn import fallback_warnings
 from quantkit.verifier import verify
 
 _TO_VERIFY = Share(0.1, most=32, most_steps=512, wanted=12)
@@ -133,6 +135,7 @@ def quantize(
         loaded = open_model(
             model, signatures, input_shapes, layout, static, edges, running.state_pairs
         )
+    settings = settings.for_model(loaded)
     delivery.check(loaded)
     loaded = settings.applied_to(running.applied_to(loaded))
     check_statistics(statistics, loaded, delivery.target)
@@ -158,10 +161,11 @@ def quantize(
         reset_signature=reset_signature,
     )
     splits, scarce = None, False
-    if samples and (settings.rounds or confirms):
+    fits = settings.rounds or confirms
+    if samples and (fits or delivery.target.computes_in_float16):
         samples = regardless_of_order(samples) if request.chooses else samples
         splits = Splits.of(samples, hold=_TO_CONFIRM if confirms else _to_verify(loaded))
-        scarce = min(map(len, by_signature(samples.signatures))) < ENOUGH_TO_GRADE
+        scarce = fits and min(map(len, by_signature(samples.signatures))) < ENOUGH_TO_GRADE
         samples = splits.hold or splits.seen
     with limits.budget(loaded, running, delivery) as budget:
         request = replace(request, budget=budget)
@@ -171,6 +175,7 @@ def quantize(
 
     progress.report("Writing")
     take_bytes_as_pixels(decided)
+    warnings += keep_metadata_true(decided, loaded)
     exported = delivery.export(rewrite(decided))
     limits.check_size(exported.size)
 
@@ -180,6 +185,7 @@ def quantize(
         if delivery.accelerator:
             progress.report("Compiling for the NPU")
         npu = delivery.compile(path)
+        warnings += fallback_warnings(decided, npu)
         unseen = bool(splits.hold if splits else samples)
         held_out: bool | None = unseen
         if statistics is not None and splits and unseen:

@@ -1,7 +1,7 @@
 """Settle the recipe and the input and output types, from what was given and the target."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from quantkit.errors import QuantkitError, check_choice
 from quantkit.ir import Model
 from quantkit.ir.running import M
 from quantkit.methods import methods_named
+from quantkit.planner.pinned import lacking_notice, own_precision
 from quantkit.planner.stored.plan_file import SavedPlan, load_plan
 from quantkit.planner.stored.recipes import Recipe, load_recipe, resolve_rules, with_output_kinds
 from quantkit.precision import DYNAMIC_INT8, INT8, PRECISIONS, Precision
@@ -33,6 +34,8 @@ class RecipeOptions:
     per_tensor: bool
     has_data: bool
     has_stats: bool
+    # The default for a source that gives every activation its range.
+    own: Precision | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_choice("effort", self.effort, EFFORTS)
@@ -47,8 +50,10 @@ class RecipeOptions:
     @property
     def precision(self) -> Precision:
         """The whole model's. By default `int8`, unless that lacks samples and another will do."""
-        if chosen := (self.saved or self.recipe).precision:
+        if chosen := (self.saved or self.recipe).precision or self.own:
             return chosen
+        if self.target.default_precision and not self._integer_demand:
+            return self.target.default_precision
         calibrated = self.has_data or self.has_stats
         return DYNAMIC_INT8 if self._may_be_dynamic and not calibrated else INT8
 
@@ -63,6 +68,20 @@ class RecipeOptions:
     def rounds(self) -> bool:
         """Whether there are integers, whose rounding and ranges may be fitted to samples."""
         return any(precision.weights.integer for precision in self.precisions)
+
+    def for_model(self, model: Model) -> "RecipeOptions":
+        """Only the model can tell whether integer activations need samples."""
+        if own := own_precision(model):
+            return replace(self, own=own if own in self.target.precisions else INT8)
+        static = [each.name for each in self.precisions if each.static]
+        if static and not (self.has_data or self.has_stats):
+            may_change = self._may_be_dynamic and not self.saved
+            other = ", or use --recipe dynamic-int8" if may_change else ""
+            raise QuantkitError(
+                f"{static[0]} takes its ranges from samples. Give --data or --stats{other}. "
+                f"{lacking_notice(model)}".strip()
+            )
+        return self
 
     def applied_to(self, model: M) -> M:
         if self.saved:
@@ -82,7 +101,7 @@ class RecipeOptions:
             output_type=output_type,
             integer_only=self.integer_only,
             per_tensor=self.per_tensor,
-            chooses=self.recipe is _LEFT_TO_CHOOSE and self.has_data and self._may_be_dynamic,
+            chooses=self._has_no_default and self.has_data and self._may_be_dynamic,
         )
         return self.saved.applied_to(model, request) if self.saved else request
 
@@ -108,6 +127,10 @@ class RecipeOptions:
         return "--integer-only" if self.integer_only else next(iter(edges), None)
 
     @property
+    def _has_no_default(self) -> bool:
+        return self.recipe is _LEFT_TO_CHOOSE and not (self.own or self.target.default_precision)
+
+    @property
     def _may_be_dynamic(self) -> bool:
         return DYNAMIC_INT8 in self.target.precisions and not self._integer_demand
 
@@ -118,11 +141,6 @@ class RecipeOptions:
             raise QuantkitError(
                 f"The plan {saved.path} rounds weights with samples. Give the --data that it was "
                 f"made with, or take {fitting!r} out of its methods."
-            )
-        if static and not (self.has_data or self.has_stats):
-            other = ", or use --recipe dynamic-int8" if self._may_be_dynamic and not saved else ""
-            raise QuantkitError(
-                f"{static[0]} takes its ranges from samples. Give --data or --stats{other}."
             )
         if self._integer_demand and not static:
             raise QuantkitError(

@@ -106,6 +106,11 @@ class Program:
         found: Division | None = self._call("division")
         return found
 
+    def declined(self) -> dict[str, str] | None:
+        """On the GPU: its reason for leaving each kind of op to the CPU. None if it took all."""
+        reasons: dict[str, str] | None = self._call("declined")
+        return reasons
+
     def peak_memory(self) -> int:
         """The most bytes that the worker has had resident since the file was loaded."""
         return int(self._call("peak_memory"))

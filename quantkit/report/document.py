@@ -19,6 +19,7 @@ VERSION = 1
 def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
     measured, request, npu = findings.verification, findings.how.request, findings.npu
     layers = [_layer(row) for row in findings.rows(analyzed)]
+    cpu_ops = measured.cpu_ops
     sqnrs = [part.sqnr_db for part in findings.parts if part.sqnr_db is not None]
     return {
         "version": VERSION,
@@ -41,6 +42,7 @@ def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
         "io": ports(findings),
         "arena_bytes": measured.arena_bytes,
         "npu": npu and _npu(npu),
+        "cpu_ops": None if cpu_ops is None else [op._asdict() for op in cpu_ops],
         "verification_peak_memory": measured.peak_memory,
         "bytes": bytes_by_kind(measured.quantized_model, measured.size),
         "layers": layers,

@@ -12,7 +12,7 @@ from quantkit.fidelity.estimates import FEWEST_SAMPLES
 from quantkit.fidelity.grades import WARNING_DB
 from quantkit.plan import Plan
 from quantkit.precision import PRECISIONS
-from quantkit.report import wording
+from quantkit.report import gpu, wording
 from quantkit.report.advice import Adviser, Invocation, NextStep
 from quantkit.report.layers import LayerRow, layer_rows
 from quantkit.report.slowness import cause_of_slowness, cure_for_slowness
@@ -191,6 +191,7 @@ class Findings:
         found = [self._fidelity_warning()] if with_fidelity else []
         found += [*map(self._columns_warning, self.parts), *map(self._extremes_warning, self.parts)]
         found += [self._latency_warning(), self._npu_warning()]
+        found += gpu.fallback_warnings(self.verification.cpu_ops or ())
         return list(dict.fromkeys(filter(None, [*found, *self._warnings])))
 
     def _fidelity_warning(self) -> str | None:

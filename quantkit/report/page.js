@@ -63,7 +63,8 @@ function showReport(report) {
     verdictCard(report),
     el("div.stats",
       costCard("Size", report.float_size, report.size, words.size),
-      costCard(`Latency on this host (${runtimeName(report)}, 1 thread)`, report.float_latency_ms, report.latency_ms, words.latency),
+      words.gpu ? el("section.card.stat", el("h3", "GPU"), el("p.soft", `On this host ${words.gpu}.`)) :
+        costCard(`Latency on this host (${runtimeName(report)}, 1 thread)`, report.float_latency_ms, report.latency_ms, words.latency),
       fidelityCard(report)),
     el("div.columns", culpritsCard(report, open), nextCard(report.next_step)),
     listCard("warnings", "Warnings", words.warnings),

@@ -10,7 +10,7 @@ from string import Template
 from typing import Any
 
 from quantkit.escaping import printable
-from quantkit.report import wording
+from quantkit.report import gpu, wording
 from quantkit.report.document import document, plans_tried
 from quantkit.report.explanation import clipped_share
 from quantkit.report.findings import Findings
@@ -56,6 +56,7 @@ def _words(findings: Findings) -> dict[str, Any]:
             *map(wording.latency_text, times),
             wording.change_text(*times, "faster", "slower"),
         ],
+        "gpu": None if measured.cpu_ops is None else gpu.share_text(measured.cpu_ops),
         # The top of the page already says what a warning about fidelity would.
         "warnings": findings.warnings(with_fidelity=part is None),
         "worst_part": part and [findings.part_name(part), *wording.figures(part)],

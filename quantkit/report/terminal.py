@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from quantkit.escaping import printable
-from quantkit.report import wording
+from quantkit.report import gpu, wording
 from quantkit.report.advice import NextStep
 from quantkit.report.document import ports
 from quantkit.report.explanation import explanation
@@ -20,11 +20,12 @@ _MOST_ROWS = 12
 
 def summary(findings: Findings) -> str:
     size, latency = _costs(findings)
-    peak = findings.verification.peak_memory
+    peak, cpu_ops = findings.verification.peak_memory, findings.verification.cpu_ops
     sections = {
         "Verdict": wrapped(f"{findings.verdict}. {findings.headline}"),
         "Size": [size],
-        "Latency": [latency],
+        "Latency": [latency] if cpu_ops is None else [],
+        "GPU": [] if cpu_ops is None else [gpu.share_text(cpu_ops)],
         "Fidelity": _fidelity(findings),
         "Worst": _worst(findings),
         "I/O": _ports(findings),

@@ -31,6 +31,7 @@ from quantkit.files import no_room
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Array, Model
 from quantkit.ops import work
+from quantkit.verifier.cpu_ops import CpuOp, ops_on_cpu
 from quantkit.verifier.interface import with_names_of
 
 _MOST_SAMPLES = 256
@@ -39,6 +40,8 @@ _MOST_DISK_BYTES = 1 << 30
 _SYNTHETIC_SAMPLES = 2
 # Fitted samples make up this many with the held-out ones, within so many multiply-accumulates.
 _ENOUGH_SAMPLES, _WORK_OF_FITTED = 128, 2e10
+# A GPU may be emulated. It runs what fits in so much work, but no fewer samples than a grade takes.
+_WORK_ON_GPU, _FEWEST_ON_GPU, _EXTREMES_ON_GPU = 2e11, 12, 2
 
 Values = dict[str, Array]
 
@@ -73,6 +76,8 @@ class Verification:
     division: Division | None = None
     float_division: Division | None = None
     arena_bytes: int | None = None
+    # On the GPU, those that it leaves to the CPU.
+    cpu_ops: list[CpuOp] | None = None
     # The most that the worker had resident, with either model.
     peak_memory: int = 0
     warnings: list[str] = field(default_factory=list)
@@ -126,21 +131,27 @@ def verify(
                 if program is not litert:
                     litert.close()
                 program.limit_loops(litert.slowest_run_s)
-                measurement.time_float(program, float_path)
+                if not runtime.is_gpu:
+                    measurement.time_float(program, float_path)
                 measurement.run_quantized(program, quantized_path)
             else:
                 program.load_file(quantized_path, result.quantized_model)
         except OSError as error:
             raise no_room(error) from error
         result.arena_bytes = program.arena_bytes()
+        if runtime.is_gpu:
+            result.cpu_ops = ops_on_cpu(program, result.quantized_model)
     return result
 
 
 def fitted_to_check(model: Model, others: int, runtime: Runtime) -> int:
     """How many fitted samples are run beside so many others, to show their rare errors."""
-    call = (1 + sum(map(work, model.nodes()))) * runtime.slowdown
-    more = int(min(_ENOUGH_SAMPLES - others, _WORK_OF_FITTED / call))
+    more = int(min(_ENOUGH_SAMPLES - others, _WORK_OF_FITTED / _work_of_call(model, runtime)))
     return 0 if model.has_state() else max(more, 0)
+
+
+def _work_of_call(model: Model, runtime: Runtime) -> float:
+    return (1 + sum(map(work, model.nodes()))) * runtime.slowdown
 
 
 def _stored_size(path: Path) -> int:
@@ -165,10 +176,15 @@ class _Measurement:
         data = data.subset([i for i, key in enumerate(data.signatures) if key in keys])
         outputs = [tensor for signature in self.signatures for tensor in signature.graph.outputs]
         most = _MOST_STEPS if model.has_state() else _MOST_SAMPLES
-        self.samples = BoundedSamples(data, most, _MOST_DISK_BYTES, outputs)
         self.stateful = model.has_state()
         extremes = extremes or data.subset([])
-        self.extremes = BoundedSamples(extremes, len(extremes), _MOST_DISK_BYTES // 4, outputs)
+        most_extremes = len(extremes)
+        if result.runtime.is_gpu and not self.stateful:
+            affordable = int(_WORK_ON_GPU / _work_of_call(model, result.runtime))
+            most = min(most, max(_FEWEST_ON_GPU * len(keys), affordable))
+            most_extremes = min(most_extremes, _EXTREMES_ON_GPU)
+        self.samples = BoundedSamples(data, most, _MOST_DISK_BYTES, outputs)
+        self.extremes = BoundedSamples(extremes, most_extremes, _MOST_DISK_BYTES // 4, outputs)
         more = fitted_to_check(model, len(data) // len(keys), result.runtime)
         if not (fitted and more and result.held_out):
             fitted = data.subset([])
@@ -257,7 +273,7 @@ class _Measurement:
         result.fewest_samples = min((distinct[key] for key in counts), default=0)
         if not result.synthetic:
             result.warnings += _gaps([s.key for s in self.signatures if s.key not in counts], found)
-        if self.first_call:
+        if self.first_call and not result.runtime.is_gpu:
             result.latency_ms = program.latency_ms(*self.first_call)
             result.division = program.division()
         result.peak_memory = max(result.peak_memory, program.peak_memory())
