@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from quantkit.ir import Graph, Model, Names, Node, Quantization, Tensor, check
+from quantkit.ir.pins import only_rounds
 from quantkit.plan import Encoding, Plan
 
 _FLOAT = Encoding("float32")
@@ -26,6 +27,8 @@ class _GraphRewriter:
         self.versions: dict[Hashable, Tensor] = {}
         # The constants whose own name is taken: by a reader in float, or by their first encoding.
         self.named: set[Tensor] = set()
+        # The results of a pin's ops, which convert nothing now, and the tensors that they equal.
+        self.same: dict[Tensor, Tensor] = {}
 
     def run(self) -> None:
         for planned, tensor in zip(self.original.tensors(), self.graph.tensors(), strict=True):
@@ -37,7 +40,10 @@ class _GraphRewriter:
             node.inputs = [t and self.operand(t, user, i) for i, t in enumerate(node.inputs)]
             if node.op == "CAST":
                 _retype_cast(node)
-            self.nodes.append(node)
+            if node.op in ("QUANTIZE", "DEQUANTIZE") and any(map(only_rounds, user.tensors)):
+                self.same[node.outputs[0]] = node.input(0)
+            else:
+                self.nodes.append(node)
         outputs = [self.operand(t, self.original, i) for i, t in enumerate(self.graph.outputs)]
         for before, after in dict(zip(self.graph.outputs, outputs, strict=True)).items():
             if before is not after and before not in self.graph.inputs:
@@ -49,7 +55,7 @@ class _GraphRewriter:
         self.graph.nodes, self.graph.outputs = self.nodes, outputs
 
     def operand(self, tensor: Tensor, user: Node | Graph, index: int) -> Tensor:
-        encoding = self.plan.read.get((user, index))
+        tensor, encoding = self.same.get(tensor, tensor), self.plan.read.get((user, index))
         if encoding is None and tensor.quantization is None:
             return tensor
         if tensor.data is not None and encoding is not None:

@@ -97,7 +97,7 @@ class MethodSearch:
 
     def run(self) -> None:
         self._try_methods(METHODS.values())
-        if self._builder.request.precision.static:
+        if self._builder.request.precision.static and not self._builder.ranges_are_pinned:
             self._choose_ranges()
             if self.score < _GOOD_ENOUGH_DB and self._widen():
                 # The host's int16 kernels are slow, and clipping gains little beside them.
