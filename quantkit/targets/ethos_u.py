@@ -8,7 +8,9 @@ from quantkit.execution import LITERT
 from quantkit.ops import op_names
 from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, INT16X8
 from quantkit.targets.compiler import Compiled, Compiler
+from quantkit.targets.conditions import by_op
 from quantkit.targets.costs import Costs
+from quantkit.targets.micro import REFERENCE_LIMITS, REFERENCE_ONE_SCALE
 from quantkit.targets.micro import TARGET as MICRO
 from quantkit.targets.vela import VELA, accelerator_name, compile_for_npu
 
@@ -50,6 +52,9 @@ TARGET = replace(
         **{p: MICRO.kernels[p] | ops for p, ops in _NPU_ONLY.items()},
         DYNAMIC_INT8: MICRO.kernels[DYNAMIC_INT8],
     },
+    # The NPU has none of CMSIS-NN's limits. An op that falls back into one gets a warning.
+    conditions=by_op(*REFERENCE_LIMITS),
+    per_tensor_weights=REFERENCE_ONE_SCALE,
     # Assumed: the NPU does int16 at half speed, and float leaves it for a far slower CPU.
     costs=Costs(
         convolution={INT8: 1, INT16X8: 2, FLOAT: 1000},

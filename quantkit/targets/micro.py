@@ -8,6 +8,7 @@ from quantkit.execution import MICRO, Program, RuntimeFailure
 from quantkit.ir import Model, Node
 from quantkit.ops import OPS, op_names
 from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, INT16X8, W4A8, WEIGHTS_INT8, Precision
+from quantkit.targets import cmsis_nn
 from quantkit.targets.c_source import c_source_paths, c_sources
 from quantkit.targets.conditions import EVERYWHERE, Condition, by_op, plain_lstm
 from quantkit.targets.costs import Costs
@@ -92,6 +93,31 @@ def _check_runs(model: Model) -> None:
                 ) from failure
 
 
+# Of the reference kernels, which the host runs.
+REFERENCE_LIMITS = (
+    *EVERYWHERE,
+    ("L2_NORMALIZATION PRELU STRIDED_SLICE", _rank_at_most(4)),
+    ("BROADCAST_TO PAD PADV2 SLICE TRANSPOSE", _rank_at_most(5)),
+    ("FILL SPLIT", _constant(0)),
+    ("BROADCAST_TO EXPAND_DIMS PAD PADV2 TRANSPOSE", _constant(1)),
+    ("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR", _constant(1)),
+    ("SPLIT_V", _constant(2)),
+    ("STRIDED_SLICE", _constant(1, 2, 3)),
+    ("STRIDED_SLICE", _simple_masks),
+    ("ARG_MAX ARG_MIN GATHER GATHER_ND PAD PADV2", _int32_indices),
+    ("REDUCE_MAX REDUCE_MIN SELECT_V2 SUM", _real_or_short),
+    ("CONCATENATION", _few_inputs),
+    ("SPACE_TO_BATCH_ND", _unpadded),
+    ("UNIDIRECTIONAL_SEQUENCE_LSTM", _plain_lstm),
+)
+# Its DEQUANTIZE and EMBEDDING_LOOKUP use the first channel's scale for every channel.
+REFERENCE_ONE_SCALE = {
+    **CPU.per_tensor_weights,
+    W4A8: frozenset({"FULLY_CONNECTED"}),
+    WEIGHTS_INT8: frozenset(OPS),
+    DYNAMIC_INT8: frozenset({"EMBEDDING_LOOKUP"}),
+}
+
 TARGET = Target(
     name="micro",
     runtime=MICRO,
@@ -105,29 +131,8 @@ TARGET = Target(
         # It has no hybrid multiplication, but does look up float rows in an int8 table.
         DYNAMIC_INT8: frozenset({"EMBEDDING_LOOKUP"}),
     },
-    conditions=by_op(
-        *EVERYWHERE,
-        ("L2_NORMALIZATION PRELU STRIDED_SLICE", _rank_at_most(4)),
-        ("BROADCAST_TO PAD PADV2 SLICE TRANSPOSE", _rank_at_most(5)),
-        ("FILL SPLIT", _constant(0)),
-        ("BROADCAST_TO EXPAND_DIMS PAD PADV2 TRANSPOSE", _constant(1)),
-        ("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR", _constant(1)),
-        ("SPLIT_V", _constant(2)),
-        ("STRIDED_SLICE", _constant(1, 2, 3)),
-        ("STRIDED_SLICE", _simple_masks),
-        ("ARG_MAX ARG_MIN GATHER GATHER_ND PAD PADV2", _int32_indices),
-        ("REDUCE_MAX REDUCE_MIN SELECT_V2 SUM", _real_or_short),
-        ("CONCATENATION", _few_inputs),
-        ("SPACE_TO_BATCH_ND", _unpadded),
-        ("UNIDIRECTIONAL_SEQUENCE_LSTM", _plain_lstm),
-    ),
-    # Its DEQUANTIZE and EMBEDDING_LOOKUP use the first channel's scale for every channel.
-    per_tensor_weights={
-        **CPU.per_tensor_weights,
-        W4A8: frozenset({"FULLY_CONNECTED"}),
-        WEIGHTS_INT8: frozenset(OPS),
-        DYNAMIC_INT8: frozenset({"EMBEDDING_LOOKUP"}),
-    },
+    conditions=by_op(*REFERENCE_LIMITS, *cmsis_nn.LIMITS),
+    per_tensor_weights=REFERENCE_ONE_SCALE | cmsis_nn.ONE_SCALE,
     # Assumed, for a Cortex-M with an FPU and SIMD integer kernels.
     costs=Costs(
         convolution={INT8: 1, W4A8: 1.3, INT16X8: 2, FLOAT: 6},

@@ -19,7 +19,7 @@ class Effort:
     def __init__(self, model: Model, request: Request) -> None:
         self._scale = 4 if request.effort == "max" else 1
         self._call = 1.0 + sum(map(work, model.nodes()))
-        self._trial_call = self._call * request.target.runtime.slowdown
+        self._trial_call = self._call * request.target.trial_runtime.slowdown
         weights = (tensor.data for node in model.nodes() if (tensor := weight_tensor(node)))
         self._build = _WORK_OF_AN_OP * sum(1 for _ in model.nodes())
         self._build += _WORK_OF_A_WEIGHT * sum(data.size for data in weights if data is not None)
