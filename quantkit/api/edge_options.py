@@ -15,9 +15,6 @@ from quantkit.passes.signatures import separate_signatures
 from quantkit.passes.splitting import split_outputs
 from quantkit.plan import Encoding, Plan
 
-# Describes each input and output to the Task and MediaPipe libraries.
-_DESCRIPTION = "TFLITE_METADATA"
-
 
 def edges_of(outputs: Sequence[str], split: bool, fold: bool, options: DataOptions | None) -> Edges:
     names = [outputs] if isinstance(outputs, str) else outputs or ()
@@ -36,11 +33,11 @@ def apply_edges(model: Model, edges: Edges, state_pairs: Mapping[str, str]) -> N
     """To a model that was imported with `edges.outputs`. State keeps its form."""
     if edges == Edges():
         return
-    model.edges, changed = edges, bool(edges.outputs or edges.folded)
+    model.edges = edges
     separate_signatures(model)
     state_pairs = named_pairs(model, state_pairs)
     if edges.split_outputs:
-        changed |= split_outputs(model, whole=state_pairs)
+        split_outputs(model, whole=state_pairs)
     if edges.folded:
         model.pixel_inputs = image_inputs(model, edges.folded, fed=state_pairs.values())
         model.notes += dict.fromkeys(
@@ -51,11 +48,6 @@ def apply_edges(model: Model, edges: Edges, state_pairs: Mapping[str, str]) -> N
             if tensor.name in model.pixel_inputs
         )
         fold_normalization(model, edges.folded, model.pixel_inputs)
-    if changed and _DESCRIPTION in model.metadata:
-        del model.metadata[_DESCRIPTION]
-        model.notes.append(
-            f"{_DESCRIPTION} was left out, since it describes the source's inputs and outputs."
-        )
     check(model, after="changing the inputs and outputs")
 
 

@@ -135,12 +135,10 @@ def test_each_signature_is_split_even_where_they_share_a_graph(tmp_path):
     h = Head()
     model = h.model(y=pair(h))
     model.signatures.append(Signature("other", h.graph, {"x": 0}, {"z": 0}))
-    model.metadata["TFLITE_METADATA"] = b"one output"
     loaded, x = split(model, tmp_path), models.samples(1)
     content = export(loaded).to_bytes()
     first, second = (real_outputs(content, key, x=x) for key in ("serving_default", "other"))
     np.testing.assert_array_equal(first["y_1"], second["z_1"])
-    assert "TFLITE_METADATA" not in loaded.metadata
 
 
 def test_state_stays_whole(tmp_path):
