@@ -71,5 +71,6 @@ TARGET = replace(
     check_runs=_check_driver,
     default_precision=FP16,
     computes_in_float16=True,
+    dequantizes_int8=False,
     declines=_declines,
 )

@@ -11,7 +11,7 @@ from quantkit.execution import LITERT, Runtime
 from quantkit.extras import Extra
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ops import WEIGHTS
-from quantkit.precision import FLOAT, INT8, Precision, WeightFormat
+from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, WEIGHTS_INT8, Precision, WeightFormat
 from quantkit.targets.compiler import Compiler
 from quantkit.targets.conditions import INSTEAD, Conditions
 from quantkit.targets.costs import Costs
@@ -60,6 +60,8 @@ class Target:
     default_precision: Precision | None = None
     # Whatever the recipe. So each needs calibration, to keep its values in range.
     computes_in_float16: bool = False
+    # If not, a layer reads its int8 weights itself, and the runtime widens them as it loads.
+    dequantizes_int8: bool = True
     # Whether a GPU would leave a float node to the CPU, or get it wrong.
     declines: Callable[[Node], bool] | None = None
 
@@ -80,12 +82,20 @@ class Target:
         """
         if precision not in (FLOAT, *self.precisions, *self.kernels):
             return f"the {self.name} target does not run {precision.name}"
+        if precision == WEIGHTS_INT8 and not self.dequantizes_int8:
+            if node.op not in WEIGHTS:
+                return f"the {self.name} target cannot load its constants from int8"
+            precision = DYNAMIC_INT8
         precision = _as_computed(node, precision)
         ops = self.unquantized if precision == FLOAT else self.kernels[precision]
         if ops is not None and (node.custom_code or node.op) not in ops:
             return f"the {self.name} target has no {precision.name} kernel for it"
         reasons = (unmet(node, precision) for unmet in self.conditions.get(node.op, ()))
         return next(filter(None, reasons), None)
+
+    def is_hybrid(self, precision: Precision) -> bool:
+        """Whether a layer is written with float activations and integer weights."""
+        return precision.dynamic or (precision == WEIGHTS_INT8 and not self.dequantizes_int8)
 
     def weight_format(self, node: Node, precision: Precision) -> WeightFormat:
         one_scale = node.op in self.per_tensor_weights.get(precision, ())

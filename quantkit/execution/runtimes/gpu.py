@@ -62,4 +62,5 @@ class GpuSession(CompiledSession):
 
 
 def _errors_in(log: str) -> str:
-    return " ".join([x for x in log.splitlines() if x.startswith(("ERROR", "E0"))][-3:])
+    """The accelerator's own say more than those that LiteRT passes on."""
+    return " ".join(line.partition("] ")[2] for line in log.splitlines() if line.startswith("E0"))

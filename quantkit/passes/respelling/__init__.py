@@ -17,8 +17,8 @@ from quantkit.passes.respelling import (
     fourier,
     movement,
     normalizers,
-    ranks,
     plain_layers,
+    ranks,
     reductions,
     volumes,
 )

@@ -27,9 +27,10 @@ from quantkit.passes.respelling.draft import Draft, UnspellableError
 from quantkit.passes.respelling.integers import drop_idle_counters, narrow_integers
 from quantkit.passes.respelling.masks import MASKED, soften_masks
 from quantkit.passes.respelling.runs import Curve
+from quantkit.passes.respelling.tables import gather_in_float16
 from quantkit.planner.assign.comparisons import resize_compared_values
 from quantkit.planner.assign.float16 import fit_to_float16
-from quantkit.precision import FLOAT, INT8, Precision
+from quantkit.precision import FLOAT, FP16, INT8, Precision
 from quantkit.targets.target import Target
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.observed import Observed
@@ -144,6 +145,7 @@ def respell_for(
             done = apply_rules(model, demand, admits, demand.pinned(model), rules) | done
     if declines:
         merge_reshapes(model, demand.pinned(model))
+        gather_in_float16(model, lambda node: demand.wanted(node) == FP16)
     notes = [
         f"The respelling of {name} was skipped: it adds tensors that the statistics have no range "
         "for. Give only --data."
