@@ -38,6 +38,8 @@ from quantkit.verifier import verify
 _TO_VERIFY = Share(0.1, most=32, most_steps=512, wanted=12)
 # To show that 95% of indices are right takes 73 of them, and a sample may give only one.
 _TO_COUNT = Share(0.1, most=128, most_steps=512, wanted=128)
+# Powers of two for float16 take few samples, so half may go to the verdict.
+_BESIDE_RESCALING = Share(0.5, most=16, most_steps=512)
 # A budget is a promise, so it is confirmed on more.
 _TO_CONFIRM = Share(0.25, most=256, most_steps=2048)
 # Statistics from elsewhere may have seen the samples that we hold out. Over this many samples, no
@@ -164,7 +166,8 @@ def quantize(
     fits = settings.rounds or confirms
     if samples and (fits or delivery.target.computes_in_float16):
         samples = regardless_of_order(samples) if request.chooses else samples
-        splits = Splits.of(samples, hold=_TO_CONFIRM if confirms else _to_verify(loaded))
+        hold = _TO_CONFIRM if confirms else _to_verify(loaded) if fits else _BESIDE_RESCALING
+        splits = Splits.of(samples, hold=hold)
         scarce = fits and min(map(len, by_signature(samples.signatures))) < ENOUGH_TO_GRADE
         samples = splits.hold or splits.seen
     with limits.budget(loaded, running, delivery) as budget:
