@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.ir import Array, Graph, Model, Node, Tensor
+from quantkit.ir.pins import only_rounds
 
 
 def fingerprint(model: Model) -> str:
@@ -36,6 +37,13 @@ def _node(node: Node, numbers: dict[Graph, int]) -> list[Any]:
 
 
 def _tensor(tensor: Tensor) -> list[Any]:
+    if tensor.quantization and only_rounds(tensor):
+        return [
+            tensor.name,
+            tensor.dtype,
+            tensor.quantization.scale,
+            tensor.quantization.zero_point,
+        ]
     if tensor.data is None:
         return [tensor.name, tensor.dtype]
     return [tensor.dtype, tensor.shape, _digest(tensor.data)]

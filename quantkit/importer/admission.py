@@ -3,13 +3,11 @@
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
-from quantkit.importer.refusals import (
-    already_quantized_error,
-    fake_quant_error,
-)
+from quantkit.importer.refusals import already_quantized_error
 from quantkit.ir import Model, Node, Tensor, check_wiring
 from quantkit.ir.check import MalformedModelError
 from quantkit.ir.flow import arguments
+from quantkit.ir.pins import is_part_of_pin, only_rounds
 from quantkit.ops import MULTIPLYING, WEIGHTS
 from quantkit.passes.variables import unwritten_variables
 
@@ -44,16 +42,15 @@ def check_sound(model: Model, source: object) -> None:
 
 
 def check_float(model: Model, source: object) -> None:
-    quantized = [tensor for tensor in model.tensors() if _is_quantized(tensor)]
-    if any(node.op == "FAKE_QUANT" for node in model.nodes()) or _only_simulates(quantized):
-        raise fake_quant_error(source)
-    if quantized:
+    if quantized := [t for t in model.tensors() if _is_quantized(t) and not only_rounds(t)]:
         evidence = f"tensor {quantized[0].name!r} is {quantized[0].dtype}"
         raise already_quantized_error(source, evidence)
 
 
-def is_beyond_litert(node: Node) -> bool:
-    """A Flex op, or an FFT whose length is no power of two, which converts and then cannot run."""
+def needs_translation(node: Node) -> bool:
+    """A Flex op, simulated quantization, or an FFT whose length is no power of two."""
+    if node.op == "FAKE_QUANT" or (node.op == "DEQUANTIZE" and is_part_of_pin(node)):
+        return True
     lengths = node.optional_input(1) if node.op == "RFFT2D" else None
     if lengths and lengths.data is not None and lengths.dtype == "int32":
         return bool((lengths.data & (lengths.data - 1)).any())
@@ -62,13 +59,6 @@ def is_beyond_litert(node: Node) -> bool:
 
 def _is_quantized(tensor: Tensor) -> bool:
     return tensor.quantization is not None and "int" in tensor.dtype
-
-
-def _only_simulates(quantized: list[Tensor]) -> bool:
-    """FakeQuant lowers to a QUANTIZE that only a DEQUANTIZE reads."""
-    makers = {tensor.producer.op for tensor in quantized if tensor.producer}
-    readers = {node.op for tensor in quantized for node in tensor.readers}
-    return (makers, readers) == ({"QUANTIZE"}, {"DEQUANTIZE"})
 
 
 def _node_problem(node: Node) -> str | None:

@@ -102,7 +102,7 @@ def _cut(model: Model, outputs: Sequence[str], path: Path) -> None:
 
 
 def _use_builtin_ops(model: Model, path: Path) -> None:
-    if not any(map(admission.is_beyond_litert, model.nodes())):
+    if not any(map(admission.needs_translation, model.nodes())):
         return
     # Translators need lengths and axes as constants.
     fold_constants(model)

@@ -21,20 +21,15 @@ _ADVICE = {
     ("String", "Cross", "Regex", "Table"): (
         "Hash, split or look up features in the app, and start the model at the ids."
     ),
+    ("FakeQuant", "FAKE_QUANT", "AndDequantize", "DEQUANTIZE"): (
+        "docs/pinned.md lists the quantization schemes that are kept."
+    ),
     ("Decode", "ParseExample"): "Decode in the app, and start the model at the decoded values.",
 }
 
 
 def corrupt_error(source: object, cause: str) -> QuantkitError:
     return QuantkitError(f"{source} is truncated or corrupt: {cause}. Export or copy it again.")
-
-
-def fake_quant_error(source: object) -> QuantkitError:
-    return QuantkitError(
-        f"{source} was trained with FakeQuant ops (quantization-aware training), which quantkit "
-        "does not support. Give it the float model from before that training, or convert this "
-        "one with TFLiteConverter, which keeps the learned ranges."
-    )
 
 
 def already_quantized_error(source: object, evidence: str) -> QuantkitError:

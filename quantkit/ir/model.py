@@ -7,6 +7,7 @@ from typing import Self
 
 from quantkit.ir.edges import Edges
 from quantkit.ir.graph import Graph, Node
+from quantkit.ir.pins import ConstantPins
 from quantkit.ir.tensor import Tensor
 
 
@@ -52,6 +53,8 @@ class Model:
     edges: Edges = field(default=Edges(), repr=False)
     # The inputs that `edges.folded` is folded into: a tensor's name, to its channel axis.
     pixel_inputs: Mapping[str, int] = field(default_factory=dict, repr=False)
+    # The scales that the source gave its constants. Copies share them.
+    constant_pins: ConstantPins = field(default_factory=ConstantPins, repr=False)
 
     @classmethod
     def of(cls, graph: Graph) -> "Model":

@@ -74,7 +74,8 @@ def _by_running(graph: Graph, program: Program) -> dict[Tensor, Array]:
 def _is_foldable(node: Node, limit: int) -> bool:
     tensors = *node.operands, *node.outputs
     return (
-        not (node.subgraphs or node.has_effects())
+        # A FAKE_QUANT is folded by the importer, which keeps its scale.
+        not (node.subgraphs or node.has_effects() or node.op == "FAKE_QUANT")
         and all(t.dtype in _NUMERIC and t.quantization is None for t in tensors)
         and all(_size(tensor) <= limit for tensor in node.outputs)
     )

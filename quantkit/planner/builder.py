@@ -27,8 +27,11 @@ from quantkit.planner.weights import recurrent
 from quantkit.planner.weights.constants import encode_float_constants
 from quantkit.planner.weights.encoder import Fitted, Stored, WeightEncoder
 from quantkit.planner.weights.fitting import WeightFitter
+from quantkit.planner.weights.pinned import store_pinned_weights
 from quantkit.working.copy import WorkingCopy
+from quantkit.working.moved_ranges import fill_moved_ranges
 from quantkit.working.observed import Observed
+from quantkit.working.pinned_ranges import has_all_ranges, known_ranges, pinned_ranges
 from quantkit.working.request import Request
 from quantkit.working.weight_layers import WeightLayer
 
@@ -43,6 +46,13 @@ class PlanBuilder:
         self._latest: tuple[Choices, WorkingCopy] | None = None
         self.islands = {island.name: island for island in find_islands(model)}
         self._observed = {name: Observed.of(seen) for name, seen in (stats or {}).items()}
+        for name, known in known_ranges(model).items():
+            self._observed.setdefault(name, Observed(known.interval))
+        for name, pinned in pinned_ranges(model).items():
+            # With no histogram, no range method can move it.
+            self._observed[name] = Observed(pinned.interval, self._observed[name].channels)
+        # Whether the source gives every activation its range.
+        self.ranges_are_pinned = has_all_ranges(model)
         # Of the tensors that methods add.
         self._added: dict[str, Observed] = {}
         for node in model.nodes():
@@ -51,6 +61,7 @@ class PlanBuilder:
             if table is not None and node.name in self._observed:
                 interval = Observed.of_constant(table).interval
                 self._observed[node.name] = Observed(interval, self._observed[node.name].channels)
+        fill_moved_ranges(model, self._observed)
 
     @property
     def fit_to(self) -> Dataset | None:
@@ -157,6 +168,7 @@ def encode(
         ranges.credit(node)
     methods = methods_named(choices.methods)
     encoder, fitted = WeightEncoder(plan, work, methods), {}
+    store_pinned_weights(encoder)
     if fit_to and (method := next((m for m in methods if m.fit_weights), None)):
         fitted = WeightFitter(encoder, method, fit_to, independently).run()
     for stored in (stored for stored in encoder.readers if stored not in fitted):
@@ -164,7 +176,8 @@ def encode(
         usable = earlier and encoder.can_reuse(stored, earlier)
         encoder.store(stored, earlier if earlier and usable else encoder.without_samples(stored))
     encode_float_constants(plan, work.parameters)
-    plan.notes += aside_notes(work)
+    plan.notes += work.notes + aside_notes(work)
+    plan.warnings += work.warnings
     return plan, fitted
 
 
@@ -173,7 +186,7 @@ def _add_operands(work: WorkingCopy, with_statistics: bool) -> None:
     for node, layer in work.layers.items():
         if node.op in recurrent.LSTMS and with_statistics:
             recurrent.add_intermediates(work, node)
-        if node.op == "FULLY_CONNECTED" and layer.precision.dynamic:
+        if node.op == "FULLY_CONNECTED" and work.request.target.is_hybrid(layer.precision):
             node.options["asymmetric_quantize_inputs"] = True
         weighted = WeightLayer.multiplying(node)
         # Corrections need a bias, and without one the int16 kernels add up in 32 bits.

@@ -13,12 +13,14 @@ from quantkit.planner.budget import meet_budget
 from quantkit.planner.choices import Choices
 from quantkit.planner.mixture import choose_default
 from quantkit.planner.notes import add_notes, dropped_notes, untried_note
+from quantkit.planner.pinned import lacking_notice, leaves_nothing_free, pin_notes
 from quantkit.planner.prepare import ADDING_TENSORS, FUSION_NAMES, prepare
 from quantkit.planner.proposal import Evidence, Proposal
 from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.extremes import extreme_samples
 from quantkit.planner.stored.plan_file import SavedPlan, describe
 from quantkit.precision import FLOAT, INT8
+from quantkit.working.pinned_ranges import has_all_ranges
 from quantkit.working.request import Request
 
 
@@ -36,13 +38,12 @@ def make_plan(
     precisions = {request.precision, *(r.precision for r in request.rules.values() if r.precision)}
     precisions |= set(saved.choices.precisions.values()) if saved else set()
     needs_ranges = any(precision.static for precision in precisions)
-    if needs_ranges and not data and stats is None:
-        raise QuantkitError("Quantized activations need samples. Give --data or --stats.")
     rounds = bool(request.budget) or any(precision.weights.integer for precision in precisions)
     searches = rounds and request.effort != "fast" and not saved
 
+    half = request.target.computes_in_float16
     # The float recipe only converts, so that its file can serve as a yardstick.
-    fusions = FUSION_NAMES if request.budget or precisions != {FLOAT} else ()
+    fusions = FUSION_NAMES if request.budget or half or precisions != {FLOAT} else ()
     fusions = saved.choices.fusions if saved else fusions
     notes: list[str] = []
     if saved and stats is not None and (adding := ADDING_TENSORS.intersection(fusions)):
@@ -54,8 +55,15 @@ def make_plan(
     # The default chooses on a model that was prepared for int8, and its plans name those layers.
     prepared_for = replace(request, precision=INT8) if request.chooses else request
     prepared = prepare(model, prepared_for, fusions, stats_given=stats is not None)
+    if needs_ranges and not data and stats is None and not has_all_ranges(prepared.model):
+        lack = lacking_notice(prepared.model, prepared=True)
+        raise QuantkitError(
+            f"Quantized activations need samples. Give --data or --stats. {lack}".strip()
+        )
+    may_change = request.budget or request.chooses or request.per_tensor or saved
+    settled = not may_change and leaves_nothing_free(prepared.model, needs_ranges)
     effort = Effort(prepared.model, request)
-    samples = data.tuning_on(effort.tuning) if data and rounds else None
+    samples = data.tuning_on(effort.tuning) if data and (half or (rounds and not settled)) else None
     for_search, given = stats, stats is not None
     if samples and stats is None:
         for_search, stats = _calibrate(prepared.model, request, samples, apart=searches)
@@ -66,6 +74,8 @@ def make_plan(
     progress.report("Planning")
     if saved or not rounds:
         proposal = Proposal(evidence.builder(request), saved.choices if saved else Choices())
+    elif settled:
+        proposal = replace(evidence.untried(request), choices=Choices())
     elif request.chooses:
         proposal = choose_default(evidence, request)
     else:
@@ -80,9 +90,11 @@ def make_plan(
         check_integer_only(plan.layers.values())
     plan.recipe, plan.extreme_samples = request.precision, extremes
     plan.warnings += stats.warnings if stats else []
-    if rounds and (not data or request.effort == "fast"):
+    if rounds and not settled and (not data or request.effort == "fast"):
         notes.append(untried_note(builder.probed_copy(choices), choices, has_samples=bool(data)))
-    plan.notes += prepared.notes + notes
+    plan.notes += (
+        prepared.notes + notes + pin_notes(prepared.model, request, bool(samples or stats))
+    )
     add_notes(plan, request, data)
     from_budget = saved.from_budget if saved else bool(request.budget)
     choices = replace(choices, fusions=prepared.fusions)

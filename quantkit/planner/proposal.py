@@ -8,6 +8,7 @@ from quantkit.data.splits import with_indices
 from quantkit.ir import Model
 from quantkit.mathematics.ranges import MIN_MAX, PADDED
 from quantkit.methods import METHODS
+from quantkit.methods.equalization import EQUALIZATION
 from quantkit.plan import Plan
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
@@ -53,6 +54,7 @@ class Evidence:
         """With the methods that are safe with no trial."""
         stats, static = self.stats, request.precision.static
         safe = [name for name, method in METHODS.items() if method.safe_untried(request.precision)]
+        safe += [EQUALIZATION.name] * request.per_tensor
         scarce = static and stats and stats.sample_count < _FEW_SAMPLES
         pinned = (
             _thinly_seen_outputs(self.model, stats) if self.samples and stats and static else {}
@@ -67,7 +69,7 @@ class Evidence:
         model, samples, request = self.model, self.samples, start.builder.request
         if not samples or request.effort == "fast":
             return start
-        with open_trial(model, request.target.runtime, samples.tune) as trial:
+        with open_trial(model, request.target.trial_runtime, samples.tune) as trial:
             trial.watch(model, with_indices(samples.seen, self.extremes))
             blind = PlanBuilder(model, request, self.blind_stats, samples)
             refinements = Effort(model, request).refinements(len(trial.samples))

@@ -41,7 +41,7 @@ def faster_precisions(builder: PlanBuilder, choices: Choices) -> dict[str, Preci
         return _slow_when_dynamic(builder.working_copy(Choices()))
     # Integer inputs or outputs are a sign of an NPU, which a float op would split.
     floats = not request.integer_only and request.input_type == request.output_type == "float32"
-    if request.precision == INT8 and floats:
+    if request.precision == INT8 and floats and not builder.ranges_are_pinned:
         return _slow_in_int8(builder.working_copy(choices), choices)
     return {}
 

@@ -46,6 +46,9 @@ class WorkingCopy:
         self.known_limits: dict[Tensor, Interval] = {}
         # By name, what calibration saw of the casts whose other values the file may not hold.
         self.unseen_integers: dict[str, Interval] = {}
+        # For the user.
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
         # By method and reason, the layers that it left alone.
         self.asides: dict[tuple[str, str], list[Node]] = {}
 

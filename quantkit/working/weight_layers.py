@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit import numerics
-from quantkit.ir import Array, Node, Tensor
+from quantkit.ir import Array, Model, Node, Tensor
 from quantkit.ir.parameters import Parameter
 from quantkit.mathematics.gains import Reader
 from quantkit.mathematics.patches import Window
@@ -111,6 +111,11 @@ class WeightLayer:
         plain = self.spec.kind != "transposed" and WeightLayer.multiplying(self.node) is not None
         return plain and self.node.optional_input(self.spec.bias) is not None
 
+    def pinned_steps(self, model: Model) -> Array | None:
+        """The matrix of integers that the source brought, if it did and TFLite can hold them."""
+        pin = model.constant_pins.of(self.weights)
+        return pin.steps(self.matrix) if pin else None
+
     def parameter(self, work: WorkingCopy) -> Parameter:
         return work.parameters.of(self.node.input(self.spec.input))
 
@@ -198,6 +203,8 @@ def _tie(work: WorkingCopy, parameter: Parameter, layers: list[WeightLayer]) -> 
     # Beside an integer kernel, any other reader has a copy of its own in the file anyway.
     precisions = [work.precision(layer.node) for layer in layers]
     copied = all(precision.static or precision.dynamic for precision in precisions)
+    if layers[0].pinned_steps(work.model) is not None:
+        return TiedLayers(layers, lookups, "its weights keep the source's integers")
     if len({(layer.spec.layout, layer.grouped.shape) for layer in layers}) > 1:
         return TiedLayers(layers, lookups, "the layers that share its weights read them unalike")
     if len(others) > len(lookups) and not copied:

@@ -172,7 +172,7 @@ def test_keras_2(tmp_path, in_process, suffix):
     ("kind", "config", "message"),
     [
         ("Lambda", {"function": ["4wEAAAA=", None, None]}, "Lambda layer, 'odd'.*run code"),
-        ("Custom>QuantizeWrapperV2", {}, "trained with FakeQuant"),
+        ("Custom>QuantizeWrapperV2", {}, "export it as a SavedModel.*ranges are then kept"),
         ("Swirl", {}, "the layer type 'Swirl'"),
         ("TFOpLambda", {"function": "io.read_file"}, "function 'io.read_file'"),
         ("LSTM", {"units": 2, "time_major": True}, "time_major"),

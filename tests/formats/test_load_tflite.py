@@ -189,18 +189,6 @@ def test_already_quantized(load):
         load(model)
 
 
-@pytest.mark.parametrize("lowered", [False, True])
-def test_fake_quant(load, lowered):
-    b = GraphBuilder()
-    x = b.input("x", (2,))
-    if lowered:
-        x = b.add("QUANTIZE", [x], (2,), "int8")
-        x.quantization = Quantization.per_tensor(0.1)
-    y = b.add("DEQUANTIZE" if lowered else "FAKE_QUANT", [x], (2,))
-    with pytest.raises(QuantkitError, match="trained with FakeQuant"):
-        load(Model.of(b.finish(y)))
-
-
 def test_tensorflow_ops_are_named_and_other_custom_ops_pass(load):
     model = dense_model()
     for node, code in zip(model.nodes(), ("FlexSvd", "FlexQr"), strict=True):

@@ -35,16 +35,13 @@ def saved(tmp_path_factory) -> Path:
     def exotic(x):
         return {"y": tf.linalg.det(x, name="volume")}
 
-    def trained(x):
-        return {"y": tf.quantization.fake_quant_with_min_max_args(x)}
-
     def python(x):
         return {"y": tf.py_function(lambda v: v, [x], tf.float32)}
 
     functions = {
         "serving_default": (serve, [None, 8], [2], [1]),
         "count": (count, [1, 8]),
-        **{function.__name__: (function, [2, 2]) for function in (exotic, trained, python)},
+        **{function.__name__: (function, [2, 2]) for function in (exotic, python)},
     }
     signatures = {
         key: tf.function(function).get_concrete_function(*map(tf.TensorSpec, shapes))
@@ -107,7 +104,6 @@ def test_optimizer_slots_as_keras_2_saved_them(saved, tmp_path):
     ("key", "message"),
     [
         ("exotic", r"TFLite lacks: 'MatrixDeterminant' \(in 'volume'\)"),
-        ("trained", "trained with FakeQuant"),
         ("python", "TFLite lacks: 'EagerPyFunc'"),
         ("absent", "no signature 'absent'. Choose from 'serving_default', 'count'"),
     ],

@@ -25,5 +25,5 @@ def test_the_op_table_is_current():
 
 def test_each_op_has_a_schema_and_one_translation():
     unknown = {op for op in (*TRANSLATORS, *EXPANDED) if not onnx.defs.has(op)}
-    assert unknown == {op for _, op in CONTRIBUTED}
+    assert unknown == {op for _, op in CONTRIBUTED if not onnx.defs.has(op)}
     assert not EXPANDED & TRANSLATORS.keys()

@@ -130,10 +130,10 @@ def test_an_attribute_that_nothing_reads_is_refused(monkeypatch):
         converted(build("(float[1] x) => (float[1] y) { y = LeakyRelu<alpha=0.3>(x) }"))
 
 
-def test_a_quantized_model_is_refused():
-    text = "(float[1] x) => (float[1] y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }"
+def test_a_model_that_computes_on_integers_is_refused():
+    text = "(float[1] x) => (float[1] y) { q, y, z = DynamicQuantizeLinear(x) }"
     with pytest.raises(QuantkitError, match="already quantized"):
-        converted(build(text, s=0.1))
+        converted(build(text))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ Importing a module of translators adds its ops to the table.
 from quantkit.importer.flex import (  # noqa: F401
     complex_numbers,
     detection,
+    fake_quant,
     fourier,
     functions,
     images,

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from quantkit.execution import RuntimeFailure
-from quantkit.importer.admission import is_beyond_litert
+from quantkit.importer.admission import needs_translation
 from quantkit.importer.flex.table import TRANSLATORS, Complex, FlexCall
 from quantkit.importer.refusals import LackingOp, tensorflow_ops_error
 from quantkit.importer.values.layout import arrange
@@ -17,7 +17,7 @@ _LEAVES_GRAPH = "its complex result is returned; return tf.math.real and tf.math
 
 def translate_flex_ops(model: Model, source: object) -> None:
     """Results keep their names. One error lists all the ops that cannot be written."""
-    shared = Translation(Names.of(model))
+    shared = Translation(Names.of(model), constant_pins=model.constant_pins)
     lacking = [op for graph in model.graphs for op in _GraphRewrite(graph, shared).run()]
     if lacking:
         raise tensorflow_ops_error(source, lacking)
@@ -43,7 +43,7 @@ class _GraphRewrite:
                 node.inputs = [t and replaced.get(t, t) for t in node.inputs]
                 call = FlexCall(node, self.split)
                 try:
-                    if is_beyond_litert(node) or any(t in self.split for t in node.operands):
+                    if needs_translation(node) or any(t in self.split for t in node.operands):
                         self.find_sizes(node)
                         replaced |= self.translate(call)
                         continue

@@ -16,11 +16,12 @@ from tensorflow.core.protobuf import saved_model_pb2
 from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.importer.input_shapes import Shape, Shapes
+from quantkit.importer.lowering.fake_quant import hide_ranges
 from quantkit.importer.lowering.graph_def import called_functions, node_name, refuse_host_ops
 from quantkit.importer.lowering.half_precision import widen
 from quantkit.importer.lowering.job import MARKER
 from quantkit.importer.lowering.lost_activations import keep_apart
-from quantkit.importer.refusals import corrupt_error, fake_quant_error
+from quantkit.importer.refusals import corrupt_error
 
 
 class SavedModel:
@@ -73,8 +74,6 @@ class SavedModel:
             what = f"values in constant {node.name!r}"
             limits.enforce(self.label, what, values, limits.MAX_TENSOR_ELEMENTS)
         ops = {node.op for node in nodes}
-        if any(op.startswith(("FakeQuant", "QuantizeAndDequantize")) for op in ops):
-            raise fake_quant_error(self.label)
         refuse_host_ops(nodes, self.label)
         has_variables = bool(ops & {"VarHandleOp", "VariableV2"})
         if has_variables and not (self.folder / "variables" / "variables.index").is_file():
@@ -110,6 +109,7 @@ class SavedModel:
             for _, info in sorted(signature.outputs.items()):
                 _mark_output(graph.graph_def, info)
         keep_apart(graph.graph_def, apart)
+        hide_ranges(graph.graph_def)
         batches = {shape[0] for inputs in shapes.values() for shape in inputs.values() if shape}
         if shapes != declared and len(batches) == 1 and -1 not in batches:
             _set_loop_batch(graph, batches.pop())

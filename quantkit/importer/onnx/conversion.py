@@ -46,6 +46,7 @@ def convert(
     positions = ({name: i for i, name in enumerate(names)} for names in (inputs, layouts))
     model = Model([Signature("serving_default", scope.graph, *positions)], notes=scope.shared.notes)
     model.corrected = sorted(scope.shared.corrected)
+    model.constant_pins = scope.shared.constant_pins
     check_wiring(model, "translation from ONNX")
     fuse(model, scope.shared.names)
     bodies = {node.subgraphs[1] for node in model.nodes() if node.op == "WHILE"}

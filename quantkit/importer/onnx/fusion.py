@@ -72,7 +72,7 @@ class _FrozenEditor(Editor):
     def constant_operand(self, node: Node) -> tuple[Tensor, Tensor] | None:
         return super().constant_operand(node) if node.input(1).data is not None else None
 
-    def new_weights(
+    def _replacement(
         self, layer: Node, change_of: Callable[[Node], Hashable], compute: Callable[[], Array]
     ) -> Array:
         return compute()

@@ -28,6 +28,7 @@ from quantkit.importer.values.value import (
     plain,
 )
 from quantkit.ir import Array, Graph, Names, Node, Tensor
+from quantkit.ir.pins import ConstantPins
 from quantkit.ir.schema import TYPE_CODES
 
 Operand: TypeAlias = Tensor | Array | None
@@ -42,6 +43,7 @@ class Translation:
 
     names: Names = field(default_factory=Names)
     notes: list[str] = field(default_factory=list)
+    constant_pins: ConstantPins = field(default_factory=ConstantPins)
     # The float types that became float32.
     widened: set[str] = field(default_factory=set)
     # What an earlier release translated otherwise, and wrongly.

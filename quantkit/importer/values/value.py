@@ -41,6 +41,8 @@ class Value:
     zero_padded_from: "tuple[Value, Sequence[tuple[Size, Size]]] | None" = field(
         default=None, repr=False
     )
+    # The real value that these integers stand for, with its scale and zero point.
+    quantized_from: "tuple[Value, float, int] | None" = field(default=None, repr=False)
     nonnegative: bool = False
     # The members of an ONNX sequence, which exists only during translation.
     items: "tuple[Value, ...] | None" = field(default=None, repr=False)

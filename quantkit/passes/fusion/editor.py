@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from quantkit.ir import Array, Graph, Model, Names, Node, Tensor
+from quantkit.ops import WEIGHTS
 from quantkit.passes.dead_code import live_nodes
 from quantkit.passes.fusion.tied_weights import TiedWeights
 
@@ -82,7 +83,15 @@ class Editor:
     def new_weights(
         self, layer: Node, change_of: Callable[[Node], Hashable], compute: Callable[[], Array]
     ) -> Array | None:
-        """`compute()`, unless the layer must keep its weights. See `TiedWeights.replacement`."""
+        """`compute()`, unless the layer must keep its weights, as they are tied or pinned."""
+        old, new = layer.input(1).data, self._replacement(layer, change_of, compute)
+        if old is None or new is None:
+            return new
+        return new if self.model.constant_pins.follow(old, new, WEIGHTS[layer.op].axis) else None
+
+    def _replacement(
+        self, layer: Node, change_of: Callable[[Node], Hashable], compute: Callable[[], Array]
+    ) -> Array | None:
         return self._weights.replacement(layer, change_of, compute)
 
     # Editing

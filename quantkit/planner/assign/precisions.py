@@ -7,7 +7,8 @@ from quantkit.errors import QuantkitError
 from quantkit.ir import Graph, Model, Node
 from quantkit.ir.flow import CARRIERS
 from quantkit.ir.parameters import Parameter
-from quantkit.numerics import activation_parameters
+from quantkit.ir.pins import is_part_of_pin
+from quantkit.numerics import activation_parameters, weight_limits
 from quantkit.ops import OPS, SHAPE_READERS, real_activations, weight_tensor
 from quantkit.partition import Partition
 from quantkit.plan import Layer
@@ -20,7 +21,9 @@ from quantkit.planner.assign.deciders import (
 )
 from quantkit.planner.choices import Choices
 from quantkit.planner.weights.constants import fit_float16, shrinkable_constants
+from quantkit.planner.weights.pinned import fits_limits
 from quantkit.precision import (
+    DYNAMIC_INT4,
     FLOAT,
     FP16,
     INT8,
@@ -29,6 +32,7 @@ from quantkit.precision import (
     Precision,
 )
 from quantkit.working.copy import WorkingCopy
+from quantkit.working.pinned_ranges import PinnedRange, known_ranges
 from quantkit.working.weight_layers import WeightLayer
 
 WIDENED = "8 bits cannot hold its values accurately enough"
@@ -41,7 +45,7 @@ _DEPTHWISE_SHARE, _SMALL_SHARE = 0.1, 0.01
 def assign_precisions(work: WorkingCopy, widened: Collection[str]) -> None:
     """Fill `work.layers`. `widened` names the nodes that need a wider type."""
     request, opaque = work.request, _opaque_graphs(work.model)
-    spared = _spared_from_narrow(work)
+    spared, ranges = _spared_from_narrow(work), known_ranges(work.model)
     deciding = dict.fromkeys(branch_deciders(work.model), PICKS_AN_ARM)
     deciding |= {n: ENDS_A_LOOP for n in loop_deciders(work.model) if not weight_tensor(n)}
     may_be_float = request.precision.static and not request.integer_only
@@ -61,6 +65,8 @@ def assign_precisions(work: WorkingCopy, widened: Collection[str]) -> None:
                 wanted, reason = FLOAT, deciding[node]
             elif node.name in widened and not request.target.refusal(node, request.wide):
                 wanted, reason = request.wide, WIDENED
+            elif own := _as_pinned(work, node, ranges):
+                wanted, reason = own, "that holds what the source brought"
             elif node in spared:
                 wanted, reason = request.precision.without_narrow_weights, spared[node]
             else:
@@ -68,6 +74,23 @@ def assign_precisions(work: WorkingCopy, widened: Collection[str]) -> None:
             work.layers[node] = settle(work, node, wanted, reason)
     if not request.integer_only:
         _leave_idle_moves_float(work)
+
+
+def _as_pinned(work: WorkingCopy, node: Node, ranges: dict[str, PinnedRange]) -> Precision | None:
+    """The precision that keeps the layer's pins, where the recipe's own would not."""
+    recipe, layer = work.request.precision, WeightLayer.of(node)
+    steps = layer.pinned_steps(work.model) if layer and recipe.weights.integer else None
+    is_narrow = steps is not None and fits_limits(steps, weight_limits(4))
+    pin = work.model.constant_pins.of(layer.weights) if layer and is_narrow else None
+    if recipe.activations == "int8" and node.name in ranges and ranges[node.name].dtype == "int16":
+        wanted = INT16X8
+    elif steps is not None and not is_narrow:
+        wanted = recipe.without_narrow_weights
+    elif pin and pin.scale.shape[1] > 1 and recipe.dynamic:
+        wanted = DYNAMIC_INT4
+    else:
+        return None
+    return None if wanted == recipe or work.request.target.refusal(node, wanted) else wanted
 
 
 def _spared_from_narrow(work: WorkingCopy) -> dict[Node, str]:
@@ -155,7 +178,8 @@ def check_integer_only(layers: Iterable[Layer]) -> None:
 
 def _computes(node: Node) -> bool:
     touches_real = any(tensor.is_float for tensor in node.tensors)
-    return touches_real and node.op not in CARRIERS and node.op not in SHAPE_READERS
+    is_layer = node.op not in CARRIERS and node.op not in SHAPE_READERS and not is_part_of_pin(node)
+    return touches_real and is_layer
 
 
 def _opaque_graphs(model: Model) -> set[Graph]:

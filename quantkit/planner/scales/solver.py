@@ -12,6 +12,7 @@ from quantkit import numerics
 from quantkit.errors import QuantkitError
 from quantkit.ir import Node, Quantization, Tensor, Use, tensor_at
 from quantkit.ir.flow import Link
+from quantkit.ir.pins import Pin, pins_among
 from quantkit.numerics import Interval
 from quantkit.ops import OPS, SHAPE_READERS, real_activations
 from quantkit.partition import Partition
@@ -21,6 +22,7 @@ from quantkit.planner.scales.carried import describe_variable, edge_types, float
 from quantkit.planner.scales.whole_numbers import encode_casts
 from quantkit.planner.weights.recurrent import RECURRENT_OPS
 from quantkit.working.copy import WorkingCopy
+from quantkit.working.pinned_ranges import commutes_with_rounding
 from quantkit.working.weight_layers import WeightLayer
 
 # Kernels refuse, or overflow at, a multiplier of 256.
@@ -54,6 +56,7 @@ class _Solver:
         static = [node for node in work.model.nodes() if work.precision(node).static]
         self.static = [node for node in static if node.op != "CAST"]
         self.casts = [node for node in static if node.op == "CAST"]
+        self.pins = pins_among(work.model.nodes())
         self.types: dict[Tensor | Use, str] = edge_types(work)
         self.slots = Partition[_Slot]()
         self.groups: dict[_Slot, _Group] = {}
@@ -65,6 +68,8 @@ class _Solver:
         links = self.assign_types()
         for node in self.static:
             self.constrain(node)
+        for pin in self.pins:
+            self.keep(pin)
         for source in (node.input(0) for node in self.casts if node.input(0).is_float):
             # The ops that carry whole numbers to a cast must not round them on the way.
             if not (group := self.group((source, "int16"))).computed_on:
@@ -80,6 +85,11 @@ class _Solver:
                 self.plan.written[place] = self.encoding(place)
             else:
                 self.plan.read[place] = self.read_encoding(place)
+        for pin in self.pins:
+            # In every recipe. The rewriter drops the pin's own ops, which then convert nothing.
+            encoding = Encoding(pin.integers.dtype, pin.integers.quantization)
+            self.plan.read[pin.quantize, 0] = self.plan.written[pin.result] = encoding
+            self.plan.read[pin.dequantize, 0] = encoding
         encode_casts(self.plan, self.work, self.casts)
         for node in self.work.model.nodes():
             if node.op in SHAPE_READERS and node.input(0) in self.plan.written:
@@ -118,6 +128,8 @@ class _Solver:
             assert isinstance(tensor, Tensor)
             computed_on = any(u.op in OPS and not OPS[u.op].selects for u in tensor.readers)
             self.groups[root] = _Group(self.ranges.interval(tensor, dtype), computed_on=computed_on)
+            if tensor.data is not None and dtype == "int8":
+                self.groups[root].pinned = self.work.model.constant_pins.parameters(tensor.data)
         return self.groups[root]
 
     def constrain(self, node: Node) -> None:
@@ -138,6 +150,19 @@ class _Solver:
         if rule.symmetric_activations:
             for tensor in real_activations(node.tensors):
                 self.group((tensor, dtype)).symmetric = True
+
+    def keep(self, pin: Pin) -> None:
+        """The op before a pin writes its integers, unless its kernel or another reader objects."""
+        dtype, source = pin.integers.dtype, pin.source
+        self.group((pin.result, dtype)).pinned = pin.parameters
+        maker = source.producer
+        # Its inputs would be clipped to the range of their averages.
+        shares = maker and maker.op in OPS and OPS[maker.op].same_scale
+        averages = maker and shares and not commutes_with_rounding(maker)
+        readers = [node for node in source.readers if node.op not in SHAPE_READERS]
+        if len(readers) == 1 and not (source.is_returned or averages):
+            group = self.group((source, dtype))
+            group.pinned = group.pinned or pin.parameters
 
     def join(self, link: Link) -> None:
         members = [self.slot(tensor) for tensor in link.writes]

@@ -14,7 +14,7 @@ import h5py
 
 from quantkit import limits
 from quantkit.errors import QuantkitError
-from quantkit.importer.refusals import already_quantized_error, corrupt_error, fake_quant_error
+from quantkit.importer.refusals import already_quantized_error, corrupt_error
 
 EXPORT_ADVICE = (
     "In an environment that can load it, export it as a SavedModel (model.export) and give that."
@@ -126,7 +126,10 @@ def _vet(path: Path, item: dict[str, Any]) -> None:
             f"which quantkit never does. {EXPORT_ADVICE}"
         )
     if kind.rpartition(">")[2] in ("QuantizeLayer", "QuantizeWrapper", "QuantizeWrapperV2"):
-        raise fake_quant_error(path)
+        raise QuantkitError(
+            f"{path} has a {kind} layer, {name!r}, which only tensorflow-model-optimization can "
+            f"load. {EXPORT_ADVICE} Its trained ranges are then kept."
+        )
     if kind.startswith("Quantized") and kind.endswith("Policy"):
         raise already_quantized_error(path, "Keras's quantize() was called on it")
 

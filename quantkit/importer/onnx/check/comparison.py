@@ -14,10 +14,12 @@ from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.translation.walker import node_name
 from quantkit.importer.values.value import Layout, laid_out
 from quantkit.ir import Array, Graph, Model, Signature
+from quantkit.ir.pins import pins_among
 
 _LEAST_DB = 60.0
-# ONNX Runtime rounds a 16-bit model's values after each op, and we do not.
-_LEAST_DB_16_BIT = 30.0
+# ONNX Runtime rounds a 16-bit model's values after each op, and we do not. Where both round to
+# integers, the least difference before that can become a whole step.
+_LEAST_DB_ROUNDED = 30.0
 
 
 def check_against_onnx_runtime(source: OnnxModel, conversion: Conversion) -> None:
@@ -69,7 +71,8 @@ class _Comparison:
     ) -> None:
         self._source, self._conversion, self._runtime = source, conversion, runtime
         self._feed = feed
-        self._least_db = _LEAST_DB_16_BIT if conversion.widened_16_bit else _LEAST_DB
+        rounds = conversion.widened_16_bit or pins_among(conversion.model.nodes())
+        self._least_db = _LEAST_DB_ROUNDED if rounds else _LEAST_DB
 
     def first_difference(
         self,

@@ -9,6 +9,7 @@ from quantkit.importer.onnx.ops import (  # noqa: F401
     matrices,
     normalization,
     pooling,
+    quantization,
     recurrent,
     reductions,
     resize,

@@ -21,6 +21,8 @@ def _schema(domain: str, op: str, inputs: str, outputs: str, **defaults: Any) ->
 CONTRIBUTED = {
     (schema.domain, schema.name): schema
     for schema in (
+        _schema("com.microsoft", "QuantizeLinear", "x y_scale y_zero_point", "y", axis=1),
+        _schema("com.microsoft", "DequantizeLinear", "x x_scale x_zero_point", "y", axis=1),
         _schema(
             "", "SimplifiedLayerNormalization", "X scale", "Y inv_std_var", axis=-1, epsilon=1e-5
         ),

@@ -14,6 +14,7 @@ from quantkit.escaping import printable
 from quantkit.importer.onnx import ops
 from quantkit.importer.onnx.loading import DEFAULT_DOMAINS, OnnxModel, opset_of, subgraphs
 from quantkit.importer.onnx.ops.contributed import CONTRIBUTED
+from quantkit.importer.onnx.ops.quantization import PACKED_TYPES
 from quantkit.importer.onnx.ops.table import OnnxCall, tensor_type
 from quantkit.importer.onnx.translation import functions
 from quantkit.importer.values.scope import current
@@ -23,8 +24,12 @@ from quantkit.ir import Array
 
 # None stands for the output of a refused node, when not even its shape is known.
 Environment: TypeAlias = ChainMap[str, Value | Array | None]
-_QUANTIZED = "the model is already quantized; export the float model"
-_QUANTIZED_OPS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits")
+_QUANTIZED = (
+    "the model is already quantized, with ops that compute on integers; "
+    "give the float model, or one in QDQ format"
+)
+_QUANTIZED_OPS = ("Quantize", "Dequantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
+_QDQ_OPS = ("QuantizeLinear", "DequantizeLinear")
 _NAMES_SHOWN = 3
 
 
@@ -85,13 +90,14 @@ class Walker:
         environment.update({name: self._stand_in(name) for name in node.output})
 
     def _translate(self, node: onnx.NodeProto, environment: Environment, opset: int) -> None:
-        if any(part in node.op_type for part in _QUANTIZED_OPS):
+        is_qdq = node.op_type in _QDQ_OPS
+        if not is_qdq and any(part in node.op_type for part in _QUANTIZED_OPS):
             raise Unsupported(_QUANTIZED)
         schema = _schema(node.domain, node.op_type, opset)
         translated = node.op_type in ops.TRANSLATORS or node.op_type in ops.EXPANDED
         if not translated and any(environment.get(name, 0) is None for name in node.input):
             raise Unsupported("there is no translation for this op")
-        inputs = [_look_up(environment, name) if name else None for name in node.input]
+        inputs = [_look_up(environment, name, is_qdq) if name else None for name in node.input]
         call = OnnxCall(node, schema, opset, inputs, partial(self._subgraph, environment))
         results = self._results(call)
         for index, name in enumerate(node.output):
@@ -104,7 +110,7 @@ class Walker:
         try:
             results = self._translated(call)
         except Unsupported:
-            if (folded := functions.evaluate(call)) is None:
+            if call.op in _QDQ_OPS or (folded := functions.evaluate(call)) is None:
                 raise
             return folded
         if all(x.data is not None or x.items is not None for x in results):
@@ -173,13 +179,16 @@ def _schema(domain: str, op: str, opset: int) -> onnx.defs.OpSchema:
     return CONTRIBUTED[domain, op]
 
 
-def _look_up(environment: Environment, name: str) -> Value:
+def _look_up(environment: Environment, name: str, packed: bool = False) -> Value:
+    """With `packed`, a constant may have an integer type that TFLite's ops lack."""
     if name not in environment:
         raise Unsupported(f"nothing makes its input {name!r}")
     value = environment[name]
     if value is None:
         raise _Blocked
     if not isinstance(value, Value):
+        if packed and value.dtype.name in PACKED_TYPES:
+            return Value(value.dtype.name, value.shape, value)
         value = known(value, tensor_type(helper.np_dtype_to_tensor_dtype(value.dtype)))
         next(level for level in environment.maps if name in level)[name] = value
     return value
