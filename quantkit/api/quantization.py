@@ -163,7 +163,7 @@ def quantize(
         reset_signature=reset_signature,
     )
     splits, scarce = None, False
-    fits = settings.rounds or confirms
+    fits = settings.fits_to_samples(loaded) or confirms
     if samples and (fits or delivery.target.computes_in_float16):
         samples = regardless_of_order(samples) if request.chooses else samples
         hold = _TO_CONFIRM if confirms else _to_verify(loaded) if fits else _BESIDE_RESCALING

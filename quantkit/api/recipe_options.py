@@ -12,7 +12,7 @@ from quantkit.errors import QuantkitError, check_choice
 from quantkit.ir import Model
 from quantkit.ir.running import M
 from quantkit.methods import methods_named
-from quantkit.planner.pinned import lacking_notice, own_precision
+from quantkit.planner.pinned import brings_everything, lacking_notice, own_precision
 from quantkit.planner.stored.plan_file import SavedPlan, load_plan
 from quantkit.planner.stored.recipes import Recipe, load_recipe, resolve_rules, with_output_kinds
 from quantkit.precision import DYNAMIC_INT8, INT8, PRECISIONS, Precision
@@ -82,6 +82,11 @@ class RecipeOptions:
                 f"{lacking_notice(model)}".strip()
             )
         return self
+
+    def fits_to_samples(self, model: Model) -> bool:
+        """If not, all of them can measure the file."""
+        as_brought = not (self.recipe.rules or self.per_tensor) and brings_everything(model)
+        return self.rounds and not as_brought
 
     def applied_to(self, model: M) -> M:
         if self.saved:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from quantkit.ir import Model, Node, Tensor
+from quantkit.ir.pins import is_part_of_pin
 from quantkit.plan import Layer
 from quantkit.precision import FLOAT, INT8, INT16X8, PRECISIONS
 from quantkit.report.explanation import rationale
@@ -53,6 +54,8 @@ def layer_rows(
     ]
     for node in _in_running_order(model):
         if node not in planned and not any(tensor.is_float for tensor in node.outputs):
+            continue
+        if is_part_of_pin(node):
             continue
         twins = (matched[t].producer for t in node.outputs if t in matched)
         other = next(twins, None)

@@ -14,6 +14,7 @@ from quantkit.execution.threads import threads_for
 from quantkit.fidelity import decibels, energy
 from quantkit.ir import Array, Model
 from quantkit.ir.model import reached_graphs
+from quantkit.ir.pins import as_read
 from quantkit.verifier.layers import twins
 from quantkit.verifier.layers.blame import LayerError, with_blame
 from quantkit.verifier.layers.diagnosis import (
@@ -62,7 +63,8 @@ def analyze_layers(
 
 
 def _local_error(recordings: Recordings, name: str) -> LayerError | None:
-    expected, exact, actual = recordings.runs(name)
+    tensor = recordings.tensors[name]
+    expected, exact, actual = ([as_read(tensor, x) for x in run] for run in recordings.runs(name))
     if not expected:
         return None
     signal, grid = sum(map(energy, expected)), QuantizedRange.of(recordings.counterparts[name])
