@@ -7,7 +7,7 @@ from quantkit.report import wording
 from quantkit.verifier.cpu_ops import CUT_OFF, CpuOp
 
 # The JSON report has them all.
-_MOST_NAMED = 12
+_MOST_NAMED = 40
 
 
 def share_text(cpu_ops: Sequence[CpuOp]) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from quantkit.errors import QuantkitError
 from quantkit.execution import Program
 from quantkit.execution.runtimes import GPU
 from quantkit.ir import Model, Node
@@ -53,7 +54,13 @@ def _has_other_form(node: Node) -> bool:
     return False
 
 
-def _check_driver(model: Model) -> None:
+def _check_runs(model: Model) -> None:
+    if node := next((n for n in model.nodes() if any(t.is_variable for t in n.operands)), None):
+        raise QuantkitError(
+            f"The gpu target cannot run {node.op} {node.name!r}: LiteRT's CompiledModel refuses the "
+            "variable tensors that hold its state. Unroll the layer, or use --target cpu."
+        )
+    # Any model will do to find out whether there is a driver.
     builder = GraphBuilder()
     with Program(GPU) as program:
         program.load(Model.of(builder.finish(builder.add("ABS", [builder.input("x", [1])], [1]))))
@@ -68,7 +75,7 @@ TARGET = replace(
     costs=replace(CPU.costs, declined={}),
     placements=("inline",),
     fixed_shapes=True,
-    check_runs=_check_driver,
+    check_runs=_check_runs,
     default_precision=FP16,
     computes_in_float16=True,
     dequantizes_int8=False,

@@ -77,11 +77,16 @@ class Magnitudes:
         low, high = self._intervals.get(tensor.name, (0.0, 0.0))
         return max(high, min(-low, MASKED) if tensor in self._scores else -low)
 
-    def is_negligible(self, tensor: Tensor) -> bool:
-        """Whether it is only added to far larger values."""
-        readers = tensor.readers
-        sums = (r.op in ("ADD", "SUB") and self.peak(r.outputs[0]) > _LOW_PEAK for r in readers)
-        return not tensor.is_returned and all(sums)
+    def is_negligible(self, tensor: Tensor, depth: int = 4) -> bool:
+        """Whether it is only added to far larger values, as it is or squared."""
+
+        def drowns_in(node: Node) -> bool:
+            if node.op in ("ADD", "SUB", "SQUARED_DIFFERENCE"):
+                return self.peak(node.outputs[0]) > _LOW_PEAK
+            follows = depth > 0 and (degree(node) > 0 or node.op == "RESHAPE")
+            return follows and self.is_negligible(node.outputs[0], depth - 1)
+
+        return not tensor.is_returned and all(map(drowns_in, tensor.readers))
 
     def lowest_shift(self, tensor: Tensor) -> float:
         peak, node = self.peak(tensor), tensor.producer
