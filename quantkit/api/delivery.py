@@ -12,6 +12,7 @@ from quantkit.planner.assign.respell import respelled_at_best
 from quantkit.rewriter.reset import add_reset_signature, check_can_reset
 from quantkit.targets import target_named
 from quantkit.targets.compiler import Compiled
+from quantkit.targets.older import OlderTarget
 from quantkit.targets.target import Target
 
 
@@ -43,13 +44,17 @@ class Delivery:
         return cls(target, accelerator, constants, reset_signature)
 
     def check(self, model: Model) -> None:
-        self.target.check_model(respelled_at_best(model, self.target))
+        # For an older release, that waits until the planner has respelled the model.
+        if not isinstance(self.target, OlderTarget):
+            self.target.check_model(respelled_at_best(model, self.target))
         if self.reset_signature:
             check_can_reset(model)
 
     def export(self, model: Model) -> Exported:
         if self.reset_signature:
             add_reset_signature(model)
+        if isinstance(self.target, OlderTarget):
+            self.target.check_written(model)
         default = "auto" if "appended" in self.target.placements else "inline"
         return export(model, self.constants or default)
 

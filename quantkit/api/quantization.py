@@ -17,6 +17,7 @@ from quantkit.api.metrics import Metric
 from quantkit.api.option_values import REQUIREMENTS
 from quantkit.api.outputs import paths_in
 from quantkit.api.recipe_options import RecipeOptions, open_recipe
+from quantkit.api.release_options import ReleaseOptions
 from quantkit.api.requirement import check_requirement
 from quantkit.api.result import GraphResult, Result
 from quantkit.api.retrial import Retrial, retrying
@@ -63,6 +64,8 @@ def quantize(
     output_type: str | None = None,
     integer_only: bool = False,
     per_tensor: bool = False,
+    oldest_runtime: str | None = None,
+    runtime_python: PathArgument | None = None,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     eval_data: object = None,
@@ -115,9 +118,16 @@ def quantize(
         min_sqnr, max_drop, eval_data, metric, evaluate, max_size, max_arena, optimize
     )
     limits.check(delivery.target, has_data=data is not None)
+    named, saved = open_recipe(recipe, plan, limits.given)
+    if saved:
+        per_tensor = per_tensor or saved.per_tensor
+        oldest_runtime = oldest_runtime or saved.oldest_runtime
+    releases = ReleaseOptions.of(oldest_runtime, runtime_python, delivery)
+    delivery = releases.narrowing(delivery, per_tensor)
     settings = RecipeOptions(
         delivery.target,
-        *open_recipe(recipe, plan, limits.given),
+        named,
+        saved,
         effort,
         (input_type or io, output_type or io),
         integer_only,
@@ -140,6 +150,7 @@ def quantize(
     settings = settings.for_model(loaded)
     delivery.check(loaded)
     loaded = settings.applied_to(running.applied_to(loaded))
+    releases.check(loaded)
     check_statistics(statistics, loaded, delivery.target)
     request = replace(settings.request(loaded), workers=workers, scheduler=scheduler)
     running = running.reading_for(loaded)
@@ -158,6 +169,8 @@ def quantize(
         input_type=settings.io_types[0],
         integer_only=request.integer_only,
         per_tensor=request.per_tensor,
+        oldest_runtime=oldest_runtime,
+        runtime_python=runtime_python,
         accelerator=accelerator,
         constants=constants,
         reset_signature=reset_signature,
@@ -199,6 +212,7 @@ def quantize(
             path,
             samples,
             runtime=runtime,
+            guest=releases.guest,
             held_out=held_out,
             # A budget has been confirmed on the held-out samples, and is reported on them.
             fitted=splits.seen if splits and not confirms else None,
@@ -207,7 +221,7 @@ def quantize(
         verification.scarce = scarce
         loaded.mapped.check_unchanged()
         data_name, flags = data_for_advice(data)
-        parts = loaded.source, running, settings, delivery
+        parts = loaded.source, running, settings, delivery, releases
         idle_cluster = (workers or scheduler) and (statistics is not None or not splits)
         report = build_report(
             verification,
@@ -222,7 +236,10 @@ def quantize(
             retry=Retrial(again, running, settings.io_types[1], request.budget),
             figures_only=retrying.get(),
             check_source=loaded.mapped.check_unchanged,
-            notes=limits.notes() + ([_NO_CLUSTER] if idle_cluster else []) + tokenizer_hints(model),
+            notes=limits.notes()
+            + releases.notes()
+            + ([_NO_CLUSTER] if idle_cluster else [])
+            + tokenizer_hints(model),
             warnings=[*warnings, *limits.warnings()],
         )
     check_requirement(report, require)

@@ -113,6 +113,16 @@ FILE = _group(
     _option("--accelerator", "For ethos-u: u55, u65, u85, or with MACs, as u55-128.", "NPU"),
     _option("--c-source", "Write C source for TFLite Micro.", "FILE.cc", type=PATH),
 )
+RELEASE = _group(
+    "Older runtimes",
+    _option(
+        "--oldest-runtime",
+        "Write only what this and later releases run correctly: tflite-2.14, litert-1.2, ...",
+        "RELEASE",
+        type=str.lower,
+    ),
+    _option("--runtime-python", "Verify on this Python's runtime too.", "PATH"),
+)
 BUDGET = _group(
     "Budgets",
     _option("--min-sqnr", "The least SQNR of any output.", "DB", type=float),
@@ -200,6 +210,7 @@ QUANTIZE = (
     REPORT,
     JSON,
     *FILE,
+    *RELEASE,
     *BUDGET,
     *DECODER,
     *IMPORT,

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from quantkit.data import Sample
 
 _ARENA_ALIGNMENT = 16
+_RUNS = ("run", "run_main", "run_signature")
 # Reference int16 kernels can take some hundred times as long as XNNPACK's float ones.
 _MOST_SLOWDOWN, _LEAST_PATIENCE_S = 2000, 5.0
 
@@ -41,7 +42,7 @@ class Program:
 
     def __enter__(self) -> Self:
         # Started now, it imports its modules while the caller prepares a model.
-        self._worker = self._worker or Worker()
+        self._worker = self._worker or self._start()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -59,19 +60,18 @@ class Program:
 
     def load_file(self, path: Path, like: Model | None = None, arena: int | None = None) -> None:
         """The file runs `like` that model, with its state pairs and custom op libraries."""
-        self._worker = self._worker or Worker()
+        self._worker = self._worker or self._start()
         self._path, self._like = Path(path).absolute(), like
         self._has_state = like is None or like.has_state()
         self._has_loop = like is None or any(node.op == "WHILE" for node in like.nodes())
-        libraries = like.custom_op_libraries if like else ()
-        self._call("load", self.runtime.name, self._path, self._threads, libraries, arena)
+        self._open(self._path, arena)
 
     def run(self, signature: str, feed: Mapping[str, Array]) -> dict[str, Array]:
         """Real values in and out, whatever the file's input and output types."""
         started = time.monotonic()
-        outputs = self._call("run", signature, dict(feed))
+        outputs = self._run(signature, feed)
         self.slowest_run_s = max(self.slowest_run_s, time.monotonic() - started)
-        return dict(outputs)
+        return outputs
 
     def run_keeping(
         self, signature: str, feed: Mapping[str, Array]
@@ -139,6 +139,16 @@ class Program:
             return False
         return True
 
+    def _start(self) -> Worker:
+        return Worker()
+
+    def _open(self, path: Path, arena: int | None) -> None:
+        libraries = self._like.custom_op_libraries if self._like else ()
+        self._call("load", self.runtime.name, path, self._threads, libraries, arena)
+
+    def _run(self, signature: str, feed: Mapping[str, Array]) -> dict[str, Array]:
+        return dict(self._call("run", signature, dict(feed)))
+
     def _stop(self) -> None:
         if self._worker:
             self._worker.stop()
@@ -148,7 +158,7 @@ class Program:
         worker, path, product = self._worker, self._path, self.runtime.product
         if worker is None or path is None:
             raise RuntimeFailure(f"No file is loaded on {product}. Load one first.")
-        may_circle = method == "run" and self._has_loop
+        may_circle = method in _RUNS and self._has_loop
         try:
             timeout_s = self._loop_timeout_s if may_circle else self._timeout_s
             outcome, value = worker.call(method, arguments, timeout_s)

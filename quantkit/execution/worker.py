@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 from pathlib import Path
@@ -21,10 +22,12 @@ Outcome = Literal["result", "explained", "failed", "crashed", "killed", "hung"]
 
 # The status that the kernel leaves, on POSIX, when it ends a process for want of memory.
 _KILLED = -9
+# -P: modules in the working folder must not stand in for ours.
+_OUR_OWN = (sys.executable, "-P", "-m", "quantkit.execution.serving")
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, command: Sequence[str] = _OUR_OWN) -> None:
         with needing_room():
             self._log = tempfile.TemporaryFile("ab+")  # noqa: SIM115
         self._connection, theirs = Pipe()
@@ -32,8 +35,7 @@ class Worker:
         arguments = [str(theirs.fileno()), str(os.getpid()), thread]
         with theirs:
             self._process = subprocess.Popen(
-                # -P: modules in the working folder must not stand in for ours.
-                [sys.executable, "-P", "-m", "quantkit.execution.serving", *arguments],
+                [*command, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

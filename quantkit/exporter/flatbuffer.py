@@ -15,6 +15,7 @@ from ai_edge_litert import schema_py_generated as fb
 from quantkit.exporter.buffers import BufferPool, raw_bytes
 from quantkit.exporter.metadata import fresh_metadata
 from quantkit.exporter.op_versions import min_runtime_version, op_version
+from quantkit.exporter.releases.support import kernels_version
 from quantkit.ir import Array, Graph, Model, Node, Quantization, Signature, Tensor, schema
 
 EXTERNAL_ALIGNMENT = 64
@@ -56,7 +57,8 @@ class _Writer:
         appended = self.pool.buffers if self.placement == "appended" else []
         # Metadata is always inline, where the tools that read it look.
         inline = [] if appended else list(self.pool.buffers)
-        runtime = min_runtime_version((op, version) for op, _, version in self.codes)
+        versions = [(op, version) for op, _, version in self.codes]
+        runtime = min_runtime_version(versions, kernels_version(self.model.nodes()))
         entries = []
         for name, value in fresh_metadata(self.model.metadata, runtime, bool(appended)).items():
             inline.append(np.frombuffer(value, np.uint8))

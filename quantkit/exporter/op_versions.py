@@ -132,7 +132,7 @@ RELEASES = {op: releases for op, *releases in map(str.split, _RELEASE_ROWS.split
 _FIRST_RELEASE = (1, 5, 0)
 
 
-class _Usage:
+class Usage:
     """Questions about a node, which have an answer even where operands are missing."""
 
     def __init__(self, node: Node) -> None:
@@ -174,7 +174,7 @@ def _per_channel(tensor: Tensor) -> bool:
     return tensor.quantization is not None and tensor.quantization.scale.size > 1
 
 
-def _fully_connected(n: _Usage) -> dict[int, object]:
+def _fully_connected(n: Usage) -> dict[int, object]:
     # XNNPACK recognises sparse weights by version 8, so that outranks 9 and 10.
     sparse = "sparsity" in n[1].carried
     return {
@@ -193,7 +193,7 @@ def _fully_connected(n: _Usage) -> dict[int, object]:
 
 
 # For each op, the versions that something other than the data's type can call for.
-_FEATURE_ROWS: dict[str, Callable[[_Usage], dict[int, object]]] = {
+_FEATURE_ROWS: dict[str, Callable[[Usage], dict[int, object]]] = {
     "ABS": lambda n: {4: n.plain_int16()},
     "ADD": lambda n: {5: n.plain_int16()},
     "BATCH_MATMUL": lambda n: {4: n.asymmetric()},
@@ -273,7 +273,7 @@ def op_version(node: Node) -> int:
     op_read, version_read = node.carried.get("version", (node.op, 1))
     if op_read == node.op and version_read > len(RELEASES.get(node.op, ())):
         return int(version_read)
-    usage, by_type = _Usage(node), _BY_TYPE.get(node.op, {})
+    usage, by_type = Usage(node), _BY_TYPE.get(node.op, {})
     typed = [usage[_DATA_INPUT.get(node.op, 0)]]
     if node.op in _OUTPUT_TYPE_COUNTS:
         typed.append(usage.output)
@@ -284,8 +284,9 @@ def op_version(node: Node) -> int:
     return max(needed)
 
 
-def min_runtime_version(ops: Iterable[tuple[str, int]]) -> str:
+def min_runtime_version(ops: Iterable[tuple[str, int]], at_least: str | None = None) -> str:
     """For (op, version) pairs. Custom ops, and those that no release lists, do not count."""
-    releases = (RELEASES[op][:version][-1] for op, version in ops if op in RELEASES)
+    releases = [RELEASES[op][:version][-1] for op, version in ops if op in RELEASES]
+    releases += [at_least] if at_least else []
     numbers = (tuple(map(int, f"{release}.0".split(".")[:3])) for release in releases)
     return ".".join(map(str, max(numbers, default=_FIRST_RELEASE)))

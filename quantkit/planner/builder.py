@@ -27,6 +27,7 @@ from quantkit.planner.weights import recurrent
 from quantkit.planner.weights.constants import encode_float_constants
 from quantkit.planner.weights.encoder import Fitted, Stored, WeightEncoder
 from quantkit.planner.weights.fitting import WeightFitter
+from quantkit.planner.weights.half_biases import halve_convolution_biases
 from quantkit.planner.weights.pinned import store_pinned_weights
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.moved_ranges import fill_moved_ranges
@@ -176,6 +177,7 @@ def encode(
         usable = earlier and encoder.can_reuse(stored, earlier)
         encoder.store(stored, earlier if earlier and usable else encoder.without_samples(stored))
     encode_float_constants(plan, work.parameters)
+    halve_convolution_biases(plan, work.request.target)
     plan.notes += work.notes + aside_notes(work)
     plan.warnings += work.warnings
     return plan, fitted

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from quantkit.errors import QuantkitError
 from quantkit.escaping import path_word, shell_word
 from quantkit.execution import LITERT
+from quantkit.exporter.releases.support import unfit_releases
 from quantkit.fidelity import Grade
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ops import OPS
@@ -18,6 +19,7 @@ from quantkit.precision import PRECISIONS
 from quantkit.report import wording
 from quantkit.report.layers import LayerRow
 from quantkit.targets import target_named
+from quantkit.targets.older import OlderTarget
 from quantkit.targets.target import Target
 from quantkit.verifier import Verification
 from quantkit.working.request import Request
@@ -148,10 +150,26 @@ class Adviser:
             return NextStep("Give more samples, or others, so that fidelity can be measured.")
         if _GRADES[self.verdict] == Grade.GOOD:
             return self._when_good()
+        if step := self._for_the_guest():
+            return step
         retry = self.how.retry if self.verification.float_size <= _LARGEST_TRIED else None
         suggestions = list(self._suggestions())[:_MOST_TRIED]
         step = self._best(suggestions, retry) if retry else self._untried(suggestions)
         return replace(step, text=" ".join(filter(None, [step.text, *self._remarks(step)])))
+
+    def _for_the_guest(self) -> NextStep | None:
+        """If the loss is that of another Python's runtime, and the table of releases knows why."""
+        run, file = self.verification.guest_run, self.verification.quantized_model
+        release = run.guest.release if run and run.falls_short else None
+        if release is None or release not in unfit_releases(file):
+            return None
+        recipe = self.recipe
+        if PRECISIONS[recipe] not in OlderTarget.of(release).precisions:
+            recipe = _WIDER_WEIGHTS[recipe]
+        chosen = self._suggestion(f"the forms that {release} runs", recipe)
+        return self._step(
+            f"Not tried: use {chosen.change}.", chosen, "--oldest-runtime", release.name
+        )
 
     def _when_good(self) -> NextStep:
         text = "Nothing needs fixing. Check your own metric, and the latency on your device."
@@ -193,9 +211,9 @@ class Adviser:
             return NextStep("There is no wider setting to try.")
         return self._step(f"Not tried: use {suggestions[0].change}.", suggestions[0])
 
-    def _step(self, text: str, chosen: Suggestion) -> NextStep:
+    def _step(self, text: str, chosen: Suggestion, *flags: str) -> NextStep:
         command = self.how.command(
-            chosen.recipe, "--effort", "fast", output_type=chosen.output_type
+            chosen.recipe, *flags, "--effort", "fast", output_type=chosen.output_type
         )
         file = chosen.recipe_text and f"# {chosen.recipe}\n{chosen.recipe_text}"
         return NextStep(text, command, file)

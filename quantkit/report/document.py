@@ -9,6 +9,7 @@ from quantkit.plan import Scores, TradeOff, worse
 from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
 from quantkit.report.layers import LayerRow
+from quantkit.report.runtimes import runtime_entries
 from quantkit.report.storage import bytes_by_kind
 from quantkit.targets.compiler import Compiled
 from quantkit.working.request import Budget
@@ -27,6 +28,7 @@ def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
         "recipe": findings.recipe,
         "target": request.target.name if request else None,
         "runtime": measured.runtime.name,
+        **runtime_entries(measured),
         "size": measured.size,
         "float_size": measured.float_size,
         "latency_ms": measured.latency_ms,

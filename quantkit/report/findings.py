@@ -15,6 +15,7 @@ from quantkit.precision import PRECISIONS
 from quantkit.report import gpu, wording
 from quantkit.report.advice import Adviser, Invocation, NextStep
 from quantkit.report.layers import LayerRow, layer_rows
+from quantkit.report.runtimes import guest_warning
 from quantkit.report.slowness import cause_of_slowness, cure_for_slowness
 from quantkit.targets.compiler import Compiled
 from quantkit.verifier import Analysis, Verification, analyze_layers
@@ -126,7 +127,8 @@ class Findings:
     @cached_property
     def analysis(self) -> Analysis | None:
         measured = self.verification
-        if not self.parts:
+        # It runs on our own LiteRT, and cannot explain what another release does.
+        if not self.parts or (measured.guest_run and measured.guest_run.falls_short):
             return None
         try:
             self.how.check_source()
@@ -190,7 +192,7 @@ class Findings:
     def warnings(self, with_fidelity: bool = True) -> list[str]:
         found = [self._fidelity_warning()] if with_fidelity else []
         found += [*map(self._columns_warning, self.parts), *map(self._extremes_warning, self.parts)]
-        found += [self._latency_warning(), self._npu_warning()]
+        found += [self._latency_warning(), self._npu_warning(), guest_warning(self.verification)]
         found += gpu.fallback_warnings(self.verification.cpu_ops or ())
         return list(dict.fromkeys(filter(None, [*found, *self._warnings])))
 

@@ -49,6 +49,7 @@ function interfaceCard(report) {
   return card("interface", "Using the file",
     el("ul.entries", report.io.map(entry)),
     facts([
+      ["Runtime", report.words.runtimes],
       ["Arena", arena != null && `${countText(arena)} bytes, on this host's TFLite Micro`],
       ["NPU", npu && `${npu.ops} ops on ${npu.accelerator}, ${npu.cpu_ops.length || "none"} on the CPU; arena about ${bytesText(npu.arena_bytes)}`],
     ]));

@@ -14,6 +14,7 @@ from quantkit.report import gpu, wording
 from quantkit.report.document import document, plans_tried
 from quantkit.report.explanation import clipped_share
 from quantkit.report.findings import Findings
+from quantkit.report.runtimes import runtime_sentences
 from quantkit.report.terminal import summary
 
 _SHARED_SCRIPTS = ("dom.js", "cards.js", "table.js")
@@ -57,6 +58,7 @@ def _words(findings: Findings) -> dict[str, Any]:
             wording.change_text(*times, "faster", "slower"),
         ],
         "gpu": None if measured.cpu_ops is None else gpu.share_text(measured.cpu_ops),
+        "runtimes": "; ".join(runtime_sentences(measured)),
         # The top of the page already says what a warning about fidelity would.
         "warnings": findings.warnings(with_fidelity=part is None),
         "worst_part": part and [findings.part_name(part), *wording.figures(part)],

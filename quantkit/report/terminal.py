@@ -11,6 +11,7 @@ from quantkit.report.document import ports
 from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
 from quantkit.report.layers import LayerRow
+from quantkit.report.runtimes import runtime_sentences
 from quantkit.report.wording import shortened, table
 
 _WIDTH = 100
@@ -21,6 +22,7 @@ _MOST_ROWS = 12
 def summary(findings: Findings) -> str:
     size, latency = _costs(findings)
     peak, cpu_ops = findings.verification.peak_memory, findings.verification.cpu_ops
+    runtimes = runtime_sentences(findings.verification)
     sections = {
         "Verdict": wrapped(f"{findings.verdict}. {findings.headline}"),
         "Size": [size],
@@ -31,6 +33,7 @@ def summary(findings: Findings) -> str:
         "I/O": _ports(findings),
         "Layers": list(_layers(findings)),
         "Methods": methods_used(findings.rows(analyzed=False)),
+        "Runtime": [line for text in runtimes for line in wrapped(text, hang="  ")],
         "Arena": _arena(findings),
         "NPU": _npu(findings),
         "Memory": [f"{wording.size_text(peak)} at most, to verify"] if peak else [],

@@ -71,6 +71,11 @@ class Target:
         return LITERT if self.runtime.is_gpu else self.runtime
 
     @property
+    def way_out(self) -> str:
+        """The option with which a refused op would run."""
+        return "--target cpu"
+
+    @property
     def has_arena(self) -> bool:
         return self.runtime.has_arena or self.compiler is not None
 
@@ -86,7 +91,7 @@ class Target:
             if node.op not in WEIGHTS:
                 return f"the {self.name} target cannot load its constants from int8"
             precision = DYNAMIC_INT8
-        precision = _as_computed(node, precision)
+        precision = as_computed(node, precision)
         ops = self.unquantized if precision == FLOAT else self.kernels[precision]
         if ops is not None and (node.custom_code or node.op) not in ops:
             return f"the {self.name} target has no {precision.name} kernel for it"
@@ -103,7 +108,7 @@ class Target:
 
     def cost(self, node: Node, precision: Precision) -> float:
         """An estimate of latency from shapes alone, in int8 multiply-accumulates."""
-        return self.costs.of_node(node, _as_computed(node, precision))
+        return self.costs.of_node(node, as_computed(node, precision))
 
     def conversion_cost(self, tensor: Tensor) -> float:
         """The same estimate for a QUANTIZE or DEQUANTIZE of `tensor`."""
@@ -135,7 +140,7 @@ class Target:
         if problems := self._ops_that_cannot_run(model):
             raise QuantkitError(
                 f"The {self.name} target cannot run {'; '.join(problems)}. "
-                "Rebuild the model without them, or use --target cpu."
+                f"Rebuild the model without them, or use {self.way_out}."
             )
         if self.check_runs:
             self.check_runs(model)
@@ -162,7 +167,7 @@ class Target:
         return self.refusal(node, FLOAT)
 
 
-def _as_computed(node: Node, precision: Precision) -> Precision:
+def as_computed(node: Node, precision: Precision) -> Precision:
     """The precision of the kernel that runs."""
     if node.op in WEIGHTS:
         return precision if precision.static or precision.dynamic else FLOAT

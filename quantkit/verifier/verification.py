@@ -6,7 +6,7 @@ on disk, so memory holds one model and one sample's outputs at a time.
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -20,6 +20,8 @@ from quantkit.data import BoundedSamples, Dataset, Sample, synthetic_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure, scratch_file
 from quantkit.execution.division import Division
+from quantkit.execution.failure import HostFailure
+from quantkit.execution.guest.program import Guest, GuestProgram
 from quantkit.execution.header import read_header
 from quantkit.exporter import export, weights_path
 from quantkit.fidelity import Fidelity, Tally
@@ -32,6 +34,7 @@ from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Array, Model
 from quantkit.ops import work
 from quantkit.verifier.cpu_ops import CpuOp, ops_on_cpu
+from quantkit.verifier.guest import GuestRun, guest_failure, lowest_sqnr_db
 from quantkit.verifier.interface import with_names_of
 
 _MOST_SAMPLES = 256
@@ -78,6 +81,9 @@ class Verification:
     arena_bytes: int | None = None
     # On the GPU, those that it leaves to the CPU.
     cpu_ops: list[CpuOp] | None = None
+    # With one, each part of `fidelity` is the worse of the two runtimes'.
+    guest_run: GuestRun | None = None
+    has_separate_constants: bool = False
     # The most that the worker had resident, with either model.
     peak_memory: int = 0
     warnings: list[str] = field(default_factory=list)
@@ -93,6 +99,7 @@ def verify(
     samples: Dataset | None,
     *,
     runtime: Runtime = LITERT,
+    guest: Guest | None = None,
     held_out: bool | None = True,
     extremes: Dataset | None = None,
     fitted: Dataset | None = None,
@@ -118,6 +125,7 @@ def verify(
             synthetic=not samples,
             held_out=held_out,
             size=_stored_size(quantized_path),
+            has_separate_constants=read_header(quantized_path).has_separate_constants,
         )
         float_path = stack.enter_context(scratch_file(export(float_model), "float.tflite"))
         result.float_size = float_path.stat().st_size
@@ -136,6 +144,8 @@ def verify(
                 measurement.run_quantized(program, quantized_path)
             else:
                 program.load_file(quantized_path, result.quantized_model)
+            if guest:
+                measurement.run_on_guest(guest, quantized_path, litert.slowest_run_s)
         except OSError as error:
             raise no_room(error) from error
         result.arena_bytes = program.arena_bytes()
@@ -243,7 +253,8 @@ class _Measurement:
                 self.result.float_latency_ms = program.latency_ms(*self.first_call)
                 self.result.float_division = program.division()
 
-    def run_quantized(self, program: Program, path: Path) -> None:
+    def measure(self, program: Program, path: Path) -> tuple[list[Fidelity], Mapping[str, int]]:
+        """The parts of the signatures that were called, and how often each was."""
         result = self.result
         parts = all_parts(result.float_model)
         grouped = GroupedTally(parts, len(self.samples), self.stateful)
@@ -267,6 +278,31 @@ class _Measurement:
             )
             if rare.signature in counts
         ]
+        return found, counts
+
+    def run_on_guest(self, guest: Guest, path: Path, slowest_run_s: float) -> None:
+        result, found = self.result, list[Fidelity]()
+        with GuestProgram(guest) as program:
+            program.limit_loops(slowest_run_s)
+            try:
+                if result.sample_count:
+                    found = [part for part in self.measure(program, path)[0] if part.measured]
+                else:
+                    program.load_file(path, result.quantized_model)
+            except HostFailure:
+                raise
+            except QuantkitError as error:
+                raise guest_failure(error, guest, result.quantized_model) from error
+        result.guest_run = GuestRun(guest, lowest_sqnr_db(found), lowest_sqnr_db(result.fidelity))
+        theirs = {(part.signature, part.label): part for part in found}
+        result.fidelity = [
+            min(part, theirs.get((part.signature, part.label), part), key=Fidelity.badness)
+            for part in result.fidelity
+        ]
+
+    def run_quantized(self, program: Program, path: Path) -> None:
+        result = self.result
+        found, counts = self.measure(program, path)
         result.fidelity = [part for part in found if part.measured]
         # The same input gives a model with state another output.
         distinct = counts if self.stateful else Counter(self.distinct.values())

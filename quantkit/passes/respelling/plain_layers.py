@@ -13,7 +13,7 @@ _CLAMPS = ("NONE", *ACTIVATIONS)
 
 def dense_on_rows(draft: Draft, node: Node) -> Tensor:
     x, (units, size) = node.input(0), known(*shape_of(node.input(1)))
-    rows = count(known(*shape_of(x))) // size
+    rows = -1 if -1 in shape_of(x) else count(shape_of(x)) // size
     options = node.options | {"keep_num_dims": False, "fused_activation_function": "NONE"}
     operands = draft.reshape(x, (rows, size)), *node.inputs[1:]
     y = draft.op(node.op, *operands, shape=(rows, units), **options)

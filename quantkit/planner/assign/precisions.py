@@ -149,7 +149,7 @@ def settle(work: WorkingCopy, node: Node, wanted: Precision, reason: str = "") -
     if precision == FLOAT and (obstacle := work.request.target.refusal(node, FLOAT)):
         raise QuantkitError(
             f"{node.op} {node.name!r} would have to run in float ({[*obstacles, reason][0]}), but "
-            f"{obstacle}. Try another recipe, or --target cpu."
+            f"{obstacle}. Try another recipe, or {work.request.target.way_out}."
         )
     return Layer(node.name, node.custom_code or node.op, precision, [*obstacles, reason][0])
 

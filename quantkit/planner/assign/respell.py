@@ -30,7 +30,9 @@ from quantkit.passes.respelling.runs import Curve
 from quantkit.passes.respelling.tables import gather_in_float16
 from quantkit.planner.assign.comparisons import resize_compared_values
 from quantkit.planner.assign.float16 import fit_to_float16
+from quantkit.planner.assign.older_forms import respell_for_release
 from quantkit.precision import FLOAT, FP16, INT8, Precision
+from quantkit.targets.older import OlderTarget
 from quantkit.targets.target import Target
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.observed import Observed
@@ -146,6 +148,8 @@ def respell_for(
     if declines:
         merge_reshapes(model, demand.pinned(model))
         gather_in_float16(model, lambda node: demand.wanted(node) == FP16)
+    if isinstance(request.target, OlderTarget):
+        respell_for_release(model, request.target, demand, demand.pinned(model))
     notes = [
         f"The respelling of {name} was skipped: it adds tensors that the statistics have no range "
         "for. Give only --data."

@@ -10,6 +10,7 @@ from typing import Any
 
 from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.errors import QuantkitError
+from quantkit.exporter.releases.history import KNOWN
 from quantkit.ir import Model
 from quantkit.ir.edges import Edges, Normalization
 from quantkit.mathematics.ranges import MIN_MAX, RANGE_METHODS
@@ -19,6 +20,7 @@ from quantkit.planner.choices import Choices, LayerKey
 from quantkit.planner.prepare import FUSION_NAMES
 from quantkit.planner.stored.recipes import output_kinds
 from quantkit.precision import PRECISIONS, Precision
+from quantkit.targets.older import OlderTarget
 from quantkit.working.request import LayerRule, Request
 
 FORMAT, VERSION = "quantkit-plan", 1
@@ -44,6 +46,7 @@ class SavedPlan:
     outputs: Mapping[str, str]
     edges: Edges
     per_tensor: bool
+    oldest_runtime: str | None
     unread_keys: Sequence[str] = ()
 
     def applied_to(self, model: Model, request: Request) -> Request:
@@ -143,11 +146,13 @@ def describe(
 
 def _described(edges: Edges, request: Request) -> dict[str, Any]:
     """Only those that are set."""
+    target = request.target
     entries = {
         "end_at": list(edges.outputs),
         "split_outputs": edges.split_outputs,
         "fold_normalization": edges.folded and vars(edges.folded),
         "per_tensor": request.per_tensor,
+        "oldest_runtime": isinstance(target, OlderTarget) and target.oldest.name,
     }
     return {key: value for key, value in entries.items() if value}
 
@@ -193,6 +198,7 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         _layer_precisions(layers),
         fusions=tuple(_one_of(name, FUSION_NAMES, "fusion") for name in fusions),
     )
+    oldest = document.get("oldest_runtime")
     saved = SavedPlan(
         path,
         _field(document, "model", str),
@@ -207,6 +213,7 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         output_kinds(document),
         _edges(document),
         "per_tensor" in document and _field(document, "per_tensor", bool),
+        None if oldest is None else _one_of(oldest, KNOWN, "oldest runtime"),
     )
     return replace(saved, unread_keys=list(_unread_keys(document)))
 

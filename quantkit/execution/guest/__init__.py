@@ -1,0 +1,1 @@
+"""Running a file on the runtime of another Python, which has no quantkit."""

@@ -1,0 +1,100 @@
+"""The cpu target, narrowed to what a release and all later ones run correctly."""
+
+import math
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+
+from quantkit.errors import QuantkitError
+from quantkit.exporter.releases.history import KNOWN, Release
+from quantkit.exporter.releases.support import objection_from
+from quantkit.ir import Model, Node, Quantization, Tensor
+from quantkit.ops import WEIGHTS
+from quantkit.precision import DYNAMIC_INT4, FLOAT, FP16, Precision, WeightFormat
+from quantkit.targets.cpu import TARGET as CPU
+from quantkit.targets.target import Target, as_computed
+
+_FIRST_WITH_BLOCKS = KNOWN["litert-1.3"]
+_LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OlderTarget(Target):
+    oldest: Release
+    # Every weight tensor gets one scale, which some old kernels need and some do not take.
+    per_tensor: bool
+
+    @classmethod
+    def of(cls, oldest: Release, per_tensor: bool = False) -> "OlderTarget":
+        kept = {field.name: getattr(CPU, field.name) for field in fields(Target)}
+        if oldest < _FIRST_WITH_BLOCKS:
+            kept["precisions"] = tuple(each for each in CPU.precisions if each != DYNAMIC_INT4)
+        return cls(**kept, oldest=oldest, per_tensor=per_tensor)
+
+    @property
+    def way_out(self) -> str:
+        return "a later --oldest-runtime"
+
+    def refusal(self, node: Node, precision: Precision) -> str | None:
+        if refusal := super().refusal(node, precision):
+            return refusal
+        return objection_from(self.oldest, self._as_written(node, precision))
+
+    def loses(self, node: Node, wanted: Precision) -> bool:
+        """Whether the node cannot have the precision that the newest release would give it."""
+        while wanted != FLOAT and CPU.refusal(node, wanted):
+            wanted = wanted.fallback or FLOAT
+        return self.refusal(node, wanted) is not None
+
+    def check_precision(self, precision: Precision) -> None:
+        if precision not in self.precisions:
+            raise QuantkitError(
+                f"{self.oldest} cannot run the recipe {precision.name}: before "
+                f"{_FIRST_WITH_BLOCKS}, int4 weights in blocks do not load, crash or give wrong "
+                f"values. Use dynamic-int8 or w4a8, or --oldest-runtime {_FIRST_WITH_BLOCKS.name}."
+            )
+
+    def check_written(self, model: Model) -> None:
+        """The last word, for the ops that no precision was asked about."""
+        for node in model.nodes():
+            if reason := objection_from(self.oldest, node):
+                raise QuantkitError(
+                    f"{node.op} {node.name!r} cannot be written for --oldest-runtime "
+                    f"{self.oldest.name}: {reason}. Try another recipe, or {self.way_out}."
+                )
+
+    def _as_written(self, node: Node, precision: Precision) -> Node:
+        """A stand-in with the types and the number of scales that the file would have."""
+        computed = as_computed(node, precision)
+        inputs, outputs = (
+            [_typed(tensor, computed) if tensor else None for tensor in tensors]
+            for tensors in (node.inputs, node.outputs)
+        )
+        if spec := WEIGHTS.get(node.op):
+            weights, bias = node.input(spec.input), node.optional_input(spec.bias)
+            if computed != FLOAT:
+                form = self.weight_format(node, computed)
+                form = form.with_one_scale() if self.per_tensor else form
+                inputs[spec.input] = _in_format(weights, form, spec.axis)
+            elif precision == FP16 and bias and _overflows_float16(bias):
+                # Any other bias is written in float16, beside its weights.
+                inputs[spec.input] = replace(weights, dtype="float16")
+        written = Node(node.op, inputs, filter(None, outputs), node.options)
+        written.carried = node.carried
+        return written
+
+
+def _typed(tensor: Tensor, precision: Precision) -> Tensor:
+    if not (precision.static and tensor.is_float):
+        return tensor
+    return replace(tensor, dtype=precision.activations, quantization=Quantization.per_tensor(0.5))
+
+
+def _in_format(weights: Tensor, form: WeightFormat, axis: int) -> Tensor:
+    rows = 1 if form.per_tensor else math.prod(weights.allocated_shape[axis : axis + 1])
+    scales = Quantization.of_rows(np.ones((rows, 1)), form.block, axis)
+    return replace(weights, dtype=form.dtype, quantization=scales)
+
+
+def _overflows_float16(tensor: Tensor) -> bool:
+    return tensor.data is not None and np.abs(tensor.data).max(initial=0) > _LARGEST_FLOAT16
