@@ -22,6 +22,8 @@ class Grid:
     format: WeightFormat
     # For each row, the least scale at which its bias and its multiplier fit the kernel.
     smallest_scale: Array | float = 0.0
+    # Whether a scale that all rows share may clip some of them, as a row's own may.
+    clips_rows: bool = False
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -70,13 +72,20 @@ def choose_scales(matrix: Array, grid: Grid, importance: Array | None) -> Array:
             )
             scale = _least_error_scales(blocks, scale, weights, grid)
         chunks.append(scale)
-    return grid.legal(np.concatenate(chunks))
+    scale = np.concatenate(chunks)
+    if importance is not None and grid.format.narrow and grid.clips_rows:
+        some = slice(None, None, len(chunks))
+        weights = np.broadcast_to(importance.astype(np.float32), matrix.shape)[some]
+        together = matrix[some].reshape(1, 1, -1), scale.max(keepdims=True)
+        scale[:] = _least_error_scales(*together, weights.reshape(1, 1, -1), grid)
+    return grid.legal(scale)
 
 
 def _least_error_scales(blocks: Array, full: Array, importance: Array, grid: Grid) -> Array:
     full = np.maximum(full, numerics.SMALLEST_SCALE)
-    # A short block has no tail to clip, and a long row may have a long one.
+    # A short block has no tail to clip, and a long row may have a long one. A matrix's is longer.
     shares = np.linspace(1, 0.8, 5) if grid.format.block else np.geomspace(1, 0.3, 24)
+    shares = shares**2 if grid.clips_rows else shares
     errors = []
     for share in shares.astype(np.float32):
         scale = (full * share)[..., None]

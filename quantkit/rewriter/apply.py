@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from quantkit.ir import Graph, Model, Names, Node, Quantization, Tensor, check
-from quantkit.ir.pins import only_rounds
+from quantkit.ir.pins import is_part_of_pin
 from quantkit.plan import Encoding, Plan
 
 _FLOAT = Encoding("float32")
@@ -40,7 +40,7 @@ class _GraphRewriter:
             node.inputs = [t and self.operand(t, user, i) for i, t in enumerate(node.inputs)]
             if node.op == "CAST":
                 _retype_cast(node)
-            if node.op in ("QUANTIZE", "DEQUANTIZE") and any(map(only_rounds, user.tensors)):
+            if is_part_of_pin(user):
                 self.same[node.outputs[0]] = node.input(0)
             else:
                 self.nodes.append(node)

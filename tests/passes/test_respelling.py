@@ -23,6 +23,7 @@ from quantkit.working.request import LayerRule
 from tests.passes import respelling_cases as cases
 from tests.passes.respelling_cases import CASES, Case, one, two
 from tests.planner.kit import Net, f32, i32, quantized
+from tests.targets.cmsis_nn_cases import IN_INT8, IN_INT16, OF_HIGH_RANK
 
 KEY = "serving_default"
 
@@ -64,7 +65,8 @@ def approximations(result):
 
 
 def test_each_respelling_has_a_case_and_a_name_of_its_own():
-    assert {case.respelling for case in CASES} == {rule.name for rule in RESPELLINGS}
+    tested = CASES + OF_HIGH_RANK + IN_INT8 + IN_INT16
+    assert {case.respelling for case in tested} == {rule.name for rule in RESPELLINGS}
     assert len(set(FUSION_NAMES)) == len(FUSION_NAMES)
 
 

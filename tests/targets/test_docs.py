@@ -12,6 +12,8 @@ def kernel_table() -> str:
         cells = (
             ", ".join(precision.name for precision, ops in target.kernels.items() if op in ops)
             for target in map(target_named, TARGET_NAMES)
+            # Its kernels are those of `cpu`.
+            if target.name != "gpu"
         )
         rows[" | ".join(cells)].append(f"`{op}`")
     return "\n".join(f"| {', '.join(ops)} | {cells} |" for cells, ops in rows.items())

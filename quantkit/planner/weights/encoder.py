@@ -45,13 +45,14 @@ class WeightEncoder:
         for node, account in work.layers.items():
             if account.precision.weights.integer and (layer := WeightLayer.of(node)):
                 form = work.request.target.weight_format(node, account.precision)
-                form = form.with_one_scale() if work.rule(node).per_tensor_weights else form
+                if work.request.per_tensor or work.rule(node).per_tensor_weights:
+                    form = form.with_one_scale()
                 stored = Stored(layer.parameter(work), layer.spec.axis, form)
                 self.readers.setdefault(stored, []).append(layer)
 
     def grid(self, stored: Stored) -> Grid:
         floors = [self._smallest_scale(layer) for layer in self.readers[stored]]
-        return Grid(stored.format, np.max(floors, axis=0))
+        return Grid(stored.format, np.max(floors, axis=0), self.work.request.per_tensor)
 
     def without_samples(self, stored: Stored) -> Fitted:
         matrix, grid = self.readers[stored][0].matrix, self.grid(stored)
@@ -70,7 +71,7 @@ class WeightEncoder:
         for layer in self.readers[stored]:
             node, precision = layer.node, self.work.precision(layer.node)
             self.plan.read[node, layer.spec.input] = encoding
-            if not (precision.static or precision.dynamic):
+            if not (precision.static or self.work.request.target.is_hybrid(precision)):
                 self.plan.dequantized.add((node, layer.spec.input))
             if fitted.method:
                 self.work.credit(node, fitted.method)
@@ -129,7 +130,9 @@ class WeightEncoder:
         form, layers = stored.format, self.readers[stored]
         # Dynamic depthwise and grouped kernels are wrong with one scale, so theirs is repeated.
         repeated = any(
-            self.work.precision(layer.node).dynamic and layer.window and len(layer.grouped) > 1
+            self.work.request.target.is_hybrid(self.work.precision(layer.node))
+            and layer.window
+            and len(layer.grouped) > 1
             for layer in layers
         )
         if form.per_tensor and not repeated:
