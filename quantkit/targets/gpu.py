@@ -57,8 +57,8 @@ def _has_other_form(node: Node) -> bool:
 def _check_runs(model: Model) -> None:
     if node := next((n for n in model.nodes() if any(t.is_variable for t in n.operands)), None):
         raise QuantkitError(
-            f"The gpu target cannot run {node.op} {node.name!r}: LiteRT's CompiledModel refuses the "
-            "variable tensors that hold its state. Unroll the layer, or use --target cpu."
+            f"The gpu target cannot run {node.op} {node.name!r}: LiteRT's CompiledModel refuses "
+            "the variable tensors that hold its state. Unroll the layer, or use --target cpu."
         )
     # Any model will do to find out whether there is a driver.
     builder = GraphBuilder()

@@ -1,13 +1,16 @@
 """`--target gpu` from end to end."""
 
+import flatbuffers
 import pytest
+from ai_edge_litert import schema_py_generated as fb
 
 import quantkit
 from quantkit.exporter import export
 from quantkit.verifier.cpu_ops import CUT_OFF
+from tests.execution.models import accumulator
 from tests.gpu.kit import built, left_to_cpu
 from tests.gpu.test_float16 import ROWS, rms_norm
-from tests.planner.kit import i32, noise, small_cnn
+from tests.planner.kit import Net, i32, noise, small_cnn
 
 
 def interrupted(net, x):
@@ -61,3 +64,27 @@ def test_without_a_driver_the_error_says_how_to_install_one(gpu, quantize, monke
 def test_other_recipes_are_refused_by_name(recipe, quantize):
     with pytest.raises(quantkit.QuantkitError, match=f"gpu target cannot run the recipe {recipe}"):
         quantize(small_cnn(), target="gpu", recipe=recipe)
+
+
+def test_a_file_with_no_signatures_is_compared_on_the_gpu(gpu, tmp_path):
+    model = built(rms_norm(300), ROWS)
+    content, builder = fb.ModelT.InitFromPackedBuf(export(model).to_bytes()), flatbuffers.Builder()
+    content.signatureDefs = None
+    builder.Finish(content.Pack(builder), b"TFL3")
+    (path := tmp_path / "model.tflite").write_bytes(builder.Output())
+    assert quantkit.compare(path, path, noise(model, 8), target="gpu").verdict == "ruined"
+
+
+def test_variables_stay_on_the_cpu_and_keep_their_state(gpu, quantize):
+    found = quantize(accumulator(), target="gpu").report.to_dict()
+    assert found["sqnr_db"] > 40
+    assert {"READ_VARIABLE", "ASSIGN_VARIABLE"} <= {each["op"] for each in found["cpu_ops"]}
+
+
+def test_a_layer_with_variable_tensors_is_refused_by_name(quantize):
+    net = Net()
+    state = net.tensor("state", (1, 12))
+    state.is_variable = True
+    operands = [net.input("x", (1, 4)), net.normal(4, 4), net.normal(4, 3), net.normal(4), state]
+    with pytest.raises(quantkit.QuantkitError, match="cannot run SVDF 'memory'"):
+        quantize(net.model(net.add("SVDF", operands, (1, 4), name="memory", rank=1)), target="gpu")

@@ -1,4 +1,4 @@
-"""LiteRT's CompiledModel: the only runtime that loads constants from a separate file."""
+"""LiteRT's CompiledModel: it alone loads constants from a separate file, or uses the GPU."""
 
 import math
 import os
@@ -33,16 +33,20 @@ class CompiledSession(Session):
 
     def _invoke(self, signature: str, feed: dict[str, Array]) -> dict[str, Array]:
         model, ports = self._model, self.header.ports(signature)
+        # LiteRT makes up a key for a file that has no signatures.
+        key = (
+            signature if self.header.declares_signatures else next(iter(model.get_signature_list()))
+        )
         for name, value in feed.items():
             if self._shapes[signature, name] != value.shape:
-                model.resize_input_tensor_by_name(signature, name, value.shape)
+                model.resize_input_tensor_by_name(key, name, value.shape)
                 self._shapes[signature, name] = value.shape
-        inputs = {name: model.create_input_buffer_by_name(signature, name) for name in feed}
+        inputs = {name: model.create_input_buffer_by_name(key, name) for name in feed}
         for name, value in feed.items():
             # As bytes, because the Python buffers have no int16.
             inputs[name].write(value.reshape(-1).view(np.uint8))
-        outputs = {n: model.create_output_buffer_by_name(signature, n) for n in ports.outputs}
-        model.run_by_name(signature, inputs, outputs)
+        outputs = {n: model.create_output_buffer_by_name(key, n) for n in ports.outputs}
+        model.run_by_name(key, inputs, outputs)
         results = {}
         for name, buffer in outputs.items():
             shape, dtype = buffer.get_tensor_details()["shape"], ports.outputs[name].dtype

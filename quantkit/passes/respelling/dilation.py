@@ -1,5 +1,7 @@
 """TensorFlow spells a dilated convolution as a plain one between moves of space to the batch."""
 
+from typing import Any
+
 from quantkit.ir import Node, Tensor
 from quantkit.passes.respelling.draft import Draft, count, known, shape_of, values
 
@@ -24,7 +26,10 @@ def convolution(draft: Draft, node: Node) -> Tensor | None:
         kept = range(max(-before, 0), shape_of(x)[axis] + min(after, 0))
         x = draft.pad(draft.slice(x, axis, kept), axis, max(before, 0), max(after, 0))
     down, across = [1, *blocks][-2:]
-    options = layer.options | {"dilation_h_factor": down, "dilation_w_factor": across}
+    options: dict[str, Any] = layer.options | {
+        "dilation_h_factor": down,
+        "dilation_w_factor": across,
+    }
     shape = shape_of(node.outputs[0])
     y = draft.op(layer.op, x, *layer.inputs[1:], shape=_as_image(shape), **options)
     return draft.reshape(y, shape)
