@@ -3,10 +3,15 @@
 import numpy as np
 import pytest
 
+from quantkit.calibrator import calibrate
+from quantkit.data import open_dataset
 from quantkit.execution import RuntimeFailure
 from quantkit.exporter import export
+from quantkit.planner.builder import PlanBuilder
+from quantkit.planner.choices import Choices
 from tests.gpu.kit import built, for_gpu, on_gpu
-from tests.planner.kit import Net, Quantized, f32, i32, noise, quantized, small_cnn
+from tests.planner.kit import Net, Quantized, f32, i32, noise, quantized, request_for, small_cnn
+from tests.planner.test_random_graphs import random_network
 
 ROWS = (1, 4, 16)
 
@@ -158,3 +163,15 @@ def test_the_gpu_loads_int8_weights_only_without_a_dequantize(gpu):
     result = for_gpu(small_cnn(), "weights-int8")
     assert result.matrix_types == {("float32", "int8")}
     assert on_gpu(gpu, result) > 35
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_network_keeps_its_outputs_and_all_else_fits(seed):
+    model = random_network(seed)
+    arrays = noise(model, 8, std=[1e4, 1e-3][seed % 4 == 3])
+    data, request = open_dataset(arrays, model), request_for("fp16", "gpu")
+    work = PlanBuilder(model, request, calibrate(model, data), None).working_copy(Choices())
+    assert Quantized(model, None, export(work.model).to_bytes()).sqnr(arrays) > 100
+    for name, seen in calibrate(work.model, data).items():
+        assert np.allclose(work.observed[name].interval, (seen.min, seen.max), rtol=1e-3)
+        assert max(seen.max, -seen.min) <= 65504 or "would overflow" in work.warnings[0]

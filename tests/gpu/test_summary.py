@@ -7,6 +7,7 @@ from ai_edge_litert import schema_py_generated as fb
 import quantkit
 from quantkit.exporter import export
 from quantkit.verifier.cpu_ops import CUT_OFF
+from tests.calibrator.models import loop, times
 from tests.execution.models import accumulator
 from tests.gpu.kit import built, left_to_cpu
 from tests.gpu.test_float16 import ROWS, rms_norm
@@ -88,3 +89,10 @@ def test_a_layer_with_variable_tensors_is_refused_by_name(quantize):
     operands = [net.input("x", (1, 4)), net.normal(4, 4), net.normal(4, 3), net.normal(4), state]
     with pytest.raises(quantkit.QuantkitError, match="cannot run SVDF 'memory'"):
         quantize(net.model(net.add("SVDF", operands, (1, 4), name="memory", rank=1)), target="gpu")
+
+
+def test_a_loop_stays_on_the_cpu(gpu, quantize):
+    model = built(lambda net, x: net.dense(loop(net, x, 3, times(2, "step"), "loop"), 4), (1, 4))
+    found = quantize(model, target="gpu").report.to_dict()
+    assert found["sqnr_db"] > 40
+    assert "WHILE" in {each["op"] for each in found["cpu_ops"]}
