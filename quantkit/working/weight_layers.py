@@ -204,7 +204,7 @@ def _tie(work: WorkingCopy, parameter: Parameter, layers: list[WeightLayer]) -> 
     precisions = [work.precision(layer.node) for layer in layers]
     copied = all(precision.static or precision.dynamic for precision in precisions)
     if layers[0].pinned_steps(work.model) is not None:
-        return TiedLayers(layers, lookups, "its weights keep the source's integers")
+        return TiedLayers(layers, lookups, "the source has quantized its weights")
     if len({(layer.spec.layout, layer.grouped.shape) for layer in layers}) > 1:
         return TiedLayers(layers, lookups, "the layers that share its weights read them unalike")
     if len(others) > len(lookups) and not copied:

@@ -32,9 +32,6 @@ def refused(run, folder):
         (f"{GOOD} --recipy int8", "--recipe"),
         (f"{GOOD} --target gpu", "'cpu', 'micro', 'ethos-u'"),
         (f"{GOOD} --recipe int4", "The recipes are float"),
-        (f"{GOOD} --recipe int8", "Give --data or --stats"),
-        (f"{GOOD} --target micro", "Give --data or --stats"),
-        (f"{GOOD} --io int8", "Give --data or --stats"),
         (f"{DATA} --recipe fp16 --io int8", "needs integer activations"),
         (f"{DATA} --recipe dynamic-int8 --integer-only", "needs integer activations"),
         (f"{DATA} --recipe dynamic-int8 --target micro", "cannot run the recipe dynamic-int8"),
@@ -73,6 +70,11 @@ def refused(run, folder):
 def test_refused_before_the_model_is_loaded(refused, monkeypatch, line, message):
     monkeypatch.setattr("quantkit.api.source.load_model", lambda *_: pytest.fail("loaded"))
     assert message in refused(line)
+
+
+@pytest.mark.parametrize("option", ["--recipe int8", "--target micro", "--io int8"])
+def test_a_model_with_no_ranges_of_its_own_needs_samples(refused, option):
+    assert "Give --data or --stats" in refused(f"{GOOD} {option}")
 
 
 @pytest.mark.parametrize(

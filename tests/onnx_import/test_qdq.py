@@ -184,10 +184,9 @@ def test_weights_that_are_not_pinned_are_fitted(tmp_path):
     assert "rounding" in summary and sqnr(proto, model, ROWS) > 15
 
 
-@pytest.mark.parametrize("options", [{"io": "uint8"}, {"target": "micro"}], ids=str)
-def test_integer_inputs_and_outputs_have_the_pinned_scales(tmp_path, options):
-    graph = quantized(network(), tmp_path, **options)[0].graphs[0]
-    dtype, shift = ("uint8", 128) if "io" in options else ("int8", 0)
+@pytest.mark.parametrize(("dtype", "shift"), [("int8", 0), ("uint8", 128)])
+def test_integer_inputs_and_outputs_have_the_pinned_scales(tmp_path, dtype, shift):
+    graph = quantized(network(), tmp_path, io=dtype)[0].graphs[0]
     assert parameters(graph.inputs[0]) == (dtype, np.float32(0.03), 3 + shift)
     assert parameters(graph.outputs[0]) == (dtype, np.float32(0.02), -5 + shift)
 

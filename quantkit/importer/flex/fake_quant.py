@@ -25,7 +25,7 @@ def _fake_quant(call: FlexCall) -> Value:
         low, high = _range(call)
     else:
         default = 6 if call.node.tensorflow_op else 0
-        low, high = np.float32([setting("min", -default)]), np.float32([setting("max", default)])
+        low, high = np.array([[setting("min", -default)], [setting("max", default)]], np.float32)
     first, last = int(setting("narrow_range", False)), 2 ** _bits(setting("num_bits", 8)) - 1
     # A channel of zeros has an empty range.
     scale = np.where(low == high, _SMALLEST, (high - low) / np.float32(last - first))

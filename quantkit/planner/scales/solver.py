@@ -89,7 +89,7 @@ class _Solver:
             # In every recipe. The rewriter drops the pin's own ops, which then convert nothing.
             encoding = Encoding(pin.integers.dtype, pin.integers.quantization)
             self.plan.read[pin.quantize, 0] = self.plan.written[pin.result] = encoding
-            self.plan.read[pin.dequantize, 0] = encoding
+            self.plan.read[pin.dequantize, 0] = self.plan.written[pin.integers] = encoding
         encode_casts(self.plan, self.work, self.casts)
         for node in self.work.model.nodes():
             if node.op in SHAPE_READERS and node.input(0) in self.plan.written:
