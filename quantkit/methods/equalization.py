@@ -12,7 +12,6 @@ from quantkit.mathematics.gains import Activation, Gains, Reader, SharedScale, c
 from quantkit.methods.method import Method
 from quantkit.ops import OPS
 from quantkit.partition import Partition
-from quantkit.precision import INT16X8
 from quantkit.working.channel_flow import FIXED, ChannelFlow
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.observed import Channels, Observed
@@ -166,11 +165,7 @@ class _Equalizer:
 
     def has_one_scale(self, layer: WeightLayer) -> bool:
         """A rule's one scale is left out, or the plans that were saved with it would change."""
-        request, precision = self.work.request, self.work.precision(layer.node)
-        if request.per_tensor:
-            return precision.weights.integer
-        stored = request.target.weight_format(layer.node, precision)
-        return precision == INT16X8 and stored.per_tensor
+        return self.work.request.per_tensor and self.work.precision(layer.node).weights.integer
 
     def steps(self, layer: WeightLayer) -> Array:
         """The scale that each of its grouped weights needs."""

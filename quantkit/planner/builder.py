@@ -16,6 +16,7 @@ from quantkit.plan import Plan
 from quantkit.planner.assign.for_speed import assign_for_speed
 from quantkit.planner.assign.islands import find_islands
 from quantkit.planner.assign.lookups import gathers_to_lookups
+from quantkit.planner.assign.pointwise import dense_to_pointwise
 from quantkit.planner.assign.precisions import assign_precisions, override_precisions
 from quantkit.planner.assign.respell import respell
 from quantkit.planner.choices import Choices
@@ -121,6 +122,7 @@ class PlanBuilder:
                 check(work.model, after=method.name)
         # Until now these counted as int8, since the layers around them still round their values.
         assign_for_speed(work, slow, static=True)
+        dense_to_pointwise(work)
         # It refers to this builder, which keeps its latest copy: a cycle would hold the weights.
         work.measure = None
         _add_operands(work, with_statistics=bool(self._observed))

@@ -54,7 +54,6 @@ class Evidence:
         """With the methods that are safe with no trial."""
         stats, static = self.stats, request.precision.static
         safe = [name for name, method in METHODS.items() if method.safe_untried(request.precision)]
-        safe += [EQUALIZATION.name] * request.per_tensor
         scarce = static and stats and stats.sample_count < _FEW_SAMPLES
         pinned = (
             _thinly_seen_outputs(self.model, stats) if self.samples and stats and static else {}
@@ -62,7 +61,8 @@ class Evidence:
         choices = Choices(frozenset(safe), PADDED if scarce else MIN_MAX, pinned)
         builder = self.builder(request)
         builder.request = replace(request, for_speed=faster_precisions(builder, choices))
-        return Proposal(builder, choices)
+        # Only now, since no layer is to leave its recipe for the ops that this may add.
+        return Proposal(builder, choices.using(*[EQUALIZATION.name] * request.per_tensor))
 
     def searched(self, start: Proposal) -> Proposal:
         """Choose with the blind statistics, build with all, and keep the best that results."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from quantkit.calibrator import calibrate
@@ -13,6 +14,7 @@ from quantkit.targets.compiler import Compiled, CpuOp
 from quantkit.working.request import LayerRule
 from tests.passes.respelling_cases import Case
 from tests.passes.test_respelling import in_float, planned, sqnr
+from tests.planner.kit import MATRIX_OPS
 from tests.targets import cmsis_nn_cases as cases
 from tests.targets.cmsis_nn_cases import IMAGE, IN_INT8, IN_INT16, OF_HIGH_RANK
 
@@ -89,8 +91,16 @@ def test_stored_statistics_serve_for_a_lower_rank(case, micro):
     check(case, "int8", micro, stats=stats, data=None)
 
 
-def test_an_int16_dense_layer_has_one_scale(micro):
-    assert check(DENSE, "int16x8", micro).matrix_types == {("int16", "int8")}
+@pytest.mark.parametrize("spread, op", [(1, "FULLY_CONNECTED"), (300, "CONV_2D")])
+def test_an_int16_dense_layer_has_one_scale_or_is_a_convolution(spread, op, micro):
+    def build(n, x):
+        weights, gains = n.normal(5, 6), np.geomspace(1, spread, 5)
+        weights *= (gains / np.abs(weights).max(1))[:, None]
+        return n.op("MUL", n.dense(x, 5, activation="RELU", weights=weights), gains**-0.2)
+
+    result = check(Case("", build), "int16x8", micro)
+    assert [node.op for node in result.nodes(*MATRIX_OPS)] == [op]
+    assert result.matrix_types == {("int16", "int8")}
 
 
 @pytest.mark.parametrize(

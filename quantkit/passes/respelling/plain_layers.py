@@ -1,5 +1,7 @@
 """Products and convolutions in the plain forms that optimized kernels are written for."""
 
+from typing import Any
+
 import numpy as np
 
 from quantkit.ir import Node, Tensor
@@ -14,7 +16,8 @@ _CLAMPS = ("NONE", *ACTIVATIONS)
 def dense_on_rows(draft: Draft, node: Node) -> Tensor:
     x, (units, size) = node.input(0), known(*shape_of(node.input(1)))
     rows = -1 if -1 in shape_of(x) else count(shape_of(x)) // size
-    options = node.options | {"keep_num_dims": False, "fused_activation_function": "NONE"}
+    options: dict[str, Any] = {**node.options, "keep_num_dims": False}
+    options["fused_activation_function"] = "NONE"
     operands = draft.reshape(x, (rows, size)), *node.inputs[1:]
     y = draft.op(node.op, *operands, shape=(rows, units), **options)
     return draft.reshape(y, shape_of(node.outputs[0]))

@@ -14,6 +14,7 @@ from quantkit.methods.bias_correction import BIAS_CORRECTION
 from quantkit.methods.method import Method
 from quantkit.plan import Encoding, Plan
 from quantkit.precision import WeightFormat
+from quantkit.targets.older import OlderTarget
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.weight_layers import WeightLayer
 
@@ -138,5 +139,11 @@ class WeightEncoder:
         if form.per_tensor and not repeated:
             quantization = Quantization.per_tensor(rounded.scale.max())
         else:
-            quantization = Quantization.of_rows(rounded.scale, form.block, stored.axis)
+            scale = rounded.scale
+            if isinstance(target := self.work.request.target, OlderTarget):
+                for layer in layers:
+                    scale = target.unequal_scales(
+                        layer.node, self.work.precision(layer.node), scale
+                    )
+            quantization = Quantization.of_rows(scale, form.block, stored.axis)
         return Encoding(form.dtype, quantization, layers[0].from_matrix(rounded.integers))
