@@ -15,8 +15,8 @@ from quantkit.exporter.description import (
     KEY,
     Description,
     Entry,
-    Extremes,
     Scaling,
+    StoredRange,
     UnreadableError,
 )
 from quantkit.importer.tflite import read_tflite
@@ -112,7 +112,7 @@ def _folded(entry: Entry, name: str, folded: Normalization) -> Entry:
             raise _UntrueError(
                 f"it normalizes {name!r} with {_flags(entry)}, and {folded} was folded in"
             )
-    return replace(entry, scaling=_RAW, extremes=Extremes(np.full(1, BRIGHTEST), np.zeros(1)))
+    return replace(entry, scaling=_RAW, extremes=StoredRange(np.full(1, BRIGHTEST), np.zeros(1)))
 
 
 def _as_pixels(entry: Entry, name: str, planned: Encoding) -> tuple[Entry, Encoding]:
@@ -136,7 +136,7 @@ def _as_pixels(entry: Entry, name: str, planned: Encoding) -> tuple[Entry, Encod
     scaling = entry.scaling and Scaling(
         np.full(len(entry.scaling.mean), zero_point), entry.scaling.std
     )
-    extremes = Extremes(np.full(1, high), np.full(1, low))
+    extremes = StoredRange(np.full(1, high), np.full(1, low))
     pixels = Encoding("uint8", Quantization.per_tensor(scale, zero_point))
     return replace(entry, scaling=scaling, extremes=extremes), pixels
 
@@ -151,7 +151,7 @@ def _stored_as(entry: Entry, encoding: Encoding | None) -> Entry:
         return entry
     zero_point, limits = encoding.quantization.zero_point[0], numerics.LIMITS[encoding.dtype]
     steps = (np.rint(np.float64(x) / encoding.scale + zero_point) for x in entry.extremes)
-    return replace(entry, extremes=Extremes(*(np.clip(x, *limits) for x in steps)))
+    return replace(entry, extremes=StoredRange(*(np.clip(x, *limits) for x in steps)))
 
 
 def _output_entries(

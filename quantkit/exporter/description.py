@@ -40,7 +40,7 @@ class Scaling(NamedTuple):
     std: Array
 
 
-class Extremes(NamedTuple):
+class StoredRange(NamedTuple):
     """Of the numbers that the tensor stores, so of integers if it is quantized."""
 
     max: Array
@@ -55,7 +55,7 @@ class Entry:
     # None if its content is not stated.
     is_image: bool | None = None
     scaling: Scaling | None = None
-    extremes: Extremes | None = None
+    extremes: StoredRange | None = None
     other_units: tuple[int, ...] = ()
     fields: _Fields = field(default_factory=dict)
 
@@ -105,7 +105,7 @@ class Description:
                 others.append(unit)
         content = self._member(fields[_CONTENT]) if _CONTENT in fields else 0
         name = self._array(fields.get(_NAME), "u1").tobytes().decode(errors="replace")
-        extremes = Extremes(*self._two_vectors(fields[_STATS])) if _STATS in fields else None
+        extremes = StoredRange(*self._two_vectors(fields[_STATS])) if _STATS in fields else None
         is_image = content == _IMAGE if content else None
         return Entry(name, is_image, scaling, extremes, tuple(others), fields)
 

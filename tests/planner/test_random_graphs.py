@@ -59,13 +59,15 @@ def random_network(seed):
     return net.model(net.conv(values[-1], 8))
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_network(seed):
+@pytest.mark.parametrize(
+    "seed, per_tensor", [(seed, False) for seed in range(24)] + [(seed, True) for seed in range(9)]
+)
+def test_random_network(seed, per_tensor):
     model = random_network(seed)
     recipe, least_db = [("int8", 12), ("int16x8", 25), ("dynamic-int8", 22)][seed % 3]
     arrays = noise(model, 24)
     data = open_dataset(arrays, model)
-    request = request_for(recipe, integer_only=seed % 12 == 9)
+    request = request_for(recipe, integer_only=seed % 12 == 9, per_tensor=per_tensor)
     fused = prepare(model, request, FUSION_NAMES).model
     builder = PlanBuilder(fused, request, calibrate(fused, data), Splits.of(data))
     widened = frozenset(name for name in builder.islands if seed % 2 and recipe == "int8")
@@ -75,4 +77,4 @@ def test_random_network(seed):
         return Quantized(model, plan, export(rewrite(plan)).to_bytes()).sqnr(arrays)
 
     assert sqnr(Plan(builder.working_copy(choices).model)) > 90
-    assert sqnr(builder.plan(choices)) > least_db
+    assert sqnr(builder.plan(choices)) > least_db - 6 * per_tensor
