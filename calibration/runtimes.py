@@ -47,6 +47,23 @@ KEY, SAMPLES = "serving_default", 3
 STEPS, DYNAMIC_SHARE, SHARE = 2.5, 0.02, 1e-3
 
 
+class CaseFile:
+    """With what our own LiteRT makes of it."""
+
+    def __init__(self, model: Model, feeds: Sequence[dict[str, Array]], share: float) -> None:
+        self.content, self.feeds = export(model).to_bytes(), feeds
+        self.unfit = {release for node in model.nodes() for release in objections(node)}
+        ours = LiteRTSession(self.content)
+        self._expected = joined([ours.run(KEY, feed) for feed in feeds])
+        parameters = (t.quantization for node in model.nodes() for t in node.outputs)
+        step = max((float(each.scale.max()) for each in parameters if each), default=0)
+        self._allowed = max(STEPS * step, share * np.abs(self._expected).max())
+
+    def agrees_with(self, found: Array) -> bool:
+        same_shape = found.shape == self._expected.shape
+        return same_shape and bool(np.abs(found - self._expected).max() <= self._allowed)
+
+
 @dataclass
 class Trial:
     """One case at one precision."""
@@ -55,12 +72,12 @@ class Trial:
     precision: Precision
     per_tensor: bool
     # By the release that each is for, or None.
-    written: dict[Release | None, Model | None] = field(default_factory=dict)
+    written: dict[Release | None, CaseFile | None] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"{self.case}, {self.precision.name}{', one scale' * self.per_tensor}"
 
-    def file_for(self, release: Release | None) -> Model | None:
+    def file_for(self, release: Release | None) -> CaseFile | None:
         """None if it is refused."""
         if release not in self.written:
             try:
@@ -72,7 +89,7 @@ class Trial:
                 self.written[release] = None
         return self.written[release]
 
-    def _write(self, target: Target) -> Model:
+    def _write(self, target: Target) -> CaseFile:
         target.check_precision(self.precision)
         model = self.case.model()
         data = open_dataset(self.case.feeds(SAMPLES), model)
@@ -83,7 +100,8 @@ class Trial:
         written = rewrite(make_plan(model, request, Splits.of(data), None))
         if isinstance(target, OlderTarget):
             target.check_written(written)
-        return written
+        share = DYNAMIC_SHARE if self.precision.dynamic else SHARE
+        return CaseFile(written, self.case.feeds(SAMPLES), share)
 
 
 def trials() -> Iterator[Trial]:
@@ -101,24 +119,17 @@ def joined(results: Sequence[dict[str, Array]]) -> Array:
     return np.concatenate([np.ravel(each[name]) for each in results for name in sorted(each)]) * 1.0
 
 
-def failure(trial: Trial, model: Model, programs: Sequence[GuestProgram], path: Path) -> str | None:
-    content, feeds = export(model).to_bytes(), trial.case.feeds(SAMPLES)
-    ours = LiteRTSession(content)
-    expected = joined([ours.run(KEY, feed) for feed in feeds])
-    results = (t for node in model.nodes() for t in node.outputs if t.quantization)
-    step = max((float(t.quantization.scale.max()) for t in results if t.quantization), default=0)
-    share = DYNAMIC_SHARE if trial.precision.dynamic else SHARE
-    allowed = max(STEPS * step, share * np.abs(expected).max())
+def failure(file: CaseFile, programs: Sequence[GuestProgram], path: Path) -> str | None:
     # A worker may still have the last file mapped.
     path.unlink(missing_ok=True)
-    path.write_bytes(content)
+    path.write_bytes(file.content)
     for program, mode in zip(programs, ("with", "without"), strict=True):
         try:
             program.load_file(path)
-            found = joined([program.run(KEY, feed) for feed in feeds])
+            found = joined([program.run(KEY, feed) for feed in file.feeds])
         except RuntimeFailure as error:
             return f"{mode} XNNPACK: {error}"
-        if found.shape != expected.shape or not np.abs(found - expected).max() <= allowed:
+        if not file.agrees_with(found):
             return f"{mode} XNNPACK: wrong values"
     return None
 
@@ -151,18 +162,17 @@ def check(guest: Guest, all_trials: Sequence[Trial], path: Path) -> list[str]:
     with GuestProgram(guest) as usual, GuestProgram(guest, xnnpack=False) as plain:
         missed = list(unloadable_versions(usual, release, path))
         for trial in all_trials:
-            model = trial.file_for(None)
-            assert model is not None
-            objects = any(release in objections(node) for node in model.nodes())
-            failed = failure(trial, model, (usual, plain), path)
+            file = trial.file_for(None)
+            assert file is not None
+            failed = failure(file, (usual, plain), path)
             counts["run" if not failed else "fail"] += 1
-            if not objects:
+            if release not in file.unfit:
                 missed += [f"{trial}: {failed}"] if failed else []
                 continue
             counts["run though the table objects"] += not failed
             if (other := trial.file_for(release)) is None:
                 counts["refused"] += 1
-            elif failed := failure(trial, other, (usual, plain), path):
+            elif failed := failure(other, (usual, plain), path):
                 missed.append(f"{trial}, written for {release.name}: {failed}")
             else:
                 counts["written another way"] += 1

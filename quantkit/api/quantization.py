@@ -223,6 +223,7 @@ def quantize(
         data_name, flags = data_for_advice(data)
         parts = loaded.source, running, settings, delivery, releases
         idle_cluster = (workers or scheduler) and (statistics is not None or not splits)
+        notes = limits.notes() + releases.notes()
         report = build_report(
             verification,
             plan=decided,
@@ -236,10 +237,7 @@ def quantize(
             retry=Retrial(again, running, settings.io_types[1], request.budget),
             figures_only=retrying.get(),
             check_source=loaded.mapped.check_unchanged,
-            notes=limits.notes()
-            + releases.notes()
-            + ([_NO_CLUSTER] if idle_cluster else [])
-            + tokenizer_hints(model),
+            notes=notes + ([_NO_CLUSTER] if idle_cluster else []) + tokenizer_hints(model),
             warnings=[*warnings, *limits.warnings()],
         )
     check_requirement(report, require)

@@ -60,7 +60,8 @@ class Worker:
     def last_words(self) -> str:
         """The end of what the runtime printed during the last call."""
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
-        lines = self._log.read().decode(errors="replace").splitlines()
+        # The child writes on from where it was, which leaves zeros in the truncated file.
+        lines = self._log.read().lstrip(b"\0").decode(errors="replace").splitlines()
         return " ".join([line for line in lines if not line.startswith("INFO")][-3:])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.errors import QuantkitError
 from quantkit.exporter.releases.history import KNOWN, Release
 from quantkit.exporter.releases.support import objection_from
-from quantkit.ir import Model, Node, Quantization, Tensor
+from quantkit.ir import Array, Model, Node, Quantization, Tensor
 from quantkit.ops import WEIGHTS
 from quantkit.precision import DYNAMIC_INT4, FLOAT, FP16, Precision, WeightFormat
 from quantkit.targets.cpu import TARGET as CPU
@@ -45,6 +45,14 @@ class OlderTarget(Target):
         while wanted != FLOAT and CPU.refusal(node, wanted):
             wanted = wanted.fallback or FLOAT
         return self.refusal(node, wanted) is not None
+
+    def unequal_scales(self, node: Node, precision: Precision, scales: Array) -> Array:
+        """An old dynamic convolution gives zeros if all are equal, so one moves by its last bit."""
+        if node.op != "CONV_2D" or not precision.dynamic or scales.size < 2 or np.ptp(scales):
+            return scales
+        scales = scales.astype(np.float32)
+        scales.flat[0] = np.nextafter(scales.flat[0], np.float32(np.inf))
+        return scales
 
     def check_precision(self, precision: Precision) -> None:
         if precision not in self.precisions:
@@ -92,7 +100,7 @@ def _typed(tensor: Tensor, precision: Precision) -> Tensor:
 
 def _in_format(weights: Tensor, form: WeightFormat, axis: int) -> Tensor:
     rows = 1 if form.per_tensor else math.prod(weights.allocated_shape[axis : axis + 1])
-    scales = Quantization.of_rows(np.ones((rows, 1)), form.block, axis)
+    scales = Quantization.of_rows(np.linspace([1], [2], rows), form.block, axis)
     return replace(weights, dtype=form.dtype, quantization=scales)
 
 

@@ -33,7 +33,7 @@ from quantkit.files import no_room
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Array, Model
 from quantkit.ops import work
-from quantkit.verifier.cpu_ops import CpuOp, ops_on_cpu
+from quantkit.verifier.cpu_ops import OpOnCpu, ops_on_cpu
 from quantkit.verifier.guest import GuestRun, guest_failure, lowest_sqnr_db
 from quantkit.verifier.interface import with_names_of
 
@@ -80,7 +80,7 @@ class Verification:
     float_division: Division | None = None
     arena_bytes: int | None = None
     # On the GPU, those that it leaves to the CPU.
-    cpu_ops: list[CpuOp] | None = None
+    cpu_ops: list[OpOnCpu] | None = None
     # With one, each part of `fidelity` is the worse of the two runtimes'.
     guest_run: GuestRun | None = None
     has_separate_constants: bool = False

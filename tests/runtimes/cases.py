@@ -31,8 +31,12 @@ RELEASE_CASES = (
     _dense("four units", (2, 32), 4),
     Case("CONV_2D", "large bias", (_IMAGE, _floats(6, 3, 3, 4), 100 * _floats(6)), _STEPS),
     Case(
-        "DEPTHWISE_CONV_2D", "large bias", (_IMAGE, _floats(1, 3, 3, 4), 100 * _floats(4)), _STEPS
+        "DEPTHWISE_CONV_2D",
+        "large bias",
+        (_IMAGE, _floats(1, 3, 3, 4), 100 * _floats(4)),
+        _STEPS | {"depth_multiplier": 1},
     ),
+    Case("CONV_2D", "signs", (_IMAGE, np.sign(_floats(6, 3, 3, 4)), _floats(6)), _STEPS),
     *(_broadcast(op, 5) for op in ("FLOOR_DIV", "FLOOR_MOD", "POW", "PRELU")),
     *(_broadcast(op, 5, "bool") for op in ("EQUAL", "GREATER", "GREATER_EQUAL", "NOT_EQUAL")),
     _broadcast("DIV", 6),

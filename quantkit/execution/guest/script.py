@@ -49,9 +49,8 @@ class _Guest:
         kinds = self._module.OpResolverType
         kind = kinds.AUTO if xnnpack else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self._interpreter: Any = None
-        self._interpreter = self._module.Interpreter(
-            path, num_threads=1, experimental_op_resolver_type=kind
-        )
+        # LiteRT 1.1.0 fails on `num_threads`.
+        self._interpreter = self._module.Interpreter(path, experimental_op_resolver_type=kind)
         self._interpreter.allocate_tensors()
 
     def run_signature(self, key: str, feed: dict[str, bytes]) -> dict[str, bytes]:

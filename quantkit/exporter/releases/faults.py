@@ -34,13 +34,13 @@ def _scales(tensor: Tensor) -> int:
     return tensor.quantization.scale.size if tensor.quantization else 0
 
 
+def _has_equal_scales(tensor: Tensor) -> bool:
+    scale = tensor.quantization.scale if tensor.quantization else None
+    return scale is not None and scale.size > 1 and scale.min() == scale.max()
+
+
 def _is_blockwise(n: Usage) -> bool:
     return bool(n[1].quantization and n[1].quantization.block_size)
-
-
-def _dynamic_int4_scales(n: Usage) -> int:
-    """0 for any other weights, and for those in blocks."""
-    return _scales(n[1]) if n.hybrid() and n[1].dtype == "int4" and not _is_blockwise(n) else 0
 
 
 def _rows(n: Usage) -> int:
@@ -73,6 +73,19 @@ FAULTS = (
         since="litert-1.1",
     ),
     Fault(
+        "CONV_2D",
+        "gives zeros for dynamic weights whose channels have equal scales",
+        lambda n: n.hybrid() and _has_equal_scales(n[1]),
+        "litert-1.1",
+    ),
+    Fault(
+        "CONV_2D",
+        "fails on grouped dynamic weights whose channels have equal scales, without XNNPACK",
+        lambda n: n.hybrid() and n.grouped() and _has_equal_scales(n[1]),
+        "litert-2.4",
+        since="litert-2.0",
+    ),
+    Fault(
         "FULLY_CONNECTED",
         "crashes on int4 weights in blocks, or gets them wrong",
         _is_blockwise,
@@ -94,16 +107,9 @@ FAULTS = (
     ),
     Fault(
         "FULLY_CONNECTED",
-        "gets dynamic int4 weights with a scale for each row wrong, without XNNPACK",
-        lambda n: _dynamic_int4_scales(n) > 1,
+        "can get dynamic int4 weights wrong that are not in blocks",
+        lambda n: n.hybrid() and n[1].dtype == "int4" and not _is_blockwise(n),
         "litert-2.4",
-    ),
-    Fault(
-        "FULLY_CONNECTED",
-        "does not load dynamic int4 weights with one scale",
-        lambda n: _dynamic_int4_scales(n) == 1,
-        "litert-1.3",
-        since="litert-1.1",
     ),
     Fault(
         "FULLY_CONNECTED",
@@ -167,7 +173,7 @@ FAULTS = (
         "takes at most 6 axes",
         lambda n: n.rank > 6,
         "litert-1.3",
-        since="litert-1.1",
+        since="litert-1.0",
     ),
     _broadcasts("MUL", 4, "litert-1.0"),
     _broadcasts("SUB", 5, "litert-1.0"),

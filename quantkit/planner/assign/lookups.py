@@ -8,7 +8,8 @@ from quantkit.ir import Node, Tensor
 from quantkit.ops import gathers_rows, weight_tensor
 from quantkit.plan import Layer
 from quantkit.planner.assign.precisions import settle
-from quantkit.precision import DYNAMIC_INT8, FLOAT, Precision
+from quantkit.precision import DYNAMIC_INT8, FLOAT, WEIGHTS_INT8, Precision
+from quantkit.targets.older import OlderTarget
 from quantkit.working.copy import WorkingCopy
 
 _TIED = "its table is also a layer's weights, and is stored once"
@@ -16,10 +17,13 @@ _TIED = "its table is also a layer's weights, and is stored once"
 
 def gathers_to_lookups(work: WorkingCopy) -> None:
     dense = {work.parameters.of(t) for node in work.model.nodes() if (t := weight_tensor(node))}
+    target = work.request.target
+    # An older release may take the table's scales only through a DEQUANTIZE.
+    least = WEIGHTS_INT8 if isinstance(target, OlderTarget) else DYNAMIC_INT8
     for node in [n for n in work.model.nodes() if n in work.layers and gathers_rows(n)]:
         wanted, reason = _table_precision(work, node, work.parameters.of(node.input(0)) in dense)
         trial = Node("EMBEDDING_LOOKUP", node.inputs[::-1], node.outputs)
-        if wanted and not work.request.target.refusal(trial, DYNAMIC_INT8):
+        if wanted and not target.refusal(trial, least):
             _replace(work, node, wanted, reason)
 
 

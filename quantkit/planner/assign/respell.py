@@ -138,6 +138,9 @@ def respell_for(
     masked = soften_masks(model) if request.target.computes_in_float16 else []
     if declines := request.target.declines:
         slice_splits(model, declines)
+    if isinstance(request.target, OlderTarget):
+        # Ahead of the approximate respellings, and again for the ops that any of them writes.
+        respell_for_release(model, request.target, demand, demand.pinned(model))
     rules = (*GPU_RESPELLINGS, *RESPELLINGS) if declines else RESPELLINGS
     done = apply_rules(model, demand, admits, demand.pinned(model), rules)
     if any(rule.ops.startswith("CONV_3D") for rule in done):
@@ -150,6 +153,7 @@ def respell_for(
         gather_in_float16(model, lambda node: demand.wanted(node) == FP16)
     if isinstance(request.target, OlderTarget):
         respell_for_release(model, request.target, demand, demand.pinned(model))
+        request.target.check_model(model)
     notes = [
         f"The respelling of {name} was skipped: it adds tensors that the statistics have no range "
         "for. Give only --data."

@@ -1,0 +1,3 @@
+from tests.front.conftest import folder, run
+
+__all__ = ["folder", "run"]
