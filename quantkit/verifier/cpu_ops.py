@@ -13,13 +13,13 @@ from quantkit.ir import Graph, Model, Node
 CUT_OFF = "the GPU runs only the longest stretch between ops that it declines"
 
 
-class CpuOp(NamedTuple):
+class OpOnCpu(NamedTuple):
     name: str
     op: str
     reason: str
 
 
-def ops_on_cpu(program: Program, model: Model) -> list[CpuOp]:
+def ops_on_cpu(program: Program, model: Model) -> list[OpOnCpu]:
     """`program` has the model loaded on the GPU, and is left with another."""
     kinds = program.declined()
     if not kinds:
@@ -35,7 +35,7 @@ def ops_on_cpu(program: Program, model: Model) -> list[CpuOp]:
                     answers[form] = _ask(program, node, reason)
                 declined[node] = answers[form]
         reasons = _left_over(nodes, {node: why for node, why in declined.items() if why})
-        found += [CpuOp(n.name, n.custom_code or n.op, why) for n, why in reasons.items()]
+        found += [OpOnCpu(n.name, n.custom_code or n.op, why) for n, why in reasons.items()]
     return found
 
 

@@ -30,7 +30,7 @@ def refused(run, folder):
     [
         ("quantize model.tflite", "Missing option '-o'"),
         (f"{GOOD} --recipy int8", "--recipe"),
-        (f"{GOOD} --target gpu", "'cpu', 'micro', 'ethos-u'"),
+        (f"{GOOD} --target tpu", "'cpu', 'gpu', 'micro', 'ethos-u'"),
         (f"{GOOD} --recipe int4", "The recipes are float"),
         (f"{DATA} --recipe fp16 --io int8", "needs integer activations"),
         (f"{DATA} --recipe dynamic-int8 --integer-only", "needs integer activations"),

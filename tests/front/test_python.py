@@ -83,7 +83,7 @@ def test_dask_gives_the_same_file(folder):
     ("model", "options", "message"),
     [
         (object(), {}, "Save it first"),
-        ("model.tflite", {"target": "gpu"}, "Use cpu, micro, ethos-u"),
+        ("model.tflite", {"target": "tpu"}, "Use cpu, gpu, micro, ethos-u"),
         ("model.tflite", {"effort": 3}, "Use fast, standard, max"),
         ("model.tflite", {"io": np.int8}, "Use float, int8"),
         ("model.tflite", {"recipe": {"rule": []}}, "a .toml file"),
