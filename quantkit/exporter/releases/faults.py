@@ -83,7 +83,6 @@ FAULTS = (
         "fails on grouped dynamic weights whose channels have equal scales, without XNNPACK",
         lambda n: n.hybrid() and n.grouped() and _has_equal_scales(n[1]),
         "litert-2.4",
-        since="litert-2.0",
     ),
     Fault(
         "FULLY_CONNECTED",
