@@ -12,10 +12,12 @@ from quantkit.api.calibration import check_statistics, open_statistics
 from quantkit.api.decoders.routing import goes_as_decoder, hinting_at_tokenizer, tokenizer_hints
 from quantkit.api.delivery import Delivery
 from quantkit.api.edge_options import edges_of, take_bytes_as_pixels
+from quantkit.api.metadata import keep_metadata_true
 from quantkit.api.metrics import Metric
 from quantkit.api.option_values import REQUIREMENTS
 from quantkit.api.outputs import paths_in
 from quantkit.api.recipe_options import RecipeOptions, open_recipe
+from quantkit.api.release_options import ReleaseOptions
 from quantkit.api.requirement import check_requirement
 from quantkit.api.result import GraphResult, Result
 from quantkit.api.retrial import Retrial, retrying
@@ -31,11 +33,14 @@ from quantkit.planner import make_plan
 from quantkit.report import build_report
 from quantkit.rewriter import rewrite
 from quantkit.targets.c_self_test import candidates
+from quantkit.targets.cmsis_nn import fallback_warnings
 from quantkit.verifier import verify
 
 _TO_VERIFY = Share(0.1, most=32, most_steps=512, wanted=12)
 # To show that 95% of indices are right takes 73 of them, and a sample may give only one.
 _TO_COUNT = Share(0.1, most=128, most_steps=512, wanted=128)
+# Powers of two for float16 take few samples, so half may go to the verdict.
+_BESIDE_RESCALING = Share(0.5, most=16, most_steps=512)
 # A budget is a promise, so it is confirmed on more.
 _TO_CONFIRM = Share(0.25, most=256, most_steps=2048)
 # Statistics from elsewhere may have seen the samples that we hold out. Over this many samples, no
@@ -58,6 +63,9 @@ def quantize(
     input_type: str | None = None,
     output_type: str | None = None,
     integer_only: bool = False,
+    per_tensor: bool = False,
+    oldest_runtime: str | None = None,
+    runtime_python: PathArgument | None = None,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     eval_data: object = None,
@@ -110,12 +118,20 @@ def quantize(
         min_sqnr, max_drop, eval_data, metric, evaluate, max_size, max_arena, optimize
     )
     limits.check(delivery.target, has_data=data is not None)
+    named, saved = open_recipe(recipe, plan, limits.given)
+    if saved:
+        per_tensor = per_tensor or saved.per_tensor
+        oldest_runtime = oldest_runtime or saved.oldest_runtime
+    releases = ReleaseOptions.of(oldest_runtime, runtime_python, delivery)
+    delivery = releases.narrowing(delivery, per_tensor)
     settings = RecipeOptions(
         delivery.target,
-        *open_recipe(recipe, plan, limits.given),
+        named,
+        saved,
         effort,
         (input_type or io, output_type or io),
         integer_only,
+        per_tensor,
         has_data=data is not None,
         has_stats=stats is not None,
     )
@@ -131,8 +147,10 @@ def quantize(
         loaded = open_model(
             model, signatures, input_shapes, layout, static, edges, running.state_pairs
         )
+    settings = settings.for_model(loaded)
     delivery.check(loaded)
     loaded = settings.applied_to(running.applied_to(loaded))
+    releases.check(loaded)
     check_statistics(statistics, loaded, delivery.target)
     request = replace(settings.request(loaded), workers=workers, scheduler=scheduler)
     running = running.reading_for(loaded)
@@ -150,15 +168,20 @@ def quantize(
         target=target,
         input_type=settings.io_types[0],
         integer_only=request.integer_only,
+        per_tensor=request.per_tensor,
+        oldest_runtime=oldest_runtime,
+        runtime_python=runtime_python,
         accelerator=accelerator,
         constants=constants,
         reset_signature=reset_signature,
     )
     splits, scarce = None, False
-    if samples and (settings.rounds or confirms):
+    fits = settings.fits_to_samples(loaded) or confirms
+    if samples and (fits or delivery.target.computes_in_float16):
         samples = regardless_of_order(samples) if request.chooses else samples
-        splits = Splits.of(samples, hold=_TO_CONFIRM if confirms else _to_verify(loaded))
-        scarce = min(map(len, by_signature(samples.signatures))) < ENOUGH_TO_GRADE
+        hold = _TO_CONFIRM if confirms else _to_verify(loaded) if fits else _BESIDE_RESCALING
+        splits = Splits.of(samples, hold=hold)
+        scarce = fits and min(map(len, by_signature(samples.signatures))) < ENOUGH_TO_GRADE
         samples = splits.hold or splits.seen
     with limits.budget(loaded, running, delivery) as budget:
         request = replace(request, budget=budget)
@@ -168,6 +191,7 @@ def quantize(
 
     progress.report("Writing")
     take_bytes_as_pixels(decided)
+    warnings += keep_metadata_true(decided, loaded)
     exported = delivery.export(rewrite(decided))
     limits.check_size(exported.size)
 
@@ -177,6 +201,7 @@ def quantize(
         if delivery.accelerator:
             progress.report("Compiling for the NPU")
         npu = delivery.compile(path)
+        warnings += fallback_warnings(decided, npu)
         unseen = bool(splits.hold if splits else samples)
         held_out: bool | None = unseen
         if statistics is not None and splits and unseen:
@@ -187,6 +212,7 @@ def quantize(
             path,
             samples,
             runtime=runtime,
+            guest=releases.guest,
             held_out=held_out,
             # A budget has been confirmed on the held-out samples, and is reported on them.
             fitted=splits.seen if splits and not confirms else None,
@@ -195,8 +221,9 @@ def quantize(
         verification.scarce = scarce
         loaded.mapped.check_unchanged()
         data_name, flags = data_for_advice(data)
-        parts = loaded.source, running, settings, delivery
+        parts = loaded.source, running, settings, delivery, releases
         idle_cluster = (workers or scheduler) and (statistics is not None or not splits)
+        notes = limits.notes() + releases.notes()
         report = build_report(
             verification,
             plan=decided,
@@ -210,7 +237,7 @@ def quantize(
             retry=Retrial(again, running, settings.io_types[1], request.budget),
             figures_only=retrying.get(),
             check_source=loaded.mapped.check_unchanged,
-            notes=limits.notes() + ([_NO_CLUSTER] if idle_cluster else []) + tokenizer_hints(model),
+            notes=notes + ([_NO_CLUSTER] if idle_cluster else []) + tokenizer_hints(model),
             warnings=[*warnings, *limits.warnings()],
         )
     check_requirement(report, require)

@@ -103,6 +103,7 @@ FILE = _group(
     _choice("--input-type", option_values.IO_TYPES, "As --io, for the inputs alone."),
     _choice("--output-type", option_values.IO_TYPES, "As --io, for the outputs alone."),
     _option("--integer-only", "Make any float op an error.", is_flag=True),
+    _option("--per-tensor", "Give each weight tensor one scale.", is_flag=True),
     _option("--reset-signature", "Add a signature that resets the variables.", is_flag=True),
     _choice(
         "--constants",
@@ -111,6 +112,16 @@ FILE = _group(
     ),
     _option("--accelerator", "For ethos-u: u55, u65, u85, or with MACs, as u55-128.", "NPU"),
     _option("--c-source", "Write C source for TFLite Micro.", "FILE.cc", type=PATH),
+)
+RELEASE = _group(
+    "Older runtimes",
+    _option(
+        "--oldest-runtime",
+        "Write only what this and later releases run correctly: tflite-2.14, litert-1.2, ...",
+        "RELEASE",
+        type=str.lower,
+    ),
+    _option("--runtime-python", "Verify on this Python's runtime too.", "PATH"),
 )
 BUDGET = _group(
     "Budgets",
@@ -199,6 +210,7 @@ QUANTIZE = (
     REPORT,
     JSON,
     *FILE,
+    *RELEASE,
     *BUDGET,
     *DECODER,
     *IMPORT,

@@ -8,6 +8,7 @@ from quantkit.data.splits import with_indices
 from quantkit.ir import Model
 from quantkit.mathematics.ranges import MIN_MAX, PADDED
 from quantkit.methods import METHODS
+from quantkit.methods.equalization import EQUALIZATION
 from quantkit.plan import Plan
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
@@ -60,14 +61,15 @@ class Evidence:
         choices = Choices(frozenset(safe), PADDED if scarce else MIN_MAX, pinned)
         builder = self.builder(request)
         builder.request = replace(request, for_speed=faster_precisions(builder, choices))
-        return Proposal(builder, choices)
+        # Only now, since no layer is to leave its recipe for the ops that this may add.
+        return Proposal(builder, choices.using(*[EQUALIZATION.name] * request.per_tensor))
 
     def searched(self, start: Proposal) -> Proposal:
         """Choose with the blind statistics, build with all, and keep the best that results."""
         model, samples, request = self.model, self.samples, start.builder.request
         if not samples or request.effort == "fast":
             return start
-        with open_trial(model, request.target.runtime, samples.tune) as trial:
+        with open_trial(model, request.target.trial_runtime, samples.tune) as trial:
             trial.watch(model, with_indices(samples.seen, self.extremes))
             blind = PlanBuilder(model, request, self.blind_stats, samples)
             refinements = Effort(model, request).refinements(len(trial.samples))

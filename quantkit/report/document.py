@@ -9,6 +9,7 @@ from quantkit.plan import Scores, TradeOff, worse
 from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
 from quantkit.report.layers import LayerRow
+from quantkit.report.runtimes import runtime_entries
 from quantkit.report.storage import bytes_by_kind
 from quantkit.targets.compiler import Compiled
 from quantkit.working.request import Budget
@@ -19,6 +20,7 @@ VERSION = 1
 def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
     measured, request, npu = findings.verification, findings.how.request, findings.npu
     layers = [_layer(row) for row in findings.rows(analyzed)]
+    cpu_ops = measured.cpu_ops
     sqnrs = [part.sqnr_db for part in findings.parts if part.sqnr_db is not None]
     return {
         "version": VERSION,
@@ -26,6 +28,7 @@ def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
         "recipe": findings.recipe,
         "target": request.target.name if request else None,
         "runtime": measured.runtime.name,
+        **runtime_entries(measured),
         "size": measured.size,
         "float_size": measured.float_size,
         "latency_ms": measured.latency_ms,
@@ -41,6 +44,7 @@ def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
         "io": ports(findings),
         "arena_bytes": measured.arena_bytes,
         "npu": npu and _npu(npu),
+        "cpu_ops": None if cpu_ops is None else [op._asdict() for op in cpu_ops],
         "verification_peak_memory": measured.peak_memory,
         "bytes": bytes_by_kind(measured.quantized_model, measured.size),
         "layers": layers,

@@ -49,6 +49,7 @@ function interfaceCard(report) {
   return card("interface", "Using the file",
     el("ul.entries", report.io.map(entry)),
     facts([
+      ["Runtime", report.words.runtimes],
       ["Arena", arena != null && `${countText(arena)} bytes, on this host's TFLite Micro`],
       ["NPU", npu && `${npu.ops} ops on ${npu.accelerator}, ${npu.cpu_ops.length || "none"} on the CPU; arena about ${bytesText(npu.arena_bytes)}`],
     ]));
@@ -63,7 +64,8 @@ function showReport(report) {
     verdictCard(report),
     el("div.stats",
       costCard("Size", report.float_size, report.size, words.size),
-      costCard(`Latency on this host (${runtimeName(report)}, 1 thread)`, report.float_latency_ms, report.latency_ms, words.latency),
+      words.gpu ? el("section.card.stat", el("h3", "GPU"), el("p.soft", `On this host ${words.gpu}.`)) :
+        costCard(`Latency on this host (${runtimeName(report)}, 1 thread)`, report.float_latency_ms, report.latency_ms, words.latency),
       fidelityCard(report)),
     el("div.columns", culpritsCard(report, open), nextCard(report.next_step)),
     listCard("warnings", "Warnings", words.warnings),

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from quantkit.escaping import printable
-from quantkit.report import wording
+from quantkit.report import gpu, wording
 from quantkit.report.advice import NextStep
 from quantkit.report.document import ports
 from quantkit.report.explanation import explanation
 from quantkit.report.findings import Findings
 from quantkit.report.layers import LayerRow
+from quantkit.report.runtimes import runtime_sentences
 from quantkit.report.wording import shortened, table
 
 _WIDTH = 100
@@ -20,16 +21,19 @@ _MOST_ROWS = 12
 
 def summary(findings: Findings) -> str:
     size, latency = _costs(findings)
-    peak = findings.verification.peak_memory
+    peak, cpu_ops = findings.verification.peak_memory, findings.verification.cpu_ops
+    runtimes = runtime_sentences(findings.verification)
     sections = {
         "Verdict": wrapped(f"{findings.verdict}. {findings.headline}"),
         "Size": [size],
-        "Latency": [latency],
+        "Latency": [latency] if cpu_ops is None else [],
+        "GPU": [] if cpu_ops is None else [gpu.share_text(cpu_ops)],
         "Fidelity": _fidelity(findings),
         "Worst": _worst(findings),
         "I/O": _ports(findings),
         "Layers": list(_layers(findings)),
         "Methods": methods_used(findings.rows(analyzed=False)),
+        "Runtime": [line for text in runtimes for line in wrapped(text, hang="  ")],
         "Arena": _arena(findings),
         "NPU": _npu(findings),
         "Memory": [f"{wording.size_text(peak)} at most, to verify"] if peak else [],

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quantkit.errors import QuantkitError
-from quantkit.execution import Runtime
+from quantkit.execution import LITERT, Runtime
 from quantkit.extras import Extra
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ops import WEIGHTS
-from quantkit.precision import FLOAT, INT8, Precision, WeightFormat
+from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, WEIGHTS_INT8, Precision, WeightFormat
 from quantkit.targets.compiler import Compiler
 from quantkit.targets.conditions import INSTEAD, Conditions
 from quantkit.targets.costs import Costs
@@ -27,7 +27,7 @@ class CSource(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
-    # Its candidates are tried there, and its files verified.
+    # Its files are verified there.
     runtime: Runtime
     extra: Extra | None
     # The recipes that it runs.
@@ -56,6 +56,24 @@ class Target:
     c_source: CSource | None = None
     # Asks the runtime itself whether a float model can run, and raises if not.
     check_runs: Callable[[Model], None] | None = None
+    # The recipe when none is named. With None, an 8-bit one is chosen.
+    default_precision: Precision | None = None
+    # Whatever the recipe. So each needs calibration, to keep its values in range.
+    computes_in_float16: bool = False
+    # If not, a layer reads its int8 weights itself, and the runtime widens them as it loads.
+    dequantizes_int8: bool = True
+    # Whether a GPU would leave a float node to the CPU, or get it wrong.
+    declines: Callable[[Node], bool] | None = None
+
+    @property
+    def trial_runtime(self) -> Runtime:
+        """Where methods are tried. What they win in integers, they win on the CPU too."""
+        return LITERT if self.runtime.is_gpu else self.runtime
+
+    @property
+    def way_out(self) -> str:
+        """The option with which a refused op would run."""
+        return "--target cpu"
 
     @property
     def has_arena(self) -> bool:
@@ -69,12 +87,20 @@ class Target:
         """
         if precision not in (FLOAT, *self.precisions, *self.kernels):
             return f"the {self.name} target does not run {precision.name}"
-        precision = _as_computed(node, precision)
+        if precision == WEIGHTS_INT8 and not self.dequantizes_int8:
+            if node.op not in WEIGHTS:
+                return f"the {self.name} target cannot load its constants from int8"
+            precision = DYNAMIC_INT8
+        precision = as_computed(node, precision)
         ops = self.unquantized if precision == FLOAT else self.kernels[precision]
         if ops is not None and (node.custom_code or node.op) not in ops:
             return f"the {self.name} target has no {precision.name} kernel for it"
         reasons = (unmet(node, precision) for unmet in self.conditions.get(node.op, ()))
         return next(filter(None, reasons), None)
+
+    def is_hybrid(self, precision: Precision) -> bool:
+        """Whether a layer is written with float activations and integer weights."""
+        return precision.dynamic or (precision == WEIGHTS_INT8 and not self.dequantizes_int8)
 
     def weight_format(self, node: Node, precision: Precision) -> WeightFormat:
         one_scale = node.op in self.per_tensor_weights.get(precision, ())
@@ -82,7 +108,7 @@ class Target:
 
     def cost(self, node: Node, precision: Precision) -> float:
         """An estimate of latency from shapes alone, in int8 multiply-accumulates."""
-        return self.costs.of_node(node, _as_computed(node, precision))
+        return self.costs.of_node(node, as_computed(node, precision))
 
     def conversion_cost(self, tensor: Tensor) -> float:
         """The same estimate for a QUANTIZE or DEQUANTIZE of `tensor`."""
@@ -114,7 +140,7 @@ class Target:
         if problems := self._ops_that_cannot_run(model):
             raise QuantkitError(
                 f"The {self.name} target cannot run {'; '.join(problems)}. "
-                "Rebuild the model without them, or use --target cpu."
+                f"Rebuild the model without them, or use {self.way_out}."
             )
         if self.check_runs:
             self.check_runs(model)
@@ -141,7 +167,7 @@ class Target:
         return self.refusal(node, FLOAT)
 
 
-def _as_computed(node: Node, precision: Precision) -> Precision:
+def as_computed(node: Node, precision: Precision) -> Precision:
     """The precision of the kernel that runs."""
     if node.op in WEIGHTS:
         return precision if precision.static or precision.dynamic else FLOAT

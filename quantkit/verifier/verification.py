@@ -6,7 +6,7 @@ on disk, so memory holds one model and one sample's outputs at a time.
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -20,6 +20,8 @@ from quantkit.data import BoundedSamples, Dataset, Sample, synthetic_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure, scratch_file
 from quantkit.execution.division import Division
+from quantkit.execution.failure import HostFailure
+from quantkit.execution.guest.program import Guest, GuestProgram
 from quantkit.execution.header import read_header
 from quantkit.exporter import export, weights_path
 from quantkit.fidelity import Fidelity, Tally
@@ -31,6 +33,8 @@ from quantkit.files import no_room
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Array, Model
 from quantkit.ops import work
+from quantkit.verifier.cpu_ops import OpOnCpu, ops_on_cpu
+from quantkit.verifier.guest import GuestRun, guest_failure, lowest_sqnr_db
 from quantkit.verifier.interface import with_names_of
 
 _MOST_SAMPLES = 256
@@ -39,6 +43,8 @@ _MOST_DISK_BYTES = 1 << 30
 _SYNTHETIC_SAMPLES = 2
 # Fitted samples make up this many with the held-out ones, within so many multiply-accumulates.
 _ENOUGH_SAMPLES, _WORK_OF_FITTED = 128, 2e10
+# A GPU may be emulated. It runs what fits in so much work, but no fewer samples than a grade takes.
+_WORK_ON_GPU, _FEWEST_ON_GPU, _EXTREMES_ON_GPU = 2e11, 12, 2
 
 Values = dict[str, Array]
 
@@ -73,6 +79,11 @@ class Verification:
     division: Division | None = None
     float_division: Division | None = None
     arena_bytes: int | None = None
+    # On the GPU, those that it leaves to the CPU.
+    cpu_ops: list[OpOnCpu] | None = None
+    # With one, each part of `fidelity` is the worse of the two runtimes'.
+    guest_run: GuestRun | None = None
+    has_separate_constants: bool = False
     # The most that the worker had resident, with either model.
     peak_memory: int = 0
     warnings: list[str] = field(default_factory=list)
@@ -88,6 +99,7 @@ def verify(
     samples: Dataset | None,
     *,
     runtime: Runtime = LITERT,
+    guest: Guest | None = None,
     held_out: bool | None = True,
     extremes: Dataset | None = None,
     fitted: Dataset | None = None,
@@ -113,6 +125,7 @@ def verify(
             synthetic=not samples,
             held_out=held_out,
             size=_stored_size(quantized_path),
+            has_separate_constants=read_header(quantized_path).has_separate_constants,
         )
         float_path = stack.enter_context(scratch_file(export(float_model), "float.tflite"))
         result.float_size = float_path.stat().st_size
@@ -126,21 +139,29 @@ def verify(
                 if program is not litert:
                     litert.close()
                 program.limit_loops(litert.slowest_run_s)
-                measurement.time_float(program, float_path)
+                if not runtime.is_gpu:
+                    measurement.time_float(program, float_path)
                 measurement.run_quantized(program, quantized_path)
             else:
                 program.load_file(quantized_path, result.quantized_model)
+            if guest:
+                measurement.run_on_guest(guest, quantized_path, litert.slowest_run_s)
         except OSError as error:
             raise no_room(error) from error
         result.arena_bytes = program.arena_bytes()
+        if runtime.is_gpu:
+            result.cpu_ops = ops_on_cpu(program, result.quantized_model)
     return result
 
 
 def fitted_to_check(model: Model, others: int, runtime: Runtime) -> int:
     """How many fitted samples are run beside so many others, to show their rare errors."""
-    call = (1 + sum(map(work, model.nodes()))) * runtime.slowdown
-    more = int(min(_ENOUGH_SAMPLES - others, _WORK_OF_FITTED / call))
+    more = int(min(_ENOUGH_SAMPLES - others, _WORK_OF_FITTED / _work_of_call(model, runtime)))
     return 0 if model.has_state() else max(more, 0)
+
+
+def _work_of_call(model: Model, runtime: Runtime) -> float:
+    return (1 + sum(map(work, model.nodes()))) * runtime.slowdown
 
 
 def _stored_size(path: Path) -> int:
@@ -165,10 +186,15 @@ class _Measurement:
         data = data.subset([i for i, key in enumerate(data.signatures) if key in keys])
         outputs = [tensor for signature in self.signatures for tensor in signature.graph.outputs]
         most = _MOST_STEPS if model.has_state() else _MOST_SAMPLES
-        self.samples = BoundedSamples(data, most, _MOST_DISK_BYTES, outputs)
         self.stateful = model.has_state()
         extremes = extremes or data.subset([])
-        self.extremes = BoundedSamples(extremes, len(extremes), _MOST_DISK_BYTES // 4, outputs)
+        most_extremes = len(extremes)
+        if result.runtime.is_gpu and not self.stateful:
+            affordable = int(_WORK_ON_GPU / _work_of_call(model, result.runtime))
+            most = min(most, max(_FEWEST_ON_GPU * len(keys), affordable))
+            most_extremes = min(most_extremes, _EXTREMES_ON_GPU)
+        self.samples = BoundedSamples(data, most, _MOST_DISK_BYTES, outputs)
+        self.extremes = BoundedSamples(extremes, most_extremes, _MOST_DISK_BYTES // 4, outputs)
         more = fitted_to_check(model, len(data) // len(keys), result.runtime)
         if not (fitted and more and result.held_out):
             fitted = data.subset([])
@@ -227,7 +253,8 @@ class _Measurement:
                 self.result.float_latency_ms = program.latency_ms(*self.first_call)
                 self.result.float_division = program.division()
 
-    def run_quantized(self, program: Program, path: Path) -> None:
+    def measure(self, program: Program, path: Path) -> tuple[list[Fidelity], Mapping[str, int]]:
+        """The parts of the signatures that were called, and how often each was."""
         result = self.result
         parts = all_parts(result.float_model)
         grouped = GroupedTally(parts, len(self.samples), self.stateful)
@@ -251,13 +278,38 @@ class _Measurement:
             )
             if rare.signature in counts
         ]
+        return found, counts
+
+    def run_on_guest(self, guest: Guest, path: Path, slowest_run_s: float) -> None:
+        result, found = self.result, list[Fidelity]()
+        with GuestProgram(guest) as program:
+            program.limit_loops(slowest_run_s)
+            try:
+                if result.sample_count:
+                    found = [part for part in self.measure(program, path)[0] if part.measured]
+                else:
+                    program.load_file(path, result.quantized_model)
+            except HostFailure:
+                raise
+            except QuantkitError as error:
+                raise guest_failure(error, guest, result.quantized_model) from error
+        result.guest_run = GuestRun(guest, lowest_sqnr_db(found), lowest_sqnr_db(result.fidelity))
+        theirs = {(part.signature, part.label): part for part in found}
+        result.fidelity = [
+            min(part, theirs.get((part.signature, part.label), part), key=Fidelity.badness)
+            for part in result.fidelity
+        ]
+
+    def run_quantized(self, program: Program, path: Path) -> None:
+        result = self.result
+        found, counts = self.measure(program, path)
         result.fidelity = [part for part in found if part.measured]
         # The same input gives a model with state another output.
         distinct = counts if self.stateful else Counter(self.distinct.values())
         result.fewest_samples = min((distinct[key] for key in counts), default=0)
         if not result.synthetic:
             result.warnings += _gaps([s.key for s in self.signatures if s.key not in counts], found)
-        if self.first_call:
+        if self.first_call and not result.runtime.is_gpu:
             result.latency_ms = program.latency_ms(*self.first_call)
             result.division = program.division()
         result.peak_memory = max(result.peak_memory, program.peak_memory())
