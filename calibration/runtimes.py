@@ -3,10 +3,10 @@
     python calibration/runtimes.py PYTHON [PYTHON ...]
 
 Each Python has numpy and one release of ai-edge-litert or tflite-runtime. Every op version is put
-to it, and every kernel case at each precision, with XNNPACK and without. Where the table objects to
-a file, the one that --oldest-runtime writes is run too. Exits with 1 if a file fails that the table
-lets through. Files that run though the table objects are only counted: a row covers all of a
-release's patches, and may cover more shapes than fail.
+to it, every kernel case at each precision, and every conversion, with XNNPACK and without. Where
+the table objects to a file, the one that --oldest-runtime writes is run too. Exits with 1 if a file
+fails that the table lets through. Files that run though the table objects are only counted: a row
+covers all of a release's patches, and may cover more shapes than fail.
 """
 
 import sys
@@ -32,6 +32,7 @@ from quantkit.ops import weight_tensor
 from quantkit.planner import make_plan
 from quantkit.precision import FLOAT, INT8, INT16X8, Precision
 from quantkit.rewriter import rewrite
+from quantkit.rewriter.reset import RESET
 from quantkit.targets.cpu import TARGET as CPU
 from quantkit.targets.older import OlderTarget
 from quantkit.targets.target import Target
@@ -40,6 +41,7 @@ from quantkit.working.request import LayerRule, Request
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.formats.graphs import dense_model, pack, unpack
 from tests.runtimes.cases import RELEASE_CASES
+from tests.runtimes.conversions import Feeds, conversions
 from tests.targets.cases import CASES, Case
 
 KEY, SAMPLES = "serving_default", 3
@@ -54,7 +56,7 @@ class CaseFile:
         self.content, self.feeds = export(model).to_bytes(), feeds
         self.unfit = {release for node in model.nodes() for release in objections(node)}
         ours = LiteRTSession(self.content)
-        self._expected = joined([ours.run(KEY, feed) for feed in feeds])
+        self._expected = joined([ours.run(KEY if feed else RESET, feed) for feed in feeds])
         parameters = (t.quantization for node in model.nodes() for t in node.outputs)
         step = max((float(each.scale.max()) for each in parameters if each), default=0)
         self._allowed = max(STEPS * step, share * np.abs(self._expected).max())
@@ -104,7 +106,29 @@ class Trial:
         return CaseFile(written, self.case.feeds(SAMPLES), share)
 
 
-def trials() -> Iterator[Trial]:
+@dataclass
+class ConversionTrial:
+    """A model that is already quantized."""
+
+    name: str
+    model: Model
+    feeds: Feeds
+
+    def __str__(self) -> str:
+        return self.name
+
+    def file_for(self, release: Release | None) -> CaseFile | None:
+        model = self.model.copy()
+        try:
+            if release:
+                OlderTarget.of(release).check_written(model)
+        except QuantkitError:
+            return None
+        return CaseFile(model, self.feeds, SHARE)
+
+
+def trials() -> Iterator[Trial | ConversionTrial]:
+    yield from (ConversionTrial(*each) for each in conversions())
     for case in (*CASES, *RELEASE_CASES):
         node = next(case.model().nodes())
         has_weights = weight_tensor(node) is not None
@@ -126,7 +150,7 @@ def failure(file: CaseFile, programs: Sequence[GuestProgram], path: Path) -> str
     for program, mode in zip(programs, ("with", "without"), strict=True):
         try:
             program.load_file(path)
-            found = joined([program.run(KEY, feed) for feed in file.feeds])
+            found = joined([program.run(KEY if feed else RESET, feed) for feed in file.feeds])
         except RuntimeFailure as error:
             return f"{mode} XNNPACK: {error}"
         if not file.agrees_with(found):
@@ -155,7 +179,7 @@ def unloadable_versions(program: GuestProgram, release: Release, path: Path) -> 
                 yield f"version {version} of {op} does not load"
 
 
-def check(guest: Guest, all_trials: Sequence[Trial], path: Path) -> list[str]:
+def check(guest: Guest, all_trials: Sequence[Trial | ConversionTrial], path: Path) -> list[str]:
     if (release := guest.release) is None:
         return ["it is older than every release in the table"]
     counts = Counter[str]()

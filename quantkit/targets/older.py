@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.errors import QuantkitError
 from quantkit.exporter.releases.history import KNOWN, Release
 from quantkit.exporter.releases.support import objection_from
-from quantkit.ir import Array, Model, Node, Quantization, Tensor
+from quantkit.ir import Array, Model, Names, Node, Quantization, Tensor
 from quantkit.ops import WEIGHTS
 from quantkit.precision import DYNAMIC_INT4, FLOAT, FP16, Precision, WeightFormat
 from quantkit.targets.cpu import TARGET as CPU
@@ -63,13 +63,25 @@ class OlderTarget(Target):
             )
 
     def check_written(self, model: Model) -> None:
-        """The last word, for the ops that no precision was asked about."""
+        """The last word, for the ops that no precision was asked about. It mends conversions."""
+        self._widen_through_int32(model)
         for node in model.nodes():
             if reason := objection_from(self.oldest, node):
                 raise QuantkitError(
                     f"{node.op} {node.name!r} cannot be written for --oldest-runtime "
                     f"{self.oldest.name}: {reason}. Try another recipe, or {self.way_out}."
                 )
+
+    def _widen_through_int32(self, model: Model) -> None:
+        """Every release rescales int32 to int16, and a CAST to int32 changes no value."""
+        names = Names.of(model)
+        for node in [node for node in model.nodes() if node.op == "QUANTIZE"]:
+            source = node.input(0)
+            if source.dtype in ("int8", "uint8") and objection_from(self.oldest, node):
+                name = names.fresh(f"{source.name}:int32")
+                wide = replace(source, name=name, dtype="int32", data=None, is_variable=False)
+                steps = Node("CAST", [source], [wide]), Node("QUANTIZE", [wide], node.outputs)
+                node.graph.replace_node(node, steps)
 
     def _as_written(self, node: Node, precision: Precision) -> Node:
         """A stand-in with the types and the number of scales that the file would have."""

@@ -8,11 +8,15 @@ import pytest
 
 import quantkit
 from quantkit.exporter.releases.history import KNOWN, NEWEST, OLDEST, release_of
+from quantkit.exporter.releases.support import first_after, unfit_releases
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Model
+from quantkit.targets.older import OlderTarget
+from tests.formats import graphs
 from tests.formats.graphs import pack, unpack
 from tests.front import models
 from tests.runtimes.cases import RELEASE_CASES
+from tests.runtimes.conversions import between
 from tests.targets.cases import CASES
 
 BY_NAME = {str(case): case for case in (*CASES, *RELEASE_CASES)}
@@ -95,6 +99,60 @@ def test_with_no_other_form_a_layer_falls_back(name, recipe, precision, reason, 
     (layer,) = (layer for layer in report["layers"] if layer["op"] != "INPUT")
     assert (layer["precision"], report["oldest_runtime"]) == (precision, "tflite-2.14")
     assert reason in layer["reason"]
+
+
+@pytest.mark.parametrize("source", ["int8", "uint8"])
+def test_8_bits_reach_int16_through_int32_with_the_same_values(source):
+    model, (feed,) = between(source, "int16")
+    usual = graphs.run(model, **feed)["second"]
+    assert first_after(unfit_releases(model)).name == "litert-2.2"
+    OlderTarget.of(OLDEST).check_written(model)
+    steps = [(n.op, n.input(0).dtype, n.outputs[0].dtype) for n in model.nodes()]
+    assert steps[-4:-2] == [("CAST", "int8", "int32"), ("QUANTIZE", "int32", "int16")]
+    assert not unfit_releases(model)
+    np.testing.assert_array_equal(graphs.run(model, **feed)["second"], usual)
+    np.testing.assert_allclose(usual, feed["x"], atol=0.011)
+
+
+@pytest.mark.parametrize(("release", "casts"), [("litert-2.1", 1), ("litert-2.2", 0)])
+def test_an_int16_layer_behind_int8_needs_no_float_op(release, casts, tmp_path):
+    source = models.write(graphs.dense_model(), tmp_path / "dense.tflite")
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('version = 1\nrecipe = "int8"\n[[rule]]\nlayer = "y"\nprecision = "int16x8"')
+    options = {"recipe": str(recipe), "effort": "fast", "integer_only": True}
+    usual, older = (
+        quantkit.quantize(source, {"x": graphs.normal(64, 8)}, oldest_runtime=oldest, **options)
+        for oldest in (None, release)
+    )
+    assert usual.report.to_dict()["oldest_runtime"] == "litert-2.2"
+    assert older.report.to_dict()["oldest_runtime"] == ("tflite-2.14" if casts else release)
+    ops = [node.op for node in read_tflite(older.to_bytes()).nodes()]
+    assert (ops.count("CAST"), ops.count("DEQUANTIZE")) == (casts, 1)
+    assert older.report.sqnr_db == usual.report.sqnr_db > 20
+
+
+@pytest.mark.parametrize("release", ["tflite-2.14", "litert-1.2"])
+@pytest.mark.parametrize("variant", ["of groups", "5 unlike axes", "6 unlike axes"])
+def test_an_op_that_was_prepared_for_int8_can_still_become_float(variant, release, tmp_path):
+    name = f"SQUARED_DIFFERENCE {variant}"
+    model, report = quantized(name, "int8", tmp_path, oldest_runtime=release, min_sqnr=90)
+    assert KNOWN[report["oldest_runtime"]] <= KNOWN[release]
+    feed = BY_NAME[name].feeds(1)[0]
+    found = graphs.run(model, **feed)["y0"]
+    np.testing.assert_allclose(found, (feed["x0"] - feed["x1"]) ** 2, rtol=1e-6)
+
+
+def test_merged_axes_keep_int8_from_stored_statistics(run):
+    case = BY_NAME["SQUARED_DIFFERENCE of groups"]
+    models.write(case.model(), Path("case.tflite"))
+    feeds = case.feeds(32)
+    np.savez("case.npz", **{name: np.stack([feed[name] for feed in feeds]) for name in feeds[0]})
+    assert run("calibrate case.tflite -o s.stats --data case.npz").status == 0
+    line = "quantize case.tflite --stats s.stats --recipe int8 -o q.tflite"
+    assert run(f"{line} --oldest-runtime litert-1.2").status == 0
+    file = read_tflite(Path("q.tflite"))
+    (result,) = (node.outputs[0] for node in file.nodes() if node.op == case.op)
+    assert (result.dtype, len(result.shape)) == ("int8", 4)
 
 
 def test_an_op_that_the_release_lacks_is_refused(tmp_path):

@@ -156,6 +156,12 @@ FAULTS = (
         "litert-2.2",
         since="litert-2.0",
     ),
+    Fault(
+        "QUANTIZE",
+        "does not convert 8 bits to int16",
+        lambda n: n[0].dtype in ("int8", "uint8") and n.output.dtype == "int16",
+        "litert-2.2",
+    ),
     _lacks("DIV", "int8", "litert-1.4"),
     _lacks("DIV", "int16", "litert-2.0"),
     _lacks("GELU NEG SUM", "int16", "litert-1.3"),

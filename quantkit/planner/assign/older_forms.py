@@ -9,13 +9,16 @@ from quantkit.ops import gathers_rows
 from quantkit.passes.respelling import Respelling, Shortfall, plain_layers, ranks, respell
 from quantkit.passes.respelling.draft import Draft, count, shape_of, values
 from quantkit.passes.respelling.rule import Demand
-from quantkit.precision import Precision
+from quantkit.precision import FLOAT, Precision
 from quantkit.targets.older import OlderTarget
 
 
 @dataclass(frozen=True)
 class _Undiminished:
-    """The demand that each op keeps the precision that the newest release would give it."""
+    """The demand that each op keeps the precision that the newest release would give it.
+
+    It must also run in float, where widening, speed, a mixture or a budget may yet put it.
+    """
 
     target: OlderTarget
     asked: Demand
@@ -25,7 +28,9 @@ class _Undiminished:
 
     def shortfall(self, node: Node, in_place_of: Node) -> Shortfall:
         loses = self.target.loses(node, self.wanted(in_place_of))
-        return Shortfall.REFUSED if loses else Shortfall.NONE
+        may_be_float = self.asked.unquantizable(in_place_of) < Shortfall.REFUSED
+        refused = loses or (may_be_float and self.target.refusal(node, FLOAT))
+        return Shortfall.REFUSED if refused else Shortfall.NONE
 
     def unquantizable(self, node: Node) -> Shortfall:
         return Shortfall.NONE
@@ -58,6 +63,16 @@ def _as_convolution(draft: Draft, node: Node) -> Tensor | None:
     return draft.reshape(y, shape_of(node.outputs[0]))
 
 
+def _difference_squared(draft: Draft, node: Node) -> Tensor:
+    """The oldest SUB broadcasts over 5 axes, and its ADD over 6."""
+    x, y = node.operands
+    if len(shape_of(node.outputs[0])) > 5:
+        difference = draft.op("ADD", x, draft.op("NEG", y))
+    else:
+        difference = draft.op("SUB", x, y)
+    return draft.op("MUL", difference, difference)
+
+
 _BROADCASTING = """ADD DIV EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL MAXIMUM
     MINIMUM MUL NOT_EQUAL POW PRELU SELECT_V2 SQUARED_DIFFERENCE SUB"""
 # Plans record the release, and not these.
@@ -66,6 +81,7 @@ _FORMS = (
     Respelling("rows", "FULLY_CONNECTED", plain_layers.dense_on_rows),
     Respelling("convolution", "FULLY_CONNECTED", _as_convolution),
     Respelling("merged-axes", _BROADCASTING, ranks.elementwise),
+    Respelling("difference", "SQUARED_DIFFERENCE", _difference_squared),
     Respelling("merged-softmax", "SOFTMAX", ranks.softmax),
 )
 
