@@ -101,7 +101,7 @@ class Trial:
         request = Request(self.precision, target, rules, "fast", per_tensor=self.per_tensor)
         written = rewrite(make_plan(model, request, Splits.of(data), None))
         if isinstance(target, OlderTarget):
-            target.check_written(written)
+            target.finish_file(written)
         share = DYNAMIC_SHARE if self.precision.dynamic else SHARE
         return CaseFile(written, self.case.feeds(SAMPLES), share)
 
@@ -121,7 +121,7 @@ class ConversionTrial:
         model = self.model.copy()
         try:
             if release:
-                OlderTarget.of(release).check_written(model)
+                OlderTarget.of(release).finish_file(model)
         except QuantkitError:
             return None
         return CaseFile(model, self.feeds, SHARE)

@@ -54,7 +54,7 @@ class Delivery:
         if self.reset_signature:
             add_reset_signature(model)
         if isinstance(self.target, OlderTarget):
-            self.target.check_written(model)
+            self.target.finish_file(model)
         default = "auto" if "appended" in self.target.placements else "inline"
         return export(model, self.constants or default)
 

@@ -62,8 +62,8 @@ class OlderTarget(Target):
                 f"values. Use dynamic-int8 or w4a8, or --oldest-runtime {_FIRST_WITH_BLOCKS.name}."
             )
 
-    def check_written(self, model: Model) -> None:
-        """The last word, for the ops that no precision was asked about. It mends conversions."""
+    def finish_file(self, model: Model) -> None:
+        """Mend the conversions, and check the ops that no precision was asked about."""
         self._widen_through_int32(model)
         for node in model.nodes():
             if reason := objection_from(self.oldest, node):

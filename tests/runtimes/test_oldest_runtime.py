@@ -106,7 +106,7 @@ def test_8_bits_reach_int16_through_int32_with_the_same_values(source):
     model, (feed,) = between(source, "int16")
     usual = graphs.run(model, **feed)["second"]
     assert first_after(unfit_releases(model)).name == "litert-2.2"
-    OlderTarget.of(OLDEST).check_written(model)
+    OlderTarget.of(OLDEST).finish_file(model)
     steps = [(n.op, n.input(0).dtype, n.outputs[0].dtype) for n in model.nodes()]
     assert steps[-4:-2] == [("CAST", "int8", "int32"), ("QUANTIZE", "int32", "int16")]
     assert not unfit_releases(model)

@@ -51,7 +51,9 @@ class _Guest:
         self._interpreter: Any = None
         # LiteRT 1.1.0 fails on `num_threads`.
         self._interpreter = self._module.Interpreter(path, experimental_op_resolver_type=kind)
-        self._interpreter.allocate_tensors()
+        # The size that stands in for an unknown one may be too small to prepare.
+        if all(-1 not in port["shape_signature"] for port in self._interpreter.get_input_details()):
+            self._interpreter.allocate_tensors()
 
     def run_signature(self, key: str, feed: dict[str, bytes]) -> dict[str, bytes]:
         return packed(self._interpreter.get_signature_runner(key)(**unpacked(feed)))
