@@ -56,7 +56,7 @@ def compare(
     )
     model, running = running.applied_to(model), running.reading_for(model)
     samples = running.open(data, model)
-    warnings = data_warnings(samples, model)
+    warnings = data_warnings(samples, model, sets_ranges=False)
     with _private_copy(Path(quantized)) as path:
         verification = verify(model, path, samples, runtime=destination.runtime, held_out=None)
     model.mapped.check_unchanged()

@@ -158,7 +158,8 @@ def quantize(
     confirms = limits.given or bool(settings.saved and settings.saved.from_budget)
     with hinting_at_tokenizer(model):
         samples = opened = None if data is None else running.open(data, loaded)
-    warnings = data_warnings(samples, loaded) if samples else []
+    sets_ranges = settings.takes_ranges_from_samples
+    warnings = data_warnings(samples, loaded, sets_ranges) if samples else []
     # The model as it was loaded, so with its edges, and the samples as they were opened, since an
     # iterable may be read only once.
     again = partial(

@@ -12,7 +12,7 @@ from quantkit.errors import QuantkitError, check_choice
 from quantkit.ir import Model
 from quantkit.ir.running import M
 from quantkit.methods import methods_named
-from quantkit.planner.pinned import brings_everything, lacking_notice, own_precision
+from quantkit.planner.pinned import brings_everything, check_pins, lacking_notice, own_precision
 from quantkit.planner.stored.plan_file import SavedPlan, load_plan
 from quantkit.planner.stored.recipes import Recipe, load_recipe, resolve_rules, with_output_kinds
 from quantkit.precision import DYNAMIC_INT8, INT8, PRECISIONS, Precision
@@ -69,10 +69,16 @@ class RecipeOptions:
         """Whether there are integers, whose rounding and ranges may be fitted to samples."""
         return any(precision.weights.integer for precision in self.precisions)
 
+    @property
+    def takes_ranges_from_samples(self) -> bool:
+        static = any(precision.static for precision in self.precisions)
+        return (static or self.target.computes_in_float16) and not (self.own or self.has_stats)
+
     def for_model(self, model: Model) -> "RecipeOptions":
         """Only the model can tell whether integer activations need samples."""
+        check_pins(model, self.target)
         if own := own_precision(model):
-            return replace(self, own=own if own in self.target.precisions else INT8)
+            return replace(self, own=own)
         static = [each.name for each in self.precisions if each.static]
         if static and not (self.has_data or self.has_stats):
             may_change = self._may_be_dynamic and not self.saved

@@ -55,7 +55,7 @@ class _Survey:
             self.repeats.append((sample.index, first))
 
 
-def data_warnings(dataset: Dataset, model: Model) -> list[str]:
+def data_warnings(dataset: Dataset, model: Model, sets_ranges: bool = True) -> list[str]:
     """Reads a few hundred samples at most, however many there are."""
     counts = Counter(dataset.signatures)
     warnings = list(dataset.notes)
@@ -63,7 +63,7 @@ def data_warnings(dataset: Dataset, model: Model) -> list[str]:
     for signature in model.signatures:
         if not signature.inputs:
             continue
-        found = list(_signature_warnings(dataset, signature, counts[signature.key]))
+        found = list(_signature_warnings(dataset, signature, counts[signature.key], sets_ranges))
         prefix = f"Signature {signature.key!r}: " if len(model.signatures) > 1 else ""
         warnings += [prefix + warning for warning in found]
     return warnings
@@ -83,14 +83,16 @@ def _check_masks_grow(dataset: Dataset) -> None:
             )
 
 
-def _signature_warnings(dataset: Dataset, signature: Signature, count: int) -> Iterator[str]:
+def _signature_warnings(
+    dataset: Dataset, signature: Signature, count: int, sets_ranges: bool
+) -> Iterator[str]:
     if not count:
         yield (
             f"The data has no samples for it. Add arrays named {signature.key + '/INPUT'!r}, or "
             "leave it out with --signature."
         )
         return
-    if count < _FEWEST_SAMPLES:
+    if sets_ranges and count < _FEWEST_SAMPLES:
         yield (
             f"Only {count} sample{'s' * (count > 1)}: too few for the ranges to settle. "
             "Give 100 or more that cover real use."
@@ -103,7 +105,7 @@ def _signature_warnings(dataset: Dataset, signature: Signature, count: int) -> I
     if len(survey.constant) > tolerated and not dataset.empty_caches:
         yield (
             f"{len(survey.constant)} of the {survey.count} samples examined are constant, such as "
-            f"sample {survey.constant[0]}. Calibrate on real inputs, not on placeholders."
+            f"sample {survey.constant[0]}. Give real inputs, not placeholders."
         )
     if len(survey.repeats) > tolerated:
         repeat, first = survey.repeats[0]

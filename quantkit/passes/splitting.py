@@ -11,6 +11,7 @@ import numpy as np
 
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array, GraphBuilder, Model, Names, Node, Signature, Tensor
+from quantkit.ir.pins import Pin, pins_among
 from quantkit.passes.dead_code import prune
 
 _RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
@@ -99,6 +100,8 @@ class _Splitter:
         computed = [operand for operand in node.operands if operand.data is None]
         if node.op in _RESHAPES:
             source, repeat = node.input(0), self.reshaped
+        elif pins := pins_among([node]):
+            source, repeat = pins[0].source, self.pinned
         elif node.op == "TRANSPOSE" and len(computed) == 1 and node.input(1).data is not None:
             source, repeat = node.input(0), self.transposed
         elif last and node.op in _ELEMENTWISE and [t.shape for t in computed] == [tensor.shape]:
@@ -191,6 +194,19 @@ class _Splitter:
             parts.append(new[result])
         return _Join(join.axis, parts)
 
+    def pinned(self, join: _Join, node: Node) -> _Join:
+        """A part keeps a pin of its own instead, unless this one clips it, as for a ReLU."""
+        (pin,), parts = pins_among([node]), []
+        for part in join.parts:
+            new = {pin.source: part}
+            for step in () if _is_pinned_within(part, pin) else pin:
+                old = step.outputs[0]
+                new[old] = self.builder.tensor(old.name, part.shape, old.dtype)
+                new[old].quantization = old.quantization
+                self.graph.append(step.copy(new))
+            parts.append(new.get(pin.result, part))
+        return _Join(join.axis, parts)
+
     def returned(self, part: Tensor, name: str, joined: str) -> Tensor:
         """Runtimes expect each output to be a tensor of its own, which an op writes."""
         if part.producer is None or part in self.taken:
@@ -230,6 +246,19 @@ class _Splitter:
         result = self.builder.add(op, inputs, shape, like.outputs[0].dtype, like.name, **options)
         self.graph.nodes[-1].sources = list(like.sources)
         return result
+
+
+def _is_pinned_within(tensor: Tensor, outer: Pin) -> bool:
+    """Give or take a step, since each range is moved to make zero a level."""
+    node = tensor.producer
+    while node and node.op in (*_RESHAPES, "TRANSPOSE"):
+        node = node.input(0).producer
+    if node and node.op == "CONCATENATION":
+        return all(_is_pinned_within(piece, outer) for piece in node.operands)
+    if not node or not (pins := pins_among([node])):
+        return False
+    (low, high), (least, most), step = pins[0].interval, outer.interval, outer.parameters[0]
+    return least - step <= low and high <= most + step
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:

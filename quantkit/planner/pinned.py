@@ -1,9 +1,11 @@
 """What is left to decide in a model that brings its own scales."""
 
+from quantkit.errors import QuantkitError
 from quantkit.ir import Model
 from quantkit.ir.pins import pins_among
 from quantkit.planner.prepare import fully_fused
 from quantkit.precision import DYNAMIC_INT8, INT8, INT16X8, Precision
+from quantkit.targets.target import Target
 from quantkit.working.pinned_ranges import has_all_ranges, lacking_ranges
 from quantkit.working.request import Request
 from quantkit.working.weight_layers import WeightLayer
@@ -17,6 +19,18 @@ def own_precision(model: Model) -> Precision | None:
     if not dtypes or lacking_ranges(fully_fused(model)):
         return None
     return INT16X8 if dtypes == {"int16"} else INT8
+
+
+def check_pins(model: Model, target: Target) -> None:
+    """A pin is written in every recipe, so the target must run its integers."""
+    wide = [pin for pin in pins_among(model.nodes()) if pin.integers.dtype == "int16"]
+    if wide and INT16X8 not in target.precisions:
+        more = f" and {len(wide) - 1} more" if wide[1:] else ""
+        raise QuantkitError(
+            f"The {target.name} target cannot run int16x8, and the source has 16-bit ranges, at "
+            f"{wide[0].result.name!r}{more}. Give it the float model or one with 8-bit ranges, or "
+            f"use {target.way_out}."
+        )
 
 
 def brings_everything(model: Model) -> bool:

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 from quantkit.ir import Model, Node, Tensor, make_names_unique
 from quantkit.ir.parameters import Parameters
+from quantkit.ops import WEIGHTS
 from quantkit.passes import FUSIONS, Fusion, fuse
 from quantkit.passes.respelling import GPU_RESPELLINGS, RESPELLINGS, Respelling
 from quantkit.planner.assign.respell import respell_for, respelled_at_best
+from quantkit.targets.target import as_computed
 from quantkit.working.request import Request
 
 # Plans record both kinds in one list.
@@ -94,7 +96,8 @@ def _pinned(model: Model, request: Request) -> list[Node]:
 def _lacking_kernels(model: Model, request: Request) -> set[str]:
     widest = request.precision.without_narrow_weights
     real = (node for node in model.nodes() if any(tensor.is_float for tensor in node.outputs))
-    return {node.op for node in real if request.target.refusal(node, widest)}
+    asked = ((node, widest if node.op in WEIGHTS else as_computed(node, widest)) for node in real)
+    return {node.op for node, precision in asked if request.target.refusal(node, precision)}
 
 
 def _as_dense(node: Node, transposed: dict[Tensor, Tensor]) -> None:

@@ -71,6 +71,7 @@ TARGET = replace(
     name="gpu",
     runtime=GPU,
     precisions=(FLOAT, FP16, WEIGHTS_INT8, DYNAMIC_INT8, INT8),
+    kernels={precision: CPU.kernels[precision] for precision in (DYNAMIC_INT8, INT8)},
     # Every recipe runs in float16, so none is faster. The CPU's prices only rank a budget's steps.
     costs=replace(CPU.costs, declined={}),
     placements=("inline",),

@@ -46,6 +46,17 @@ _ENOUGH_SAMPLES, _WORK_OF_FITTED = 128, 2e10
 # A GPU may be emulated. It runs what fits in so much work, but no fewer samples than a grade takes.
 _WORK_ON_GPU, _FEWEST_ON_GPU, _EXTREMES_ON_GPU = 2e11, 12, 2
 
+_WIDEN = (
+    "Try a wider recipe, or a rule that keeps the layers ahead of a division, root or logarithm "
+    "in float."
+)
+_KEEP_IN_FLOAT16 = (
+    "In every recipe the GPU computes in float16, which holds magnitudes from 6.1e-5 to 65,504. "
+    "`quantize --target gpu` rescales what it can, if its --data has such samples. It cannot "
+    "rescale an input, an output or the result of an EXP: bound those in the model, or use "
+    "--target cpu."
+)
+
 Values = dict[str, Array]
 
 
@@ -322,7 +333,7 @@ class _Measurement:
             expected = {name: np.load(self.spool) for name in sorted(outputs)}
             actual = {name: _plain(value) for name, value in outputs.items()}
             for name in expected:
-                _check_finite(sample, name, expected[name], actual[name])
+                _check_finite(sample, name, expected[name], actual[name], self.result.runtime)
             yield sample.signature, expected, actual
 
 
@@ -338,7 +349,9 @@ def _plain(value: Array) -> Array:
     return value.astype(bytes) if value.dtype.kind == "O" else value
 
 
-def _check_finite(sample: Sample, name: str, expected: Array, actual: Array) -> None:
+def _check_finite(
+    sample: Sample, name: str, expected: Array, actual: Array, runtime: Runtime
+) -> None:
     if actual.dtype.kind != "f" or (finite := np.isfinite(actual)).all():
         return
     excused = ~np.isfinite(expected) if expected.shape == actual.shape else False
@@ -346,6 +359,5 @@ def _check_finite(sample: Sample, name: str, expected: Array, actual: Array) -> 
         what = "NaN" if np.isnan(actual).any() else "infinity"
         raise QuantkitError(
             f"The quantized model gives {what} in output {name!r} for sample {sample.index}, where "
-            "the float model does not. Try a wider recipe, or a rule that keeps the layers ahead "
-            "of a division, root or logarithm in float."
+            f"the float model does not. {_KEEP_IN_FLOAT16 if runtime.is_gpu else _WIDEN}"
         )

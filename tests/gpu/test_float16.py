@@ -133,6 +133,84 @@ def test_with_no_samples_masks_are_mended_and_the_rest_is_said_to_be_unchecked(g
     assert "No activation was checked" in warning
 
 
+def flags(net, x):
+    return net.add("CAST", [net.add("GREATER", [x, f32(-1)], ROWS, "bool")], ROWS, "float32")
+
+
+def given(net, dtype):
+    return net.input("mask", ROWS, dtype)
+
+
+def inverted(net, mask):
+    return net.op("MUL", net.add("SUB", [f32(1), mask], ROWS), np.finfo(np.float32).min)
+
+
+def lowered(net, x):
+    less = net.add("SUB", [given(net, "int32"), np.int32(1)], ROWS, "int32")
+    return net.op("MUL", net.add("CAST", [less], ROWS, "float32"), 1e9)
+
+
+def chosen(net, x):
+    return net.add("SELECT_V2", [given(net, "bool"), f32(0), f32(-1e9)], ROWS, "float32")
+
+
+MASKS = {
+    "of floats": lambda n, x: inverted(n, given(n, "float32")),
+    "of a comparison": lambda n, x: inverted(n, flags(n, x)),
+    "of integers": lowered,
+    "chosen": chosen,
+    "shifted": lambda n, x: n.op("SUB", n.op("MUL", flags(n, x), 1e9), 1e9),
+    "with a bias": lambda n, x: n.op("ADD", inverted(n, flags(n, x)), n.normal(4, 16)),
+    "causal": lambda n, x: np.triu(np.full((4, 16), -np.inf, np.float32), 1),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_is_softened(name):
+    def build(net, x):
+        return net.op("SOFTMAX", net.op("ADD", layer(net, x, 1), MASKS[name](net, x)), beta=1.0)
+
+    result = for_gpu(built(build, ROWS), "float", data=None)
+    constants = [t.data for t in result.model.tensors() if t.is_float and t.data is not None]
+    assert max(np.abs(data).max() for data in constants) == 1e4
+
+
+def gate(net, x):
+    return net.op("LOGISTIC", layer(net, x, 1))
+
+
+NO_MASKS = {
+    "factor": lambda n, x: n.op("ADD", n.op("MUL", gate(n, x), 4e4), n.normal(4, 16)),
+    "negative factor": lambda n, x: n.op("ADD", x, n.op("MUL", gate(n, x), -1e6)),
+    "factor of an input": lambda n, x: n.op("ADD", n.op("MUL", x, -4e4), n.normal(4, 16)),
+    "factor of a layer's input": lambda n, x: n.op("ADD", n.op("MUL", x, -4e4), gate(n, x)),
+    "bonus": lambda n, x: n.op("ADD", n.op("MUL", flags(n, x), 4e4), x),
+    "offset": lambda n, x: n.op("SUB", gate(n, x), 4e4),
+}
+
+
+@pytest.mark.parametrize("name", NO_MASKS)
+def test_a_large_constant_ahead_of_a_maximum_is_no_mask(name, gpu):
+    def build(net, x):
+        return net.op("MUL", mean(net, NO_MASKS[name](net, x), "REDUCE_MAX"), 1e-3)
+
+    result = for_gpu(built(build, ROWS), "float")
+    assert result.sqnr() > 100
+    assert on_gpu(gpu, result) > 40
+
+
+@pytest.mark.parametrize("mish", [False, True])
+def test_a_curve_is_respelled_whatever_its_rank(mish, gpu):
+    def build(net, x):
+        h = net.op("MUL", x, 10)
+        soft = net.op("LOG", net.op("ADD", net.op("EXP", h), 1))
+        return net.op("MUL", h, net.op("TANH", soft)) if mish else soft
+
+    result = for_gpu(built(build, (1, 2, 3, 4, 4)))
+    assert not result.nodes("EXP") and result.plan.warnings == []
+    assert on_gpu(gpu, result) > 45
+
+
 def test_a_large_constant_that_reaches_an_output_is_no_mask():
     net = Net()
     y = net.op("ADD", net.input("x", ROWS), f32([-1e9] + [0] * 15), name="y")

@@ -6,10 +6,12 @@ from ai_edge_litert import schema_py_generated as fb
 
 import quantkit
 from quantkit.exporter import export
+from quantkit.precision import PRECISIONS
+from quantkit.targets import target_named
 from quantkit.verifier.cpu_ops import CUT_OFF
 from tests.calibrator.models import loop, times
 from tests.execution.models import accumulator
-from tests.gpu.kit import built, left_to_cpu
+from tests.gpu.kit import built, for_gpu, left_to_cpu
 from tests.gpu.test_float16 import ROWS, rms_norm
 from tests.planner.kit import Net, i32, noise, small_cnn
 
@@ -74,6 +76,34 @@ def test_a_file_with_no_signatures_is_compared_on_the_gpu(gpu, tmp_path):
     builder.Finish(content.Pack(builder), b"TFL3")
     (path := tmp_path / "model.tflite").write_bytes(builder.Output())
     assert quantkit.compare(path, path, noise(model, 8), target="gpu").verdict == "ruined"
+
+
+def test_the_error_for_an_overflow_names_the_range_of_float16(gpu, quantize, tmp_path):
+    model, path = (
+        built(lambda n, x: n.op("EXP", n.op("MUL", x, 9)), ROWS),
+        tmp_path / "model.tflite",
+    )
+    with pytest.raises(quantkit.QuantkitError, match=r"65,504.*--target cpu"):
+        quantize(model, target="gpu")
+    with pytest.raises(quantkit.QuantkitError, match=r"65,504.*quantize --target gpu"):
+        quantkit.compare(path, path, noise(model, 8), target="gpu")
+
+
+def test_int8_weights_hinder_no_fusion():
+    def build(net, x):
+        difference = net.op("SUB", net.dense(x, 16), x)
+        return net.op("MUL", difference, difference)
+
+    result = for_gpu(built(build, ROWS), "weights-int8")
+    assert result.nodes("SQUARED_DIFFERENCE")
+    assert not any("skipped" in note for note in result.plan.notes)
+
+
+@pytest.mark.parametrize("recipe", ["int16x8", "dynamic-int4", "w4a8"])
+def test_no_layer_falls_back_to_a_refused_recipe(recipe):
+    (node,) = built(lambda net, x: net.dense(x, 8), (1, 64)).nodes()
+    assert target_named("cpu").refusal(node, PRECISIONS[recipe]) is None
+    assert recipe in target_named("gpu").refusal(node, PRECISIONS[recipe])
 
 
 def test_variables_stay_on_the_cpu_and_keep_their_state(gpu, quantize):

@@ -236,6 +236,47 @@ def test_int16_activations(tmp_path):
     assert sqnr(proto, model, ROWS) > 70
 
 
+@pytest.mark.parametrize("recipe", [None, "int8", "fp16"])
+def test_a_target_without_int16x8_refuses_16_bit_ranges(tmp_path, recipe):
+    edges = ranges(np.int8, a=(0.03, 0)) | ranges(np.int16, y=(3e-4, 0))
+    proto = dense(integers(64, 8), 0.002, np.int8(0), edges=edges)
+    with pytest.raises(QuantkitError, match=r"gpu target cannot run int16x8.*16-bit ranges, at '"):
+        quantized(proto, tmp_path, target="gpu", recipe=recipe)
+
+
+@pytest.mark.parametrize(
+    ("joined", "scales"),
+    [((0.04, 0), (0.03, 1 / 256)), ((0.02, -128), (0.02, 1 / 256))],
+    ids=["wider", "relu"],
+)
+def test_split_parts_keep_their_own_ranges_unless_the_joined_one_clips(tmp_path, joined, scales):
+    proto = build(
+        f"""(float[1,64] x) => (float[1,128] y) {{ {pinned("a", "x")}
+            gate = Sigmoid(a) {pinned("b", "gate")}
+            both = Concat<axis=1>(a, b) {pinned("y", "both")}
+        }}""",
+        **ranges(np.int8, a=(0.03, 0), b=(1 / 256, -128), y=joined),
+    )
+    model, text = quantized(proto, tmp_path, split_outputs=True, output_type="int8")
+    outputs = model.signatures[0].output_tensors()
+    assert "was split along axis 1" in text
+    assert [parameters(outputs[name])[1] for name in ("y_0", "y_1")] == [*np.float32(scales)]
+    found = run(quantized(proto, tmp_path, split_outputs=True)[0], x=ROWS[:1])
+    (expected,) = reference(proto, {"x": ROWS[:1]}).values()
+    np.testing.assert_allclose(np.hstack([found["y_0"], found["y_1"]]), expected, atol=0.021)
+
+
+def test_few_samples_are_a_warning_only_where_they_give_ranges(tmp_path):
+    few, said = IMAGES[:5], "too few for the ranges"
+    partly = network(last="y = Exp(out)")
+    assert said in quantized(partly, tmp_path, few, recipe="int8", effort="fast")[1]
+    assert said not in quantized(partly, tmp_path, few, recipe="fp16")[1]
+    result = quantkit.quantize(path := saved(network(), tmp_path), few)
+    result.save(tmp_path / "q.tflite")
+    for report in (result.report, quantkit.compare(path, tmp_path / "q.tflite", few)):
+        assert said not in " ".join(report.to_text().split())
+
+
 def test_int4_weights(tmp_path):
     weights = integers(64, 8, low=-6, high=5)
     zeros = np.zeros(8, INT4)

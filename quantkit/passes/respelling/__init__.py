@@ -34,10 +34,13 @@ _CURVE_ENDS = "ADD DIV LOG MUL NEG SELECT SELECT_V2 SUB"
 _BY_SEGMENT = " ".join(f"UNSORTED_SEGMENT_{kind}" for kind in ("MAX", "MIN", "PROD", "SUM"))
 JUMPS = "has jumps, near which one rounding makes a large error that the verdict may miss"
 
-# A pattern comes before the rules for its parts.
-RESPELLINGS = (
+_CURVES = (
     Respelling("sigmoids", _CURVE_ENDS, activations.plain, _CHEAP, unquantizable=True),
     Respelling("softplus", _CURVE_ENDS, activations.soft, unquantizable=True),
+)
+# A pattern comes before the rules for its parts.
+RESPELLINGS = (
+    *_CURVES,
     _in_place(
         "finite-guards",
         "SELECT SELECT_V2",
@@ -97,7 +100,7 @@ RESPELLINGS = (
 
 _REDUCERS = "MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM"
 _BY_VALUE = " ".join([*(op for op in ELEMENTWISE if op != "SELECT"), "CAST EQUAL NOT_EQUAL PRELU"])
-# For what a GPU would leave to the CPU. They come before the others.
+# For what a GPU would leave to the CPU.
 GPU_RESPELLINGS = (
     Respelling("dilation", "BATCH_TO_SPACE_ND", dilation.convolution),
     Respelling("space-to-batch", "SPACE_TO_BATCH_ND", dilation.space_to_batch),
@@ -120,6 +123,8 @@ GPU_RESPELLINGS = (
     Respelling("padded-images", "MIRROR_PAD PAD PADV2", ranks.padded_image),
     _in_place("relabelling", "EXPAND_DIMS SQUEEZE", ranks.relabelling),
 )
+# Once axes are merged, RESHAPEs stand between the steps of a curve and hide it.
+IN_GPU_ORDER = tuple(dict.fromkeys((*_CURVES, *GPU_RESPELLINGS, *RESPELLINGS)))
 
 
 def respell(

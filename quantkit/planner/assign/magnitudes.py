@@ -52,7 +52,10 @@ class Magnitudes:
 
     def __init__(self, work: WorkingCopy) -> None:
         self._intervals = {name: seen.interval for name, seen in work.observed.items()}
-        self._scores = scores(work.model)
+        maxima = (node for node in work.model.nodes() if node.op == "REDUCE_MAX")
+        # Two masks may add up.
+        deep = {n for n in maxima if self._intervals.get(n.name, (0,))[0] < -3 * MASKED}
+        self._scores = scores(work.model, deep)
         # The least value that a later division, root or logarithm must tell from zero.
         self.least: dict[Tensor, float] = {}
         for node in reversed(list(work.model.nodes())):

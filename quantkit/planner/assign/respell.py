@@ -13,7 +13,7 @@ from quantkit.passes import prune
 from quantkit.passes.elementwise import ELEMENTWISE
 from quantkit.passes.fusion.editor import Editor
 from quantkit.passes.respelling import (
-    GPU_RESPELLINGS,
+    IN_GPU_ORDER,
     RESPELLINGS,
     Respelling,
     Shortfall,
@@ -141,7 +141,7 @@ def respell_for(
     if isinstance(request.target, OlderTarget):
         # Ahead of the approximate respellings, and again for the ops that any of them writes.
         respell_for_release(model, request.target, demand, demand.pinned(model))
-    rules = (*GPU_RESPELLINGS, *RESPELLINGS) if declines else RESPELLINGS
+    rules = IN_GPU_ORDER if declines else RESPELLINGS
     done = apply_rules(model, demand, admits, demand.pinned(model), rules)
     if any(rule.ops.startswith("CONV_3D") for rule in done):
         fuse_into_volumes(model, list(filter(demand.rule, model.nodes())))
