@@ -153,6 +153,11 @@ class RecipeOptions:
                 f"The plan {saved.path} rounds weights with samples. Give the --data that it was "
                 f"made with, or take {fitting!r} out of its methods."
             )
+        if self.integer_only and self.target.computes_in_float16:
+            raise QuantkitError(
+                f"The {self.target.name} target computes in float16 in every recipe. Leave out "
+                "--integer-only, or use --target cpu."
+            )
         if self._integer_demand and not static:
             raise QuantkitError(
                 f"{self._integer_demand} needs integer activations, and {self.precision.name} "

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-from scipy import linalg
 
 from quantkit.numerics import Array
 
@@ -24,7 +23,8 @@ FOR_INPUTS_BESIDE = {8: 0.5, 4: 0.25}
 def hadamard_for(channels: int) -> Array:
     """For the longest run that divides them. It is its own transpose and its own inverse."""
     run = math.gcd(channels, _LONGEST_RUN)
-    return (linalg.hadamard(run) / math.sqrt(run)).astype(np.float32)
+    signs = (-1.0) ** np.bitwise_count(np.arange(run)[:, None] & np.arange(run))
+    return (signs / math.sqrt(run)).astype(np.float32)
 
 
 def mixed(x: Array, mixer: Array | None) -> Array:

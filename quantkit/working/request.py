@@ -53,6 +53,8 @@ class Request:
     budget: Budget | None = None
     # No recipe was named, and a mixture of precisions may take the place of `precision`.
     chooses: bool = False
+    # It replays the plan that a budget found.
+    from_budget: bool = False
     # By node name, the layers that run faster in another precision than the recipe's.
     for_speed: Mapping[str, Precision] = field(default_factory=dict)
 

@@ -145,7 +145,7 @@ def test_no_verdict_meets_no_requirement(run):
     ("verdict", "met"), [("good", ["good", "fair"]), ("fair", ["fair"]), ("poor", [])]
 )
 def test_in_python_the_error_carries_the_report(folder, monkeypatch, verdict, met):
-    monkeypatch.setattr(quantkit.Report, "verdict", verdict)
+    monkeypatch.setattr("quantkit.report.report.GraphReport.verdict", verdict)
     for required in ("good", "fair"):
         try:
             quantkit.quantize("model.tflite", "data.npz", recipe="fp16", require=required)

@@ -96,7 +96,7 @@ def test_fresh_samples_contradict_no_good_verdict(seed, tmp_path, record_propert
 def test_the_search_mends_lost_columns_and_an_integer_output_names_them(scales, offsets, tmp_path):
     net = Net()
     model, x = regression(net, f32(scales), offsets, len(scales)), inputs(net, 400)
-    result = quantize(model, x, tmp_path)
+    result = quantize(model, x, tmp_path, recipe="int8")
     layers = [n for n in read_tflite(result.to_bytes()).nodes() if n.op == "FULLY_CONNECTED"]
     assert {tensor.dtype for node in layers for tensor in node.operands[:2]} == {"int8"}
     assert result.report.verdict == "good"

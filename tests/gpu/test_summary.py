@@ -69,6 +69,11 @@ def test_other_recipes_are_refused_by_name(recipe, quantize):
         quantize(small_cnn(), target="gpu", recipe=recipe)
 
 
+def test_integer_only_is_refused(quantize):
+    with pytest.raises(quantkit.QuantkitError, match="Leave out --integer-only"):
+        quantize(small_cnn(), target="gpu", integer_only=True)
+
+
 def test_a_file_with_no_signatures_is_compared_on_the_gpu(gpu, tmp_path):
     model = built(rms_norm(300), ROWS)
     content, builder = fb.ModelT.InitFromPackedBuf(export(model).to_bytes()), flatbuffers.Builder()

@@ -177,7 +177,9 @@ def test_what_a_target_claims_runs_in_those_types_and_is_right(case, run):
         quantized = quantize(target, precision)
         found = run(target, quantized, feeds)
         _assert_close(found, expected, SHARE[precision.weights.dtype])
-        (node,) = (n for n in quantized.nodes() if n.op not in ("QUANTIZE", "DEQUANTIZE"))
+        # For CMSIS-NN, an int16 dense layer may be a convolution between two of these.
+        around = ["RESHAPE"] * any(n.op == "CONV_2D" for n in quantized.nodes())
+        (node,) = (n for n in quantized.nodes() if n.op not in ("QUANTIZE", "DEQUANTIZE", *around))
         if _stays_float(case):
             _assert_types(quantized, node, FLOAT, has_weights=False)
             continue

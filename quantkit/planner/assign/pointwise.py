@@ -15,7 +15,8 @@ _HARMLESS = 1.25
 
 
 def dense_to_pointwise(work: WorkingCopy) -> None:
-    if work.request.per_tensor:
+    # A budget may yet move the layer to int8, where the reshapes would only take up arena.
+    if work.request.per_tensor or work.request.budget or work.request.from_budget:
         return
     if "FULLY_CONNECTED" not in work.request.target.per_tensor_weights.get(INT16X8, ()):
         return

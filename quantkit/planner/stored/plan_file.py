@@ -69,6 +69,7 @@ class SavedPlan:
             integer_only=self.integer_only or request.integer_only,
             per_tensor=self.per_tensor or request.per_tensor,
             chooses=self.from_default,
+            from_budget=self.from_budget,
             rules=self.rules,
             for_speed=self.for_speed,
         )
