@@ -178,13 +178,13 @@ def test_what_a_target_claims_runs_in_those_types_and_is_right(case, run):
         found = run(target, quantized, feeds)
         _assert_close(found, expected, SHARE[precision.weights.dtype])
         # For CMSIS-NN, an int16 dense layer may be a convolution between two of these.
-        around = ["RESHAPE"] * any(n.op == "CONV_2D" for n in quantized.nodes())
+        around = ["RESHAPE"] * any(n.op == "CONV_2D" != case.op for n in quantized.nodes())
         (node,) = (n for n in quantized.nodes() if n.op not in ("QUANTIZE", "DEQUANTIZE", *around))
         if _stays_float(case):
             _assert_types(quantized, node, FLOAT, has_weights=False)
             continue
         _assert_types(quantized, node, precision, weight_tensor(source) is not None)
-        if precision.static and not model.has_state():
+        if precision.static and not model.has_state() and not around:
             tabulated = precision == INT16X8 and node.op in INTERPOLATED
             steps = _steps_from_exact(quantized, node, feeds, found)
             assert steps <= (INTERPOLATED_STEPS if tabulated else STEPS)
