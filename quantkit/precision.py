@@ -12,10 +12,14 @@ class WeightFormat:
     per_tensor: bool = False
     # So many weights along a row share a scale.
     block: int = 0
+    # The file holds indices of `bits` bits into a table of int8 values, which an op looks up as the
+    # model runs. So weights that share a scale may take any 2**bits of the int8 values.
+    table: bool = False
 
     @property
     def dtype(self) -> str:
-        return f"{'int' if self.integer else 'float'}{self.bits}"
+        """Of the weights that the layer reads."""
+        return "int8" if self.table else f"{'int' if self.integer else 'float'}{self.bits}"
 
     @property
     def narrow(self) -> bool:
@@ -64,7 +68,9 @@ DYNAMIC_INT4 = Precision(
 INT8 = Precision("int8", WeightFormat(8), "int8")
 INT16X8 = Precision("int16x8", WeightFormat(8), "int16")
 W4A8 = Precision("w4a8", WeightFormat(4), "int8", fallback=INT8)
+W3A8 = Precision("w3a8", WeightFormat(3, table=True), "int8", fallback=W4A8)
+W2A8 = Precision("w2a8", WeightFormat(2, table=True), "int8", fallback=W4A8)
 
-PRECISIONS = {
-    p.name: p for p in (FLOAT, FP16, WEIGHTS_INT8, DYNAMIC_INT8, DYNAMIC_INT4, INT8, INT16X8, W4A8)
-}
+# Those that TFLite's builtin ops compute.
+BUILTIN = (FLOAT, FP16, WEIGHTS_INT8, DYNAMIC_INT8, DYNAMIC_INT4, INT8, INT16X8, W4A8)
+PRECISIONS = {p.name: p for p in (*BUILTIN, W3A8, W2A8)}

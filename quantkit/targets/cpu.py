@@ -2,7 +2,7 @@
 
 from quantkit.execution import LITERT
 from quantkit.ops import OPS, WEIGHTS, op_names
-from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, INT8, INT16X8, PRECISIONS, W4A8
+from quantkit.precision import BUILTIN, DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, INT8, INT16X8, W4A8
 from quantkit.targets.conditions import EVERYWHERE, by_op
 from quantkit.targets.costs import Costs
 from quantkit.targets.target import Target
@@ -19,7 +19,7 @@ TARGET = Target(
     name="cpu",
     runtime=LITERT,
     extra=None,
-    precisions=tuple(PRECISIONS.values()),
+    precisions=BUILTIN,
     unquantized=None,
     kernels={
         INT8: frozenset(OPS).difference(op_names(_NOT_INT8)),
