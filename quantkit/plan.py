@@ -18,6 +18,8 @@ class Encoding:
     dtype: str
     quantization: Quantization | None = None
     values: Array | None = field(default=None, repr=False)
+    # The file holds the values as indices of so many bits into tables.
+    index_bits: int = 0
 
     @property
     def scale(self) -> float:

@@ -15,6 +15,8 @@ class WeightFormat:
     # The file holds indices of `bits` bits into a table of int8 values, which an op looks up as the
     # model runs. So weights that share a scale may take any 2**bits of the int8 values.
     table: bool = False
+    # All channels take their values from the same table, though each may have its own scale.
+    one_table: bool = False
 
     @property
     def dtype(self) -> str:
@@ -31,7 +33,7 @@ class WeightFormat:
         return self.bits + (16 / self.block if self.block else 0)
 
     def with_one_scale(self) -> "WeightFormat":
-        return replace(self, per_tensor=True, block=0)
+        return replace(self, per_tensor=True, block=0, one_table=self.table)
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,8 @@ class Tensor:
     is_variable: bool = field(default=False, repr=False)
     # What the runtime allocates for unknown sizes until the app resizes; 1 if not given.
     default_shape: tuple[int, ...] | None = field(default=None, repr=False)
+    # The file holds these int8 weights as indices of so many bits. See `ir/tables.py`.
+    index_bits: int = field(default=0, repr=False, kw_only=True)
     # Fields of the schema's tensor that we only carry from reader to writer.
     carried: dict[str, Any] = field(default_factory=dict, repr=False)
     # Kept true by the graph. They are weak, so a dropped model frees its weights at once.

@@ -73,6 +73,7 @@ class _GraphRewriter:
             self.versions[key] = Tensor(
                 name, encoding.dtype, tensor.shape, encoding.values, encoding.quantization
             )
+            self.versions[key].index_bits = encoding.index_bits
         return self.versions[key]
 
     def converted(self, tensor: Tensor, wanted: Encoding) -> Tensor:

@@ -146,4 +146,5 @@ class WeightEncoder:
                         layer.node, self.work.precision(layer.node), scale
                     )
             quantization = Quantization.of_rows(scale, form.block, stored.axis)
-        return Encoding(form.dtype, quantization, layers[0].from_matrix(rounded.integers))
+        values = layers[0].from_matrix(rounded.integers)
+        return Encoding(form.dtype, quantization, values, form.bits if form.table else 0)
