@@ -9,6 +9,7 @@ from quantkit.errors import QuantkitError, check_choice
 from quantkit.exporter import Exported, export, weights_path
 from quantkit.ir import Model
 from quantkit.planner.assign.respell import respelled_at_best
+from quantkit.rewriter import add_decode_ops
 from quantkit.rewriter.reset import add_reset_signature, check_can_reset
 from quantkit.targets import target_named
 from quantkit.targets.compiler import Compiled
@@ -56,7 +57,7 @@ class Delivery:
         if isinstance(self.target, OlderTarget):
             self.target.finish_file(model)
         default = "auto" if "appended" in self.target.placements else "inline"
-        return export(model, self.constants or default)
+        return export(add_decode_ops(model), self.constants or default)
 
     def compile(self, path: Path) -> Compiled | None:
         compiler = self.target.compiler

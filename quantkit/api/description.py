@@ -13,6 +13,7 @@ from quantkit.importer.layer_names import name_sources
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ir.pins import only_rounds
+from quantkit.ir.tables import with_tables_looked_up
 from quantkit.planner.pinned import description_notes
 
 
@@ -22,19 +23,20 @@ def describe(source: ModelSource) -> dict[str, Any]:
         if flag := next(source.flags(), None):
             raise QuantkitError(f"A language model does not take {flag}. Leave it out.")
         return describe_checkpoint(source.path)
-    model, imported = _open(source)
+    as_written, imported = _open(source)
+    model = with_tables_looked_up(as_written)
     names = {node.name: node.sources for node in (imported or model).nodes()}
     constants = {t.data.ctypes.data: t for t in model.tensors() if t.data is not None}
     weights: Counter[str] = Counter()
     for tensor in filter(_is_weight, constants.values()):
-        weights[tensor.dtype] += math.prod(tensor.shape or ())
+        weights[_stored_type(tensor)] += math.prod(tensor.shape or ())
     return {
         "model": str(source.path),
         "size": source.path.stat().st_size if source.path.is_file() else None,
         "quantized": _is_quantized(model),
         "has_state": model.has_state(),
         "parameters": dict(weights.most_common()),
-        "ops": dict(Counter(node.custom_code or node.op for node in model.nodes()).most_common()),
+        "ops": dict(Counter(n.custom_code or n.op for n in as_written.nodes()).most_common()),
         "metadata": list(model.metadata),
         "signatures": [
             {
@@ -84,6 +86,10 @@ def _is_quantized(model: Model) -> bool:
 def _is_weight(tensor: Tensor) -> bool:
     real = tensor.quantization is not None or tensor.dtype.startswith("float")
     return real and tensor.data is not None
+
+
+def _stored_type(tensor: Tensor) -> str:
+    return f"{tensor.index_bits}-bit table-coded" if tensor.index_bits else tensor.dtype
 
 
 def _port(name: str, tensor: Tensor) -> dict[str, Any]:

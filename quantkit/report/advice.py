@@ -34,6 +34,8 @@ _SMALLER = {
     "int8": "w4a8",
 }
 _WIDER = {
+    "w2a8": ("w3a8", "w4a8", "int8"),
+    "w3a8": ("w4a8", "int8"),
     "w4a8": ("int8", "int16x8"),
     "int8": ("int16x8", "dynamic-int8"),
     "int16x8": ("fp16", "float"),

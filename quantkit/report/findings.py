@@ -10,6 +10,7 @@ from quantkit.execution import LITERT
 from quantkit.fidelity import Fidelity, Grade
 from quantkit.fidelity.estimates import FEWEST_SAMPLES
 from quantkit.fidelity.grades import WARNING_DB
+from quantkit.ir.tables import DECODE, with_tables_looked_up
 from quantkit.plan import Plan
 from quantkit.precision import PRECISIONS
 from quantkit.report import gpu, wording
@@ -18,6 +19,7 @@ from quantkit.report.layers import LayerRow, layer_rows
 from quantkit.report.runtimes import guest_warning
 from quantkit.report.slowness import cause_of_slowness, cure_for_slowness
 from quantkit.targets.compiler import Compiled
+from quantkit.targets.micro_ops import RESOLVER_METHODS
 from quantkit.verifier import Analysis, Verification, analyze_layers
 from quantkit.verifier.layers.matching import nearest_form
 
@@ -53,12 +55,10 @@ class Findings:
         self._warnings = [*verification.warnings, *(plan.warnings if plan else ()), *warnings]
         self._rows: dict[bool, list[LayerRow]] = {}
         self._next_step: NextStep | None = None
+        # Layers are matched, and analyzed on LiteRT, with their weights as constants.
+        self._file = with_tables_looked_up(verification.quantized_model)
         # The planned model computes what the imported one does, in the scales of the file.
-        self._reference = (
-            plan.model
-            if plan
-            else nearest_form(verification.float_model, verification.quantized_model)
-        )
+        self._reference = plan.model if plan else nearest_form(verification.float_model, self._file)
         self.parts: list[Fidelity] = [] if verification.synthetic else verification.fidelity
         self.worst_part = verification.worst if self.parts else None
         poor = self.worst_part is not None and self.worst_part.grade <= Grade.POOR
@@ -134,7 +134,7 @@ class Findings:
             self.how.check_source()
             return analyze_layers(
                 self._reference,
-                measured.quantized_model,
+                self._file,
                 measured.samples,
                 same_scales=self.plan is not None,
             )
@@ -147,8 +147,7 @@ class Findings:
         if analyzed not in self._rows:
             errors = self.analysis.errors if analyzed and self.analysis else {}
             planned = self.plan.layers if self.plan else {}
-            quantized = self.verification.quantized_model
-            self._rows[analyzed] = layer_rows(self._reference, quantized, planned, errors)
+            self._rows[analyzed] = layer_rows(self._reference, self._file, planned, errors)
         return self._rows[analyzed]
 
     def worst_layers(self, analyzed: bool) -> list[LayerRow]:
@@ -182,6 +181,12 @@ class Findings:
 
     def notes(self) -> list[str]:
         notes = list(self._notes)
+        if any(node.custom_code == DECODE for node in self.verification.quantized_model.nodes()):
+            notes.append(
+                f"Only TFLite Micro runs this file, and the app must register the custom op "
+                f"{DECODE}: call {RESOLVER_METHODS[DECODE]}() on its resolver, as --c-source does. "
+                "The op expands one layer's weights at a time, and the arena includes them."
+            )
         if self.plan is None and self.analysis and self.analysis.rescaled:
             notes.append(
                 "The file's weights were rescaled, so its tensors were fitted to the float ones "

@@ -91,10 +91,12 @@ def precision_of(node: Node | None) -> str:
     activations = next((t.dtype for t in computed if t.quantization and not t.is_float), "float32")
     if activations == "uint8":
         return activations
+    index_bits = max((tensor.index_bits for tensor in constants(node)), default=0)
     fitting = [
         precision
         for precision in PRECISIONS.values()
         if precision.activations == activations
+        and (not precision.weights.table or 0 < index_bits <= precision.weights.bits)
         and (precision.weights.dtype in weights or precision in (FLOAT, INT8, INT16X8))
         and (precision.dynamic == (precision.weights.dtype in read) or precision.static)
     ]

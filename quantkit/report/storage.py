@@ -4,6 +4,7 @@ from collections import Counter
 
 from quantkit.ir import Model, Tensor
 from quantkit.ir.packing import PACKED_BITS
+from quantkit.ir.tables import DECODE, operands_for
 
 
 def bytes_by_kind(model: Model, file_size: int) -> dict[str, int]:
@@ -27,6 +28,8 @@ def stored_constants(model: Model) -> set[Tensor]:
 
 def stored_bytes(tensor: Tensor) -> int:
     assert tensor.data is not None
+    if tensor.index_bits and (operands := operands_for(tensor)):
+        return sum(operand.nbytes for operand in operands)
     return -(-tensor.data.nbytes * PACKED_BITS.get(tensor.dtype, 8) // 8)
 
 
@@ -40,6 +43,8 @@ def _buffer(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _kind(tensor: Tensor) -> str:
+    if decodes := [node for node in tensor.readers if node.custom_code == DECODE]:
+        return "table indices" if tensor in decodes[0].inputs[::2] else "tables"
     if tensor.dtype in ("int32", "int64"):
         return "biases" if tensor.quantization else "shapes and indices"
     return f"{tensor.dtype} weights"

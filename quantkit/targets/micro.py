@@ -6,8 +6,19 @@ Layers are analyzed on LiteRT, so an integer kernel is listed only if LiteRT has
 from quantkit.errors import QuantkitError
 from quantkit.execution import MICRO, Program, RuntimeFailure
 from quantkit.ir import Model, Node
+from quantkit.ir.tables import DECODE
 from quantkit.ops import OPS, op_names
-from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, INT16X8, W4A8, WEIGHTS_INT8, Precision
+from quantkit.precision import (
+    DYNAMIC_INT8,
+    FLOAT,
+    INT8,
+    INT16X8,
+    W2A8,
+    W3A8,
+    W4A8,
+    WEIGHTS_INT8,
+    Precision,
+)
 from quantkit.targets import cmsis_nn
 from quantkit.targets.c_source import c_source_paths, c_sources
 from quantkit.targets.conditions import EVERYWHERE, Condition, by_op, plain_lstm
@@ -16,7 +27,9 @@ from quantkit.targets.cpu import TARGET as CPU
 from quantkit.targets.micro_ops import RESOLVER_METHODS
 from quantkit.targets.target import CSource, Target
 
-_OPS = frozenset(RESOLVER_METHODS) - {"ethos-u"}
+_OPS = frozenset(RESOLVER_METHODS) - {"ethos-u", DECODE}
+# Neither their reference kernels nor CMSIS-NN's need their weights before they run.
+_TAKE_DECODED = frozenset(op_names("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV"))
 _CHECK_SECONDS = 10
 _FLOAT_ONLY = op_names("EXP LOG SQRT")
 _NOT_INT16 = op_names(
@@ -122,12 +135,14 @@ TARGET = Target(
     name="micro",
     runtime=MICRO,
     extra=MICRO.extra,
-    precisions=(FLOAT, WEIGHTS_INT8, INT8, INT16X8, W4A8),
+    precisions=(FLOAT, WEIGHTS_INT8, INT8, INT16X8, W4A8, W3A8, W2A8),
     unquantized=_OPS,
     kernels={
         INT8: (_OPS & CPU.kernels[INT8]).difference(_FLOAT_ONLY),
         INT16X8: (_OPS & CPU.kernels[INT16X8]).difference(_FLOAT_ONLY, _NOT_INT16),
         W4A8: CPU.kernels[W4A8],
+        W3A8: _TAKE_DECODED,
+        W2A8: _TAKE_DECODED,
         # It has no hybrid multiplication, but does look up float rows in an int8 table.
         DYNAMIC_INT8: frozenset({"EMBEDDING_LOOKUP"}),
     },
@@ -135,8 +150,8 @@ TARGET = Target(
     per_tensor_weights=REFERENCE_ONE_SCALE | cmsis_nn.ONE_SCALE,
     # Assumed, for a Cortex-M with an FPU and SIMD integer kernels.
     costs=Costs(
-        convolution={INT8: 1, W4A8: 1.3, INT16X8: 2, FLOAT: 6},
-        matrix={INT8: 1, W4A8: 1.3, INT16X8: 2, FLOAT: 6},
+        convolution={INT8: 1, W4A8: 1.3, W3A8: 1.4, W2A8: 1.4, INT16X8: 2, FLOAT: 6},
+        matrix={INT8: 1, W4A8: 1.3, W3A8: 1.4, W2A8: 1.4, INT16X8: 2, FLOAT: 6},
         value={"int8": 4, "int16": 5, "float32": 6},
         conversion=16,
         conversion_overhead=200,

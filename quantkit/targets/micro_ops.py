@@ -1,5 +1,6 @@
 """The ops that TFLite Micro has, and the method of MicroMutableOpResolver that adds each."""
 
+from quantkit.ir.tables import DECODE
 from quantkit.ops import op_names
 
 _BUILTIN = op_names(
@@ -29,5 +30,6 @@ RESOLVER_METHODS: dict[str, str] = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": "AddUnidirectionalSequenceLSTM",
     "CIRCULAR_BUFFER": "AddCircularBuffer",
     "TFLite_Detection_PostProcess": "AddDetectionPostprocess",
+    DECODE: "AddDecode",
     "ethos-u": "AddEthosU",
 }

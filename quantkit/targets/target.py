@@ -1,8 +1,9 @@
 """What a runtime can run, and at what cost."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT, Runtime
 from quantkit.extras import Extra
 from quantkit.ir import Model, Node, Tensor
+from quantkit.ir.tables import DECODE
 from quantkit.ops import WEIGHTS
 from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, WEIGHTS_INT8, Precision, WeightFormat
+from quantkit.targets import tables
 from quantkit.targets.compiler import Compiler
 from quantkit.targets.conditions import INSTEAD, Conditions
 from quantkit.targets.costs import Costs
@@ -95,8 +98,20 @@ class Target:
         ops = self.unquantized if precision == FLOAT else self.kernels[precision]
         if ops is not None and (node.custom_code or node.op) not in ops:
             return f"the {self.name} target has no {precision.name} kernel for it"
+        if precision.weights.table:
+            # The kernel reads what was looked up.
+            plain = self.refusal(node, precision.without_narrow_weights)
+            return plain or self._saves_nothing(node, precision)
         reasons = (unmet(node, precision) for unmet in self.conditions.get(node.op, ()))
         return next(filter(None, reasons), None)
+
+    def _saves_nothing(self, node: Node, precision: Precision) -> str | None:
+        builtin = precision.fallback
+        while builtin and self.refusal(node, builtin):
+            builtin = builtin.fallback
+        if builtin and self.weight_bytes(node, builtin) <= self.weight_bytes(node, precision):
+            return "it has so few weights that a table would save nothing"
+        return None
 
     def is_hybrid(self, precision: Precision) -> bool:
         """Whether a layer is written with float activations and integer weights."""
@@ -104,7 +119,16 @@ class Target:
 
     def weight_format(self, node: Node, precision: Precision) -> WeightFormat:
         one_scale = node.op in self.per_tensor_weights.get(precision, ())
-        return precision.weights.with_one_scale() if one_scale else precision.weights
+        form = precision.weights.with_one_scale() if one_scale else precision.weights
+        shares = form.table and tables.shares_a_table(node, form)
+        return replace(form, one_table=True) if shares else form
+
+    def weight_bytes(self, node: Node, precision: Precision) -> float:
+        """An estimate of what a layer's weights add to the file."""
+        form = self.weight_format(node, precision)
+        count = math.prod(node.input(WEIGHTS[node.op].input).allocated_shape)
+        beside = tables.bytes_beside_indices(node, form) if form.table else 0
+        return count * precision.weights.stored_bits / 8 + beside
 
     def cost(self, node: Node, precision: Precision) -> float:
         """An estimate of latency from shapes alone, in int8 multiply-accumulates."""
@@ -122,6 +146,12 @@ class Target:
         self.check_installed()
         if precision not in self.precisions:
             names = ", ".join(known.name for known in self.precisions)
+            if precision.weights.table:
+                raise QuantkitError(
+                    f"The {self.name} target cannot run the recipe {precision.name}: its weights "
+                    f"are expanded by the custom op {DECODE}, which only TFLite Micro runs, and on "
+                    f"its CPU. Use --target micro, or one of {names}."
+                )
             advice = "" if precision.static else " Those with integer activations need --data."
             raise QuantkitError(
                 f"The {self.name} target cannot run the recipe {precision.name}. "

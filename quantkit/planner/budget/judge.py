@@ -10,7 +10,7 @@ from quantkit.exporter import export
 from quantkit.plan import Plan, Scores, worse
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.search.trial import open_trial
-from quantkit.rewriter import rewrite
+from quantkit.rewriter import add_decode_ops, rewrite
 from quantkit.working.request import Budget
 
 
@@ -49,7 +49,7 @@ class Judge:
 
     def measure(self, plan: Plan, confirm: bool = False) -> Measured:
         parts = ("search", "confirm") if confirm else ("search",)
-        exported, budget = export(rewrite(plan)), self.budget
+        exported, budget = export(add_decode_ops(rewrite(plan))), self.budget
         drops = {}
         with scratch_file(exported, "candidate.tflite") as path:
             if metric := budget.metric:

@@ -34,6 +34,8 @@ def ladder(work: WorkingCopy, budget: Budget) -> list[Precision]:
     rungs = rungs if own.static else [DYNAMIC_INT8]
     if size_matters or own.weights.narrow:
         narrow = [p for p in known if p.weights.narrow and p.without_narrow_weights == rungs[0]]
+        # Tables need an op that the app must register, so the recipe must be one that has them.
+        narrow = [p for p in narrow if own.weights.table or not p.weights.table]
         rungs = sorted(narrow, key=lambda precision: precision.weights.stored_bits) + rungs
     if not request.integer_only:
         rungs += [WEIGHTS_INT8] * size_matters + [FP16, FLOAT]
@@ -104,10 +106,8 @@ class Units:
 
     def _size(self, unit: list[Node], precision: Precision) -> float:
         readers = {self.work.parameters.of(t): node for node in unit if (t := weight_tensor(node))}
-        return sum(
-            weights.data.size * self.settled(node, precision).weights.stored_bits / 8
-            for weights, node in readers.items()
-        )
+        target = self.work.request.target
+        return sum(target.weight_bytes(n, self.settled(n, precision)) for n in readers.values())
 
 
 def cheapest(price: Array, size: Array, room: float) -> tuple[int, ...]:
