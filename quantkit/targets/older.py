@@ -55,6 +55,8 @@ class OlderTarget(Target):
         return scales
 
     def check_precision(self, precision: Precision) -> None:
+        if precision.weights.table:
+            super().check_precision(precision)
         if precision not in self.precisions:
             raise QuantkitError(
                 f"{self.oldest} cannot run the recipe {precision.name}: before "
