@@ -112,6 +112,8 @@ class Plan:
     read: dict[Use, Encoding] = field(default_factory=dict)
     # The reads of an encoded constant that go through a DEQUANTIZE.
     dequantized: set[Use] = field(default_factory=set)
+    # The convolutions that are written as a FULLY_CONNECTED over their input's patches.
+    as_dense: set[Node] = field(default_factory=set)
     # Sentences for the summary: the methods kept and skipped, and what deserves attention.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

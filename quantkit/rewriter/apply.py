@@ -6,6 +6,7 @@ from dataclasses import replace
 from quantkit.ir import Graph, Model, Names, Node, Quantization, Tensor, check
 from quantkit.ir.pins import is_part_of_pin
 from quantkit.plan import Encoding, Plan
+from quantkit.rewriter.patches import DenseWriter
 
 _FLOAT = Encoding("float32")
 
@@ -29,6 +30,7 @@ class _GraphRewriter:
         self.named: set[Tensor] = set()
         # The results of a pin's ops, which convert nothing now, and the tensors that they equal.
         self.same: dict[Tensor, Tensor] = {}
+        self.dense = DenseWriter(names)
 
     def run(self) -> None:
         for planned, tensor in zip(self.original.tensors(), self.graph.tensors(), strict=True):
@@ -40,6 +42,8 @@ class _GraphRewriter:
             node.inputs = [t and self.operand(t, user, i) for i, t in enumerate(node.inputs)]
             if node.op == "CAST":
                 _retype_cast(node)
+            if user in self.plan.as_dense:
+                self.nodes += self.dense.rewrite(node)
             if is_part_of_pin(user):
                 self.same[node.outputs[0]] = node.input(0)
             else:

@@ -17,6 +17,19 @@ _PICKS = frozenset({"EMBEDDING_LOOKUP", "GATHER", "GATHER_ND", "SLICE", "STRIDED
 # So much overhead in a dynamic layer is no reason to leave its recipe.
 _NEGLIGIBLE = NOTICEABLE / 2
 _CONVOLUTIONS = {"CONV_3D", *(op for op in MULTIPLYING if WEIGHTS[op].kind != "dense")}
+# The ops that gather a layer's patches take about a kilobyte of the file, and must save this much.
+_WORTH_PATCHES = NOTICEABLE / 10
+# For one image. The runtime holds them about twice over.
+_MOST_PATCH_VALUES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The price of gathering a convolution's patches, so that a matrix product can do its work."""
+
+    # For each value of a patch, and for each pixel of one.
+    value: float
+    pixel: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +56,8 @@ class Costs:
     lanes: int = 1
     # For each value of an int8 op that the delegate declines, by op; "" stands for the others.
     declined: Mapping[str, float] = field(default_factory=dict)
+    # For the precisions in which a CONV_2D may be written as a FULLY_CONNECTED.
+    patches: Mapping[Precision, Patches] = field(default_factory=dict)
 
     def price(self, node: Node, precision: Precision) -> float:
         """Of one of its multiply-accumulates."""
@@ -51,6 +66,27 @@ class Costs:
         return prices.get(precision, max(prices.values()))
 
     def of_node(self, node: Node, precision: Precision) -> float:
+        """In the form that it is written in."""
+        return self._as_it_is(node, precision) - self.saved_as_dense(node, precision)
+
+    def saved_as_dense(self, node: Node, precision: Precision) -> float:
+        """By writing a convolution as a FULLY_CONNECTED. 0 for a node that keeps its form."""
+        if node.op != "CONV_2D" or precision not in self.patches or not _suits_dense(node):
+            return 0.0
+        prices, products = self.patches[precision], multiply_accumulates(node)
+        units, height, width, depth = node.input(1).allocated_shape
+        saved = products * (
+            self.price(node, precision) * max(1, self.lanes / depth) - self.matrix[precision]
+        )
+        if height == width == 1 and not _strides(node):
+            return saved
+        image, values = node.input(0).shape or (), products / units
+        if -1 in image[1:] or values > _MOST_PATCH_VALUES * max(image[0], 1):
+            return 0.0
+        saved -= values * (prices.value + prices.pixel / depth)
+        return saved if saved > _WORTH_PATCHES else 0.0
+
+    def _as_it_is(self, node: Node, precision: Precision) -> float:
         if node.op in _FREE:
             return 0.0
         touched = list(node.outputs)
@@ -87,6 +123,19 @@ class Costs:
     def of_parting(self, tensor: Tensor) -> float:
         """Of keeping the op that writes a tensor from merging with the op that reads it."""
         return math.prod(tensor.typical_shape[:-1]) * self.parted_pad if _is_border(tensor) else 0.0
+
+
+def _suits_dense(node: Node) -> bool:
+    """Whether it has one group, and XNNPACK would take its weights as a matrix."""
+    image, filters = node.input(0).shape or (), node.input(1).allocated_shape
+    if len(image) != 4 or image[3] != filters[3] or not _size(node.outputs[0]):
+        return False
+    # Rows start on a whole byte. Some releases do not load a single one.
+    return math.prod(filters[1:]) % 2 == 0 and filters[0] > 1
+
+
+def _strides(node: Node) -> bool:
+    return any(node.options.get(f"stride_{axis}", 1) > 1 for axis in "hw")
 
 
 def _is_border(tensor: Tensor) -> bool:

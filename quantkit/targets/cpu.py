@@ -4,7 +4,7 @@ from quantkit.execution import LITERT
 from quantkit.ops import OPS, WEIGHTS, op_names
 from quantkit.precision import BUILTIN, DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, INT8, INT16X8, W4A8
 from quantkit.targets.conditions import EVERYWHERE, by_op
-from quantkit.targets.costs import Costs
+from quantkit.targets.costs import Costs, Patches
 from quantkit.targets.target import Target
 
 # LiteRT loads NEG and MATRIX_DIAG in int8, but ignores the zero point.
@@ -52,6 +52,8 @@ TARGET = Target(
             "AVERAGE_POOL_2D": 200,
             **dict.fromkeys(op_names("EXP GELU LOG MAXIMUM MINIMUM"), 60),
         },
+        # Timed on a CPU with AVX2 alone.
+        patches={W4A8: Patches(value=4, pixel=100)},
     ),
     wide=FLOAT,
     placements=("inline", "appended", "separate"),

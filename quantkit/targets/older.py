@@ -15,6 +15,7 @@ from quantkit.targets.cpu import TARGET as CPU
 from quantkit.targets.target import Target, as_computed
 
 _FIRST_WITH_BLOCKS = KNOWN["litert-1.3"]
+_FIRST_WITH_INT4_DENSE = KNOWN["litert-1.1"]
 _LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
 
 
@@ -29,6 +30,8 @@ class OlderTarget(Target):
         kept = {field.name: getattr(CPU, field.name) for field in fields(Target)}
         if oldest < _FIRST_WITH_BLOCKS:
             kept["precisions"] = tuple(each for each in CPU.precisions if each != DYNAMIC_INT4)
+        if oldest < _FIRST_WITH_INT4_DENSE:
+            kept["costs"] = replace(CPU.costs, patches={})
         return cls(**kept, oldest=oldest, per_tensor=per_tensor)
 
     @property

@@ -13,6 +13,8 @@ from quantkit.ir.tensor import same_shape
 from quantkit.passes import FUSIONS, fuse
 
 CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
+# The pairs of ops that a tool may write one for the other.
+_ALIKE = ({"GATHER", "EMBEDDING_LOOKUP"}, {"CONV_2D", "FULLY_CONNECTED"})
 
 
 def match_tensors(float_model: Model, quantized: Model) -> dict[Tensor, Tensor]:
@@ -158,4 +160,4 @@ def _name_parts(tensors: Iterable[Tensor]) -> set[str]:
 def _same_work(a: Node | None, b: Node | None) -> bool:
     if a is None or b is None:
         return False
-    return a.op == b.op or {a.op, b.op} == {"GATHER", "EMBEDDING_LOOKUP"}
+    return a.op == b.op or {a.op, b.op} in _ALIKE

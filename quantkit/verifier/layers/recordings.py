@@ -83,8 +83,12 @@ class Recordings:
         other = self.counterparts[name].producer
         original = weight_tensor(node) if node else None
         stored = constants(other) if other else []
-        if original is None or not stored:
+        if original is None or original.data is None or not stored:
             return None
+        if other and other.op == "FULLY_CONNECTED" and original.data.ndim == 4:
+            # A convolution that was written over its patches.
+            rows = original.data.reshape(len(original.data), -1)
+            original = replace(original, shape=rows.shape, data=rows)
         return original, next((t for t in stored if t.shape == original.shape), stored[0])
 
     def take_added_errors(self, index: int) -> dict[str, Array]:
