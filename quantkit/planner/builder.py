@@ -180,6 +180,8 @@ def encode(
         encoder.store(stored, earlier if earlier and usable else encoder.without_samples(stored))
     encode_float_constants(plan, work.parameters)
     halve_convolution_biases(plan, work.request.target)
+    costs = work.request.target.costs
+    plan.as_dense = {n for n in work.layers if costs.saved_as_dense(n, work.precision(n))}
     plan.notes += work.notes + aside_notes(work)
     plan.warnings += work.warnings
     return plan, fitted

@@ -71,6 +71,8 @@ class Trial:
         for sums in tally.parts:
             # Logits share one scale by their nature, and a vocabulary's columns take long.
             sums.by_column &= sums.part.kind != "logits"
+        # It is tried in int8, where a convolution needs no other form.
+        plan = replace(plan, as_dense=set()) if searching else plan
         with _unless_it_fails():
             self._program.load(self._as_tried(rewrite(plan)), "candidate.tflite")
             for sample, expected, actual in self._run(self._calls):
