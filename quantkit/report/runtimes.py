@@ -3,8 +3,10 @@
 from typing import Any
 
 from quantkit.execution import LITERT
+from quantkit.exporter.releases.faults import SLOW_INT4_DENSE
 from quantkit.exporter.releases.history import KNOWN, OLDEST, Release
 from quantkit.exporter.releases.support import first_after, unfit_releases
+from quantkit.ir import Node
 from quantkit.ir.names import joined_names
 from quantkit.report import wording
 from quantkit.verifier import Verification
@@ -33,12 +35,21 @@ def runtime_sentences(measured: Verification) -> list[str]:
     sentences = [f"{release} and later are known to run it"]
     if release != OLDEST:
         sentences[0] += f". Not earlier: {cause}"
+    slow = [str(each) for each in SLOW_INT4_DENSE if each >= release]
+    if slow and any(map(_is_int4_over_patches, measured.quantized_model.nodes())):
+        sentences.append(f"for speed on {' and '.join(slow)}, use --oldest-runtime")
     if run := measured.guest_run:
         known = run.sqnr_db is not None and not measured.synthetic
         figure = f", at {wording.sqnr_text(run.sqnr_db or 0)}" if known else ""
         verb = "run" if measured.sample_count else "loaded"
         sentences.append(f"also {verb} on {run.guest}{figure}")
     return sentences
+
+
+def _is_int4_over_patches(node: Node) -> bool:
+    if node.op != "FULLY_CONNECTED" or len(node.input(0).shape or ()) != 4:
+        return False
+    return (node.input(0).dtype, node.input(1).dtype) == ("int8", "int4")
 
 
 def guest_warning(measured: Verification) -> str | None:

@@ -15,7 +15,7 @@ from quantkit.ir import Names, Node, Tensor
 # XNNPACK declines a CONCATENATION of more.
 _MOST_JOINED = 5
 # For the many tensors between the ops, whose names would otherwise outweigh a small layer.
-_NAME = "patch"
+_NAME = "tap"
 
 
 class _Sweep(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from quantkit.errors import QuantkitError
+from quantkit.exporter.releases.faults import SLOW_INT4_DENSE
 from quantkit.exporter.releases.history import KNOWN, Release
 from quantkit.exporter.releases.support import objection_from
 from quantkit.ir import Array, Model, Names, Node, Quantization, Tensor
@@ -15,7 +16,6 @@ from quantkit.targets.cpu import TARGET as CPU
 from quantkit.targets.target import Target, as_computed
 
 _FIRST_WITH_BLOCKS = KNOWN["litert-1.3"]
-_FIRST_WITH_INT4_DENSE = KNOWN["litert-1.1"]
 _LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
 
 
@@ -30,7 +30,7 @@ class OlderTarget(Target):
         kept = {field.name: getattr(CPU, field.name) for field in fields(Target)}
         if oldest < _FIRST_WITH_BLOCKS:
             kept["precisions"] = tuple(each for each in CPU.precisions if each != DYNAMIC_INT4)
-        if oldest < _FIRST_WITH_INT4_DENSE:
+        if oldest <= max(SLOW_INT4_DENSE):
             kept["costs"] = replace(CPU.costs, patches={})
         return cls(**kept, oldest=oldest, per_tensor=per_tensor)
 

@@ -308,7 +308,7 @@ def test_rules_set_precision_range_and_symmetry():
         "head": LayerRule("rule 5", FLOAT),
     }
     result = quantized(small_cnn(), rules=rules)
-    stem, project = result.nodes("CONV_2D")
+    stem, project, _ = result.nodes("CONV_2D", "FULLY_CONNECTED")
     assert stem.input(1).quantization.scale.size == 1
     assert stem.outputs[0].quantization.scale == pytest.approx(0.02)
     assert result.tensor("depthwise").quantization.zero_point == 0

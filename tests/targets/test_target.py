@@ -65,7 +65,7 @@ def test_weights_do_not_matter_to_an_op_that_has_none(precision):
 def test_each_target_falls_back_to_its_cheapest_wide_precision():
     net = Net()
     node = net.conv(net.input("x", (1, 32, 32, 32)), 32, 3).producer
-    cpu = [CPU.cost(node, p) for p in (INT8, DYNAMIC_INT8, FLOAT, W4A8, INT16X8)]
+    cpu = [CPU.cost(node, p) for p in (INT8, DYNAMIC_INT8, W4A8, FLOAT, INT16X8)]
     assert cpu == sorted(set(cpu))
     assert ETHOS_U.cost(node, INT8) < ETHOS_U.cost(node, INT16X8) < ETHOS_U.cost(node, FLOAT)
 

@@ -189,6 +189,9 @@ FAULTS = (
     _broadcasts("MUL", 6, "litert-2.2"),
 )
 
+# These get a static int4 FULLY_CONNECTED right, in several times an int4 convolution's time.
+SLOW_INT4_DENSE = KNOWN["litert-1.3"], KNOWN["litert-1.4"]
+
 FAULTS_BY_OP: defaultdict[str, list[Fault]] = defaultdict(list)
 for _fault in FAULTS:
     for _op in _fault.ops.split():
