@@ -78,12 +78,11 @@ def make_plan(
         proposal = replace(evidence.untried(request), choices=Choices())
     elif request.chooses:
         proposal = choose_default(evidence, request)
+    elif request.budget:
+        proposal = meet_budget(evidence, request, effort)
     else:
         proposal = evidence.searched(evidence.untried(request))
-    if request.budget:
-        plan, choices = meet_budget(proposal.builder, proposal.choices, proposal.plan, effort)
-    else:
-        plan, choices = proposal.built(), proposal.choices
+    plan, choices = proposal.built(), proposal.choices
     builder, request = proposal.builder, proposal.builder.request
     notes += [*proposal.notes, *dropped_notes(proposal.dropped, plan)]
     if request.integer_only:

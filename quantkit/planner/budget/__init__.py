@@ -1,5 +1,5 @@
 """Search over the precision of each layer for the cheapest plan that meets a budget."""
 
-from quantkit.planner.budget.search import meet_budget
+from quantkit.planner.budget.meeting import meet_budget
 
 __all__ = ["meet_budget"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from quantkit.errors import QuantkitError
 from quantkit.execution import scratch_file
-from quantkit.exporter import export
+from quantkit.exporter import Exported, export
 from quantkit.plan import Plan, Scores, worse
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.search.trial import open_trial
@@ -49,16 +49,16 @@ class Judge:
 
     def measure(self, plan: Plan, confirm: bool = False) -> Measured:
         parts = ("search", "confirm") if confirm else ("search",)
-        exported, budget = export(add_decode_ops(rewrite(plan))), self.budget
+        file, budget = exported(plan), self.budget
         drops = {}
-        with scratch_file(exported, "candidate.tflite") as path:
+        with scratch_file(file, "candidate.tflite") as path:
             if metric := budget.metric:
                 drops = {part: self._float_scores[part] - metric(path, part) for part in parts}
             arena = budget.arena(path) if budget.arena and budget.max_arena else None
         sqnrs = {part: self.trials[part].score(plan) for part in parts if part in self.trials}
         scores = {part: Scores(sqnrs.get(part), drops.get(part)) for part in sqnrs | drops}
         search = scores.get("search", Scores(None))
-        return Measured(exported.size, arena, search, scores.get("confirm"))
+        return Measured(file.size, arena, search, scores.get("confirm"))
 
     def is_accurate(self, measured: Measured) -> bool:
         least, most = self.budget.min_sqnr, self.budget.max_drop
@@ -93,6 +93,10 @@ class Judge:
             " within the other limits" if fitting and (budget.max_size or budget.max_arena) else ""
         )
         return QuantkitError(f"No plan meets {problem}{within}. Loosen the budget.")
+
+
+def exported(plan: Plan) -> Exported:
+    return export(add_decode_ops(rewrite(plan)))
 
 
 def _within(value: float | None, limit: float | None) -> bool:

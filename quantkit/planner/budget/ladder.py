@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from quantkit.ir import Array, Node
+from quantkit.ir import Model, Node
 from quantkit.ir.parameters import Parameter
 from quantkit.ops import MULTIPLYING, real_activations, weight_tensor
 from quantkit.planner.assign.precisions import settle
@@ -86,7 +86,28 @@ class Units:
         layers = self.work.layers
         return {(layers[n].name, layers[n].op): precision for n, precision in chosen.items()}
 
-    def wide_bytes(self, unit: int) -> int:
+    def to_bar_for_arena(self, columns: Sequence[int]) -> tuple[int, list[bool]] | None:
+        """The unit that adds most to the arena, and the columns in which it does so."""
+        wide = [precision.activations != "int8" for precision in self.rungs]
+        if not all(wide) and (widened := [unit for unit, c in enumerate(columns) if wide[c]]):
+            return max(widened, key=self._wide_bytes), wide
+        # A layer's narrow weights are expanded in the arena, beside the tensors that are live.
+        live, peaks, coded = _live_values(self.work.model), dict[int, int](), []
+        for unit, column in enumerate(columns):
+            for node in self.nodes[unit]:
+                form = self.settled(node, self.rungs[column]).weights
+                if form.narrow and (weights := weight_tensor(node)):
+                    peak = live[node] + math.prod(weights.allocated_shape)
+                    peaks[unit] = max(peak, peaks.get(unit, 0))
+                    coded += [unit] * form.table
+        if coded and max(peaks.values()) <= max(live.values()):
+            # No weights raise the peak, but each decode op keeps some bytes for itself.
+            tables = [precision.weights.table for precision in self.rungs]
+            return min(coded, key=lambda unit: self.size[unit].max()), tables
+        narrow = [precision.weights.narrow for precision in self.rungs]
+        return (max(peaks, key=peaks.__getitem__), narrow) if peaks else None
+
+    def _wide_bytes(self, unit: int) -> int:
         """Ranks units by the memory that their activations take."""
         return max(
             sum(math.prod(t.allocated_shape) for t in real_activations(node.tensors))
@@ -110,24 +131,6 @@ class Units:
         return sum(target.weight_bytes(n, self.settled(n, precision)) for n in readers.values())
 
 
-def cheapest(price: Array, size: Array, room: float) -> tuple[int, ...]:
-    """For each row, a column, such that the prices are low and the sizes fit in `room`.
-
-    If nothing fits, the smallest.
-    """
-    rows = np.arange(len(price))
-    columns = price.argmin(1)
-    while (excess := size[rows, columns].sum() - room) > 0:
-        saved = np.minimum(size[rows, columns][:, None] - size, excess)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            rate = np.where(saved > 0, (price - price[rows, columns][:, None]) / saved, np.inf)
-        if not np.isfinite(rate.min()):
-            break
-        row, column = np.unravel_index(rate.argmin(), rate.shape)
-        columns[row] = column
-    return tuple(columns.tolist())
-
-
 def relative_cost(work: WorkingCopy, precisions: Mapping[Node, Precision]) -> float:
     """The target's estimate of latency, with the float model at 1."""
     target = work.request.target
@@ -135,6 +138,18 @@ def relative_cost(work: WorkingCopy, precisions: Mapping[Node, Precision]) -> fl
     return sum(target.cost(node, precision) for node, precision in precisions.items()) / (
         plain or 1
     )
+
+
+def _live_values(model: Model) -> dict[Node, int]:
+    """How many values the activations of its graph hold while each op runs."""
+    counts = {}
+    for graph in model.graphs:
+        live = set(real_activations(graph.outputs))
+        for node in reversed(graph.nodes):
+            live.update(real_activations(node.tensors))
+            counts[node] = sum(math.prod(tensor.allocated_shape) for tensor in live)
+            live.difference_update(node.outputs)
+    return counts
 
 
 def _width(precision: Precision) -> int:

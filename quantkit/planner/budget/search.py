@@ -6,28 +6,31 @@ mixture. The prediction only orders the candidates: each decision rests on a rea
 
 import logging
 import math
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantkit import progress
+from quantkit.execution import LITERT
 from quantkit.ir import Array
-from quantkit.methods.equalization import EQUALIZATION
-from quantkit.methods.smoothing import SMOOTHING
 from quantkit.plan import FOR_THE_BUDGET, Plan
-from quantkit.planner.budget.account import Attempt, trade_offs, weigh_layers
-from quantkit.planner.budget.judge import Judge, Measured
-from quantkit.planner.budget.ladder import Units, cheapest, ladder, relative_cost
+from quantkit.planner.budget.account import Attempt
+from quantkit.planner.budget.judge import Judge, Measured, exported
+from quantkit.planner.budget.ladder import Units, ladder, relative_cost
+from quantkit.planner.budget.packing import cheapest, cheapest_exactly
 from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
 from quantkit.planner.search.effort import Effort
+from quantkit.planner.search.trial import Trial, open_trial
 from quantkit.planner.weights.encoder import Fitted, Stored
 
 log = logging.getLogger(__name__)
 
 # The estimate of size leaves out conversions and scales, and each try corrects it for them.
 _SIZE_TRIES = 4
+# As a share of the size limit.
+_OVERHEAD_STEP = 0.001
 # With no limit on accuracy, this weighs a share of noise against the same share of latency.
 _NOISE_AGAINST_COST = 0.1
 
@@ -43,36 +46,7 @@ class _Candidate:
     columns: _Columns | None = None
 
 
-def meet_budget(
-    builder: PlanBuilder, choices: Choices, plan: Plan | None, effort: Effort
-) -> tuple[Plan, Choices]:
-    """`plan`, if given, is what `choices` build. Raises if no candidate meets the budget."""
-    budget = builder.request.budget
-    assert budget is not None
-    # Smoothing adds ops, wide islands take memory, and equalizing across RELU6 leaves a little
-    # error even in float. So each is given up in turn.
-    leaner = choices.without(SMOOTHING.name)
-    narrow = replace(leaner, widened=frozenset(), wide_layers=frozenset())
-    starts = [choices, leaner, narrow.without(EQUALIZATION.name)]
-    tried: list[Attempt] = []
-    with ExitStack() as resources:
-        judge = Judge(builder, budget, resources)
-        for number, start in enumerate(starts):
-            sizes = (attempt.measured.size for attempt in tried)
-            fits = any(size <= (budget.max_size or size) for size in sizes)
-            # Only leaving ops out can make a file smaller.
-            if start in starts[:number] or (number == 2 and not fits and narrow == leaner):
-                continue
-            search = _Search(builder, start, judge, effort, tried)
-            if found := search.run(None if number else plan):
-                found.plan.trade_offs = trade_offs(tried, found.measured, judge)
-                if found.columns:
-                    weigh_layers(found.plan, search.units, found.columns, search.measured_noise)
-                return found.plan, found.choices
-    raise judge.failure([attempt.measured for attempt in tried])
-
-
-class _Search:
+class BudgetSearch:
     def __init__(
         self,
         builder: PlanBuilder,
@@ -92,6 +66,9 @@ class _Search:
         # Infinite where a unit may not go, since the arena would not hold it.
         self.barred = np.zeros_like(self.noise)
         self.overhead = 0.0
+        self.sizes: dict[_Columns, int] = {}
+        # Below 4 bits each byte buys much accuracy, so the search takes more pains.
+        self.has_tables = any(precision.weights.table for precision in self.units.rungs)
 
     def run(self, built: Plan | None) -> _Candidate | None:
         units, cost = self.units, self.cost
@@ -104,7 +81,8 @@ class _Search:
         if cheapest_already and (found := self.accepted(self.deliver(self.choices, built))):
             return found
         self.fit_each_width()
-        self.measure_noise()
+        with self.noise_trial() as trial:
+            self.measure_noise(trial)
         if self.budget.min_sqnr is None and self.budget.max_drop is None:
             return self.accepted(self.fitting(self.balance(), deliver=True))
         rates = self.rates()
@@ -140,9 +118,16 @@ class _Search:
                 choices = self.choosing((column,) * len(self.units.nodes))
                 self.fitted |= encode(self.work, choices, samples.fit, independently=True)[1]
 
-    def measure_noise(self) -> None:
+    def noise_trial(self) -> AbstractContextManager[Trial | None]:
+        samples = self.builder.samples
+        import os
+        if self.has_tables and samples and os.environ.get("NT"):
+            return open_trial(self.builder.model, LITERT, getattr(samples, os.environ["NT"]))
+        return nullcontext(self.judge.trials.get("search"))
+
+    def measure_noise(self, trial: Trial | None) -> None:
         """Each unit's noise at each precision, with the rest of the model at the most accurate."""
-        units, trial = self.units, self.judge.trials.get("search")
+        units = self.units
         top = len(units.rungs) - 1
 
         def noise(columns: _Columns) -> float:
@@ -166,36 +151,50 @@ class _Search:
 
     def rates(self) -> list[float]:
         """The prices of noise at which the cheapest mixture changes, in rising order."""
-        distinct = {self.mixture(rate): rate for rate in np.geomspace(1e14, 1e-3, 600).tolist()}
-        return sorted(distinct.values())
+        rates = np.geomspace(1e14, 1e-3, 600).tolist()
+        return sorted({self.mixture(rate, exactly=False): rate for rate in rates}.values())
 
-    def mixture(self, rate: float) -> _Columns:
+    def mixture(self, rate: float, exactly: bool) -> _Columns:
         room = (self.budget.max_size or math.inf) - self.overhead
-        return cheapest(self.cost + rate * self.noise + self.barred, self.units.size, room)
+        choose = cheapest_exactly if exactly else cheapest
+        return choose(self.cost + rate * self.noise + self.barred, self.units.size, room)
 
     def fitting(self, rate: float, deliver: bool) -> _Candidate:
         """The mixture for this price of noise, tightened until its real file and arena fit."""
-        units, columns = self.units, self.mixture(rate)
-        for _ in range(_SIZE_TRIES + len(units.nodes)):
+        if self.has_tables and self.budget.max_size:
+            self.find_overhead(rate, self.budget.max_size)
+        columns = self.mixture(rate, self.has_tables)
+        for _ in range(_SIZE_TRIES + 3 * len(self.units.nodes)):
             choices = self.choosing(columns)
-            judged = self.judged(self.sketch(choices), choices, confirm=False)
-            candidate = replace(judged, columns=columns)
-            measured, budget = candidate.measured, self.budget
-            if measured.size > (budget.max_size or math.inf):
-                estimate = units.size[np.arange(len(columns)), columns].sum()
-                self.overhead = max(self.overhead, measured.size - estimate) + 64
-            elif not self.judge.fits(measured):
-                self.bar_widest(columns)
-            if self.judge.fits(measured) or columns == (columns := self.mixture(rate)):
+            candidate = self.judged(self.sketch(choices), choices, confirm=False)
+            if deliver and self.judge.fits(candidate.measured):
+                # Fitted in full, its tables may be of other sizes than the sketch's.
+                candidate = self.deliver(choices, None)
+            candidate = replace(candidate, columns=columns)
+            if self.judge.fits(candidate.measured):
                 break
-        if deliver and self.judge.fits(candidate.measured):
-            return replace(self.deliver(candidate.choices, None), columns=candidate.columns)
+            self.tighten(columns, candidate.measured)
+            if columns == (columns := self.mixture(rate, self.has_tables)):
+                break
         return candidate
 
-    def bar_widest(self, columns: _Columns) -> None:
-        wide = [precision.activations != "int8" for precision in self.units.rungs]
-        if not all(wide) and (widened := [unit for unit, c in enumerate(columns) if wide[c]]):
-            self.barred[max(widened, key=self.units.wide_bytes), wide] = np.inf
+    def find_overhead(self, rate: float, max_size: int) -> None:
+        """The least with which the file fits. It differs between mixtures, so their files tell."""
+        low, high = 0.0, float(max_size)
+        while high - low > _OVERHEAD_STEP * max_size:
+            self.overhead = (low + high) / 2
+            if (columns := self.mixture(rate, exactly=True)) not in self.sizes:
+                self.sizes[columns] = exported(self.sketch(self.choosing(columns))).size
+            fits = self.sizes[columns] <= max_size
+            low, high = (low, self.overhead) if fits else (self.overhead, high)
+        self.overhead = high
+
+    def tighten(self, columns: _Columns, measured: Measured) -> None:
+        if measured.size > (self.budget.max_size or math.inf):
+            estimate = self.units.size[np.arange(len(columns)), columns].sum()
+            self.overhead = max(self.overhead, measured.size - estimate) + 64
+        elif found := self.units.to_bar_for_arena(columns):
+            self.barred[found] = np.inf
 
     def choosing(self, columns: _Columns) -> Choices:
         return self.choices.setting(self.units.precisions(columns), FOR_THE_BUDGET)

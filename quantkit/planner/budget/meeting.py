@@ -1,0 +1,85 @@
+"""The searches that a budget makes, in order, until one finds a plan that meets it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+from quantkit.methods.equalization import EQUALIZATION
+from quantkit.methods.smoothing import SMOOTHING
+from quantkit.plan import FOR_THE_BUDGET
+from quantkit.planner.budget.account import Attempt, trade_offs, weigh_layers
+from quantkit.planner.budget.judge import Judge, exported
+from quantkit.planner.budget.ladder import Units, ladder
+from quantkit.planner.budget.search import BudgetSearch
+from quantkit.planner.builder import encode
+from quantkit.planner.proposal import Evidence, Proposal
+from quantkit.planner.search.effort import Effort
+from quantkit.working.request import Budget, Request
+
+# Other methods may make a file a little smaller than the one that is probed.
+_NEAR_ENOUGH = 1.03
+_WENT_ON = "No plan of builtin ops met the budget, so the search went on to table-coded weights."
+
+
+def meet_budget(evidence: Evidence, request: Request, effort: Effort) -> Proposal:
+    """With its plan built. Raises if no candidate meets the budget."""
+    budget = request.budget
+    assert budget is not None
+    tried: list[Attempt] = []
+    with ExitStack() as resources:
+        judge = None
+        for untried in _recipes(evidence, request, budget):
+            proposal = evidence.searched(untried)
+            judge = judge or Judge(proposal.builder, budget, resources)
+            if found := _within(proposal, judge, effort, tried):
+                escalated = proposal.builder.request.precision != request.precision
+                return replace(found, notes=(*found.notes, *[_WENT_ON] * escalated))
+    assert judge is not None
+    raise judge.failure([attempt.measured for attempt in tried])
+
+
+def _recipes(evidence: Evidence, request: Request, budget: Budget) -> Iterator[Proposal]:
+    """The one that was asked for, then one with tables, which need an op of the app's resolver.
+
+    Methods are chosen again for it, since those that narrow weights need may do nothing for int8.
+    """
+    own, untried = request.precision, evidence.untried(request)
+    coded = [p for p in request.target.precisions if p.weights.table]
+    if not (coded and own.static and not own.weights.table and budget.max_size):
+        yield untried
+        return
+    if _smallest_size(untried, budget) <= _NEAR_ENOUGH * budget.max_size:
+        yield untried
+    widest = max(coded, key=lambda precision: precision.weights.bits)
+    yield evidence.untried(replace(request, precision=widest))
+
+
+def _smallest_size(untried: Proposal, budget: Budget) -> int:
+    work = untried.builder.working_copy(untried.choices)
+    units = Units(work, ladder(work, budget), len(work.layers) + 1)
+    smallest = units.precisions([int(sizes.argmin()) for sizes in units.size])
+    plan, _ = encode(work, untried.choices.setting(smallest, FOR_THE_BUDGET))
+    return exported(plan).size
+
+
+def _within(
+    proposal: Proposal, judge: Judge, effort: Effort, tried: list[Attempt]
+) -> Proposal | None:
+    # Smoothing adds ops, wide islands take memory, and equalizing across RELU6 leaves a little
+    # error even in float. So each is given up in turn.
+    leaner = proposal.choices.without(SMOOTHING.name)
+    narrow = replace(leaner, widened=frozenset(), wide_layers=frozenset())
+    starts = [proposal.choices, leaner, narrow.without(EQUALIZATION.name)]
+    for number, start in enumerate(starts):
+        sizes = (attempt.measured.size for attempt in tried)
+        fits = any(size <= (judge.budget.max_size or size) for size in sizes)
+        # Only leaving ops out can make a file smaller.
+        if start in starts[:number] or (number == 2 and not fits and narrow == leaner):
+            continue
+        search = BudgetSearch(proposal.builder, start, judge, effort, tried)
+        if found := search.run(None if number else proposal.plan):
+            found.plan.trade_offs = trade_offs(tried, found.measured, judge)
+            if found.columns:
+                weigh_layers(found.plan, search.units, found.columns, search.measured_noise)
+            return replace(proposal, plan=found.plan, choices=found.choices)
+    return None
