@@ -45,6 +45,9 @@ class RecipeOptions:
         self.target.check_precision(self.precision)
         for rule in self.recipe.rules:
             self.target.check_precision(rule.setting.precision or self.precision)
+        # Of a saved plan's other precisions, a layer takes the nearest that the target has.
+        for precision in (each for each in self.precisions if each.weights.table):
+            self.target.check_precision(precision)
         self._check_needs()
 
     @property
