@@ -15,10 +15,12 @@ from quantkit.api.run_options import RunOptions, data_for_advice
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
 from quantkit.data import DataOptions, data_warnings
 from quantkit.errors import QuantkitError
+from quantkit.execution import MICRO
 from quantkit.execution.header import read_header
 from quantkit.files import needing_room, scratch_folder
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import Tensor
+from quantkit.ir.tables import DECODE, has_decode_ops
 from quantkit.report import Report, build_report
 from quantkit.targets import target_named
 from quantkit.verifier import verify
@@ -48,7 +50,11 @@ def compare(
     if data is None:
         raise QuantkitError("A comparison needs samples. Give some with --data.")
     # Lowering the float model is slow, so a bad second file is refused first.
-    read_tflite(Path(quantized))
+    if has_decode_ops(read_tflite(Path(quantized))) and destination.runtime != MICRO:
+        raise QuantkitError(
+            f"{quantized} has the custom op {DECODE}, which only TFLite Micro runs. "
+            "Use --target micro."
+        )
     edges = edges_of(outputs, split_outputs, fold_normalization, data_options)
     static = destination.fixed_shapes
     model = open_model(

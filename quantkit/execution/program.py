@@ -14,7 +14,6 @@ from quantkit.execution.worker import Worker
 from quantkit.exporter import Exported, export
 from quantkit.files import needing_room, scratch_folder
 from quantkit.ir import Array, Model
-from quantkit.ir.tables import DECODE
 
 if TYPE_CHECKING:
     # Workers import this package, and start sooner without the readers of data.
@@ -185,9 +184,7 @@ class Program:
             )
         elif outcome in ("hung", "killed"):
             raise HostFailure(f"{message} Try again when the machine has more to spare.")
-        if f"unresolved custom op: {DECODE}" in cause:
-            message += " Only TFLite Micro expands table-coded weights. Use --target micro."
-        elif "unresolved custom op" in cause:
+        if "unresolved custom op" in cause:
             message += " Give a library that provides it with --custom-op-library."
         raise RuntimeFailure(message)
 

@@ -17,6 +17,7 @@ from quantkit.exporter.metadata import fresh_metadata
 from quantkit.exporter.op_versions import min_runtime_version, op_version
 from quantkit.exporter.releases.support import kernels_version
 from quantkit.ir import Array, Graph, Model, Node, Quantization, Signature, Tensor, schema
+from quantkit.ir.tables import has_decode_ops
 
 EXTERNAL_ALIGNMENT = 64
 # LiteRT tells external buffers from the flatbuffer's own by this bit of their id.
@@ -47,6 +48,8 @@ class _Writer:
         self.codes: dict[tuple[str, str | None, int], int] = {}
         self.shared: dict[Hashable, int] = {}
         self.pool, self.external = BufferPool(), BufferPool()
+        # Only TFLite Micro runs such a file, and it takes one zero point for all channels.
+        self.one_zero_point = has_decode_ops(model)
 
     def tables(self) -> Tables:
         fields = {
@@ -182,6 +185,8 @@ class _Writer:
         if scales_index is None:
             scale = np.asarray(parameters.scale, "<f4").reshape(-1)
             zero_point = np.broadcast_to(parameters.zero_point.reshape(-1), scale.shape)
+            if self.one_zero_point and not zero_point.any():
+                zero_point = zero_point[:1]
             fields |= {"Scale": self.array(scale), "ZeroPoint": self.array(zero_point, "<i8")}
         else:
             fields["Details"] = self.table(

@@ -43,12 +43,16 @@ def operands_for(weights: Tensor) -> tuple[Array, Array] | None:
     return np.packbits(digits), np.concatenate([header, *padded])
 
 
+def has_decode_ops(model: Model) -> bool:
+    return any(node.custom_code == DECODE for node in model.nodes())
+
+
 def with_tables_looked_up(model: Model) -> Model:
     """With constants in place of the decode ops, so that any runtime and any reader can take it.
 
     An op that holds another coding, or that is malformed, stays.
     """
-    if not any(node.custom_code == DECODE for node in model.nodes()):
+    if not has_decode_ops(model):
         return model
     model, known = model.copy(), dict[tuple[int, int, tuple[int, ...]], Array]()
     for graph in model.graphs:

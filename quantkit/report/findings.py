@@ -10,7 +10,7 @@ from quantkit.execution import LITERT
 from quantkit.fidelity import Fidelity, Grade
 from quantkit.fidelity.estimates import FEWEST_SAMPLES
 from quantkit.fidelity.grades import WARNING_DB
-from quantkit.ir.tables import DECODE, with_tables_looked_up
+from quantkit.ir.tables import DECODE, has_decode_ops, with_tables_looked_up
 from quantkit.plan import Plan
 from quantkit.precision import PRECISIONS
 from quantkit.report import gpu, wording
@@ -181,7 +181,7 @@ class Findings:
 
     def notes(self) -> list[str]:
         notes = list(self._notes)
-        if any(node.custom_code == DECODE for node in self.verification.quantized_model.nodes()):
+        if has_decode_ops(self.verification.quantized_model):
             notes.append(
                 f"Only TFLite Micro runs this file, and the app must register the custom op "
                 f"{DECODE}: call {RESOLVER_METHODS[DECODE]}() on its resolver, as --c-source does. "

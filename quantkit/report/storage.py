@@ -54,7 +54,9 @@ def _parameter_bytes(model: Model) -> int:
     """The arrays are views of the file, where a writer may have stored equal ones once."""
     parameters = [tensor.quantization for tensor in model.tensors() if tensor.quantization]
     arrays = [p.scale for p in parameters] + [p.zero_point for p in parameters if not p.block_size]
-    return sum({array.ctypes.data: array.nbytes for array in arrays}.values())
+    # One zero point may stand for all.
+    sizes = {a.ctypes.data: a.nbytes if any(a.strides) else a.itemsize for a in arrays}
+    return sum(sizes.values())
 
 
 def _largest(entry: tuple[str, int]) -> tuple[int, str]:

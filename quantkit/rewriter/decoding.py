@@ -6,6 +6,7 @@ Until then they are int8 constants that give the same outputs, and that every ru
 from dataclasses import replace
 
 from quantkit.ir import Model, Names, Node, Tensor, check
+from quantkit.ir.names import joined_names
 from quantkit.ir.tables import DECODE, operands_for
 
 _NAME = "c"
@@ -20,8 +21,7 @@ def add_decode_ops(model: Model) -> Model:
     coded = {t: found for t in model.tensors() if t.index_bits and (found := operands_for(t))}
     if not coded:
         return model
-    names = Names.of(model)
-    _number_constants(model, names)
+    names = _shorten_names(model)
     operands = {
         weights: [Tensor.constant(names.fresh(_NAME), data) for data in arrays]
         for weights, arrays in coded.items()
@@ -41,11 +41,18 @@ def add_decode_ops(model: Model) -> Model:
     return model
 
 
-def _number_constants(model: Model, names: Names) -> None:
-    """A converter's names for them can outweigh a small layer, and nothing looks them up."""
-    for tensor in model.tensors():
-        if tensor.data is not None and not tensor.is_returned:
-            tensor.name = names.fresh(_NAME)
+def _shorten_names(model: Model) -> Names:
+    """A converter's names can outweigh a small layer. Those that an app may look up stay.
+
+    Constants are numbered. An activation keeps its own layer's name, for the report to match.
+    """
+    edges = {t for s in model.signatures for t in (*s.graph.inputs, *s.graph.outputs)}
+    names = Names.of(model)
+    for tensor in (tensor for tensor in model.tensors() if tensor not in edges):
+        short = joined_names(tensor.name)[0] if tensor.data is None else _NAME
+        if short != tensor.name:
+            tensor.name = names.fresh(short or _NAME)
+    return names
 
 
 def _decoded(weights: Tensor, names: Names) -> Tensor:

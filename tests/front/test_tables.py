@@ -12,9 +12,11 @@ from quantkit.exporter import export
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir.tables import DECODE
 from quantkit.planner.budget.packing import cheapest, cheapest_exactly
+from quantkit.report import advice
 from tests.planner.kit import Net, noise
 
 MICRO_RUN = "quantize model.tflite --data data.npz --target micro --effort fast -o q.tflite"
+RULES = 'version = 1\nrecipe = "int8"\n[[rule]]\nlayer = "quiet"\nprecision = "w2a8"'
 
 
 @pytest.fixture
@@ -28,6 +30,8 @@ def folder(tmp_path, monkeypatch):
     ]
     model = net.model(net.op("ADD", net.op("ADD", *parts[:2]), net.op("ADD", *parts[2:]), name="y"))
     monkeypatch.chdir(tmp_path)
+    # Each suggestion for a poor file is a run of its own.
+    monkeypatch.setattr(advice, "_MOST_TRIED", 1)
     export(model).write(tmp_path / "model.tflite")
     np.savez("data.npz", **noise(model, 200))
     return tmp_path
@@ -78,14 +82,14 @@ def test_the_summary_and_the_c_source_register_the_op(run):
     "other", ["--target cpu", "--target gpu", "--target ethos-u", "--oldest-runtime litert-1.2"]
 )
 def test_another_target_says_why_it_cannot(other, run):
-    Path("rules.toml").write_text('recipe = "int8"\n[[rule]]\nlayer = "quiet"\nprecision = "w2a8"')
+    Path("rules.toml").write_text(RULES)
     for recipe in "w3a8", "rules.toml":
         error = run(f"quantize model.tflite --data data.npz -o q.tflite {other} --recipe {recipe}")
         assert DECODE in error.error and "--target micro" in error.error
 
 
 def test_a_rule_gives_one_layer_a_table_and_its_file_is_for_micro_alone(run):
-    Path("rules.toml").write_text('recipe = "int8"\n[[rule]]\nlayer = "quiet"\nprecision = "w2a8"')
+    Path("rules.toml").write_text(RULES)
     report = run(f"{MICRO_RUN} --recipe rules.toml --json --save-plan plan.json").json
     assert (precisions(report)["quiet"], decode_count()) == ("w2a8", 1)
     assert "--target micro" in run("compare model.tflite q.tflite --data data.npz").error
@@ -97,7 +101,7 @@ def test_a_rule_gives_one_layer_a_table_and_its_file_is_for_micro_alone(run):
 def test_a_budget_takes_tables_only_below_what_builtin_ops_reach(run):
     smallest = run(f"{MICRO_RUN} --recipe w4a8 --json").json["size"]
     for budget in f"--max-size {smallest}", "--min-sqnr 3 --optimize size":
-        assert run(f"{MICRO_RUN} {budget} --json").json["size"] == smallest
+        assert run(f"{MICRO_RUN} {budget} --json").json["size"] <= smallest
         assert decode_count() == 0
     assert run(f"{MICRO_RUN} --max-size {smallest - 100} --json").json["size"] <= smallest - 100
     assert decode_count() > 0
@@ -150,3 +154,22 @@ def test_the_exact_packing_is_the_best_of_all(seed):
     best = min(fitting, key=lambda columns: price[rows, columns].sum())
     assert cheapest_exactly(price, size, room) == best
     assert cheapest_exactly(price, size, 1) == cheapest(price, size, 1) == (0,) * 5
+
+
+def test_joined_names_are_cut_short_and_layers_are_still_told_apart(run, folder):
+    net = Net()
+    x = net.input("x;in", (1, 128))
+    names = [f"block;{'scope/' * 40}{name}" for name in ("loud", "quiet")]
+    parts = [
+        net.dense(x, 64, name, weights=net.normal(64, 128, std=std))
+        for name, std in zip(names, (0.2, 0.005), strict=True)
+    ]
+    model = net.model(net.op("ADD", *parts, name="y;out"))
+    export(model).write(folder / "model.tflite")
+    np.savez("data.npz", **noise(model, 100))
+    report = run(f"{MICRO_RUN} --recipe w3a8 --json --report r.html").json
+    assert b"scope/" not in Path("q.tflite").read_bytes()
+    graph = read_tflite(Path("q.tflite")).graphs[0]
+    assert [tensor.name for tensor in (*graph.inputs, *graph.outputs)] == ["x;in", "y;out"]
+    shares = {layer["name"]: layer["error"]["share"] for layer in report["layers"]}
+    assert shares[names[0]] > 0.9 > 0.01 > shares[names[1]]

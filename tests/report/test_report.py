@@ -11,7 +11,7 @@ from quantkit.exporter import export
 from quantkit.fidelity import Fidelity
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model
-from quantkit.precision import INT8, PRECISIONS
+from quantkit.precision import BUILTIN, INT8
 from quantkit.report import build_report, findings
 from quantkit.report.advice import Reached
 from quantkit.report.storage import bytes_by_kind
@@ -183,7 +183,7 @@ def test_a_shared_buffer_is_counted_once():
     assert bytes_by_kind(read_tflite(content), len(content))["float32 weights"] == 32 * 32 * 4
 
 
-@pytest.mark.parametrize("recipe", PRECISIONS)
+@pytest.mark.parametrize("recipe", [precision.name for precision in BUILTIN])
 def test_a_files_recipe_is_read_from_its_types(recipe, tmp_path):
     source = models.save(models.chain(("hidden", "y"), width=64), tmp_path, "float.tflite")
     data = {"x": models.normal(40, 64)}

@@ -33,6 +33,8 @@ _SIZE_TRIES = 4
 _OVERHEAD_STEP = 0.001
 # With no limit on accuracy, this weighs a share of noise against the same share of latency.
 _NOISE_AGAINST_COST = 0.1
+# With tables accuracy is what is scarce, so twice the latency is worth 0.2 dB.
+_NOISE_AGAINST_COST_WITH_TABLES = 20.0
 
 _Columns = tuple[int, ...]
 
@@ -66,7 +68,7 @@ class BudgetSearch:
         # Infinite where a unit may not go, since the arena would not hold it.
         self.barred = np.zeros_like(self.noise)
         self.overhead = 0.0
-        self.sizes: dict[_Columns, int] = {}
+        self.file_sizes: dict[_Columns, int] = {}
         # Below 4 bits each byte buys much accuracy, so the search takes more pains.
         self.has_tables = any(precision.weights.table for precision in self.units.rungs)
 
@@ -83,6 +85,8 @@ class BudgetSearch:
         self.fit_each_width()
         with self.noise_trial() as trial:
             self.measure_noise(trial)
+        if self.has_tables and self.budget.max_size:
+            self.measure_sizes(units.rungs.index(own))
         if self.budget.min_sqnr is None and self.budget.max_drop is None:
             return self.accepted(self.fitting(self.balance(), deliver=True))
         rates = self.rates()
@@ -120,9 +124,9 @@ class BudgetSearch:
 
     def noise_trial(self) -> AbstractContextManager[Trial | None]:
         samples = self.builder.samples
-        import os
-        if self.has_tables and samples and os.environ.get("NT"):
-            return open_trial(self.builder.model, LITERT, getattr(samples, os.environ["NT"]))
+        if self.has_tables and samples:
+            # Errors this large flip a softmax on a few samples, which would then decide the order.
+            return open_trial(self.builder.model, LITERT, samples.tune)
         return nullcontext(self.judge.trials.get("search"))
 
     def measure_noise(self, trial: Trial | None) -> None:
@@ -145,9 +149,25 @@ class BudgetSearch:
         # Each step down the ladder counts for something, also where it was not measured.
         self.noise = self.measured_noise + 1e-9 * np.arange(top, -1, -1)
 
+    def measure_sizes(self, usual: int) -> None:
+        """What each move adds to the file, with its tables, scales and conversions."""
+        size, base = self.units.size, (usual,) * len(self.units.nodes)
+        for unit, column in progress.track(np.ndindex(size.shape), "Sizing each layer", size.size):
+            moved = self.file_size((*base[:unit], column, *base[unit + 1 :]))
+            size[unit, column] = size[unit, usual] + moved - self.file_size(base)
+
+    def file_size(self, columns: _Columns) -> int:
+        if columns not in self.file_sizes:
+            self.file_sizes[columns] = exported(self.sketch(self.choosing(columns))).size
+        return self.file_sizes[columns]
+
     def balance(self) -> float:
-        typical = np.sum(self.noise[np.arange(len(self.noise)), self.cost.argmin(1)])
-        return _NOISE_AGAINST_COST / max(float(typical), 1e-6) * (self.budget.optimize != "size")
+        usual, weight = self.cost.argmin(1), _NOISE_AGAINST_COST
+        if self.has_tables and self.budget.max_size:
+            usual[:] = self.units.rungs.index(self.builder.request.precision)
+            weight = _NOISE_AGAINST_COST_WITH_TABLES
+        typical = np.sum(self.noise[np.arange(len(self.noise)), usual])
+        return weight / max(float(typical), 1e-6) * (self.budget.optimize != "size")
 
     def rates(self) -> list[float]:
         """The prices of noise at which the cheapest mixture changes, in rising order."""
@@ -183,9 +203,7 @@ class BudgetSearch:
         low, high = 0.0, float(max_size)
         while high - low > _OVERHEAD_STEP * max_size:
             self.overhead = (low + high) / 2
-            if (columns := self.mixture(rate, exactly=True)) not in self.sizes:
-                self.sizes[columns] = exported(self.sketch(self.choosing(columns))).size
-            fits = self.sizes[columns] <= max_size
+            fits = self.file_size(self.mixture(rate, exactly=True)) <= max_size
             low, high = (low, self.overhead) if fits else (self.overhead, high)
         self.overhead = high
 
