@@ -28,6 +28,7 @@ from quantkit.precision import (
     FP16,
     INT8,
     INT16X8,
+    W4A8,
     WEIGHTS_INT8,
     Precision,
 )
@@ -86,6 +87,9 @@ def _as_pinned(work: WorkingCopy, node: Node, ranges: dict[str, PinnedRange]) ->
         wanted = INT16X8
     elif steps is not None and not is_narrow:
         wanted = recipe.without_narrow_weights
+    elif steps is not None and recipe.weights.table:
+        fits = fits_limits(steps, weight_limits(recipe.weights.bits))
+        wanted = recipe if fits else W4A8
     elif pin and pin.scale.shape[1] > 1 and recipe.dynamic:
         wanted = DYNAMIC_INT4
     else:
