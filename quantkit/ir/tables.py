@@ -38,7 +38,8 @@ def operands_for(weights: Tensor) -> tuple[Array, Array] | None:
     # With a stride of 0, every channel reads the first table.
     header[[_BITS, _STRIDE]] = bits, length if len(tables) > 1 else 0
     padded = (np.pad(table, (0, length - len(table))).view(np.uint8) for table in tables)
-    in_order = np.moveaxis(np.uint8(indices).reshape(by_channel.shape), 0, _channel_axis(weights))
+    places = np.array(indices, np.uint8).reshape(by_channel.shape)
+    in_order = np.moveaxis(places, 0, _channel_axis(weights))
     digits = np.unpackbits(in_order.reshape(-1, 1), axis=1)[:, -bits:]
     return np.packbits(digits), np.concatenate([header, *padded])
 

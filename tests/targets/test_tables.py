@@ -174,7 +174,7 @@ def test_loops_and_branches_decode_their_own_weights(micro):
 
     net = Net()
     x = loop(net, net.input("x", (1, 96)), 3, layer(1), "loop")
-    _, file, sqnr = on_micro(net.model(branch(net, x, 0, layer(2), layer(3))), "w3a8", micro)
+    _, file, _ = on_micro(net.model(branch(net, x, 0, layer(2), layer(3))), "w3a8", micro)
     assert len({node.graph for node in decodes(file)}) == 3
     assert file.graphs[0] not in {node.graph for node in decodes(file)}
 

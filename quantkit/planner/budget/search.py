@@ -65,7 +65,7 @@ class BudgetSearch:
         self.fitted: dict[Stored, Fitted] = {}
         self.measured_noise = np.zeros_like(self.units.size)
         self.noise = self.measured_noise
-        # Infinite where a unit may not go, since the arena would not hold it.
+        # Infinite where a unit may not go, as when the arena would not hold it.
         self.barred = np.zeros_like(self.noise)
         self.overhead = 0.0
         self.file_sizes: dict[_Columns, int] = {}
@@ -82,12 +82,15 @@ class BudgetSearch:
         )
         if cheapest_already and (found := self.accepted(self.deliver(self.choices, built))):
             return found
+        asks_accuracy = self.budget.min_sqnr is not None or self.budget.max_drop is not None
+        if self.has_tables and not asks_accuracy:
+            self.bar_widening()
         self.fit_each_width()
         with self.noise_trial() as trial:
             self.measure_noise(trial)
         if self.has_tables and self.budget.max_size:
             self.measure_sizes(units.rungs.index(own))
-        if self.budget.min_sqnr is None and self.budget.max_drop is None:
+        if not asks_accuracy:
             return self.accepted(self.fitting(self.balance(), deliver=True))
         rates = self.rates()
         low, high = 0, len(rates) - 1
@@ -112,6 +115,13 @@ class BudgetSearch:
     def accepted(self, candidate: _Candidate) -> _Candidate | None:
         return candidate if self.judge.meets(candidate.measured) else None
 
+    def bar_widening(self) -> None:
+        """Beside the error of such narrow weights, wider activations gain next to nothing."""
+        wide = [precision.activations != "int8" for precision in self.units.rungs]
+        for unit, nodes in enumerate(self.units.nodes):
+            if all(self.work.precision(node).activations == "int8" for node in nodes):
+                self.barred[unit, wide] = np.inf
+
     def fit_each_width(self) -> None:
         """Fit every layer by itself at each width, so that candidates can mix the results."""
         samples = self.builder.samples
@@ -121,6 +131,9 @@ class BudgetSearch:
             if precision.weights.narrow:
                 choices = self.choosing((column,) * len(self.units.nodes))
                 self.fitted |= encode(self.work, choices, samples.fit, independently=True)[1]
+
+    def open_cells(self) -> list[tuple[int, int]]:
+        return [(unit, column) for unit, column in np.argwhere(self.barred == 0).tolist()]
 
     def noise_trial(self) -> AbstractContextManager[Trial | None]:
         samples = self.builder.samples
@@ -139,7 +152,7 @@ class BudgetSearch:
             return float(min(10 ** (-trial.score(self.sketch(self.choosing(columns))) / 10), 1e3))
 
         measured = [c for c, p in enumerate(units.rungs[:top]) if p.weights.integer]
-        cells = [(unit, column) for unit in range(len(units.nodes)) for column in measured]
+        cells = [(unit, column) for unit, column in self.open_cells() if column in measured]
         if trial:
             exact = (top,) * len(units.nodes)
             floor = noise(exact)
@@ -151,8 +164,8 @@ class BudgetSearch:
 
     def measure_sizes(self, usual: int) -> None:
         """What each move adds to the file, with its tables, scales and conversions."""
-        size, base = self.units.size, (usual,) * len(self.units.nodes)
-        for unit, column in progress.track(np.ndindex(size.shape), "Sizing each layer", size.size):
+        size, base, cells = self.units.size, (usual,) * len(self.units.nodes), self.open_cells()
+        for unit, column in progress.track(cells, "Sizing each layer", len(cells)):
             moved = self.file_size((*base[:unit], column, *base[unit + 1 :]))
             size[unit, column] = size[unit, usual] + moved - self.file_size(base)
 
