@@ -11,7 +11,7 @@ from quantkit.methods.gate_splitting import GATE_SPLITTING
 from quantkit.methods.int16_norms import INT16_NORMS
 from quantkit.methods.method import Method
 from quantkit.methods.pool_as_mean import POOL_AS_MEAN
-from quantkit.methods.rotation import ROTATION
+from quantkit.methods.rotation import LIGHT_ROTATION, ROTATION
 from quantkit.methods.row_scales import ROW_SCALES
 from quantkit.methods.scale_search import SCALE_SEARCH
 from quantkit.methods.score_headroom import SCORE_HEADROOM
@@ -35,6 +35,7 @@ METHODS = {
         CAUTIOUS_SMOOTHING,
         SMOOTHING,
         ROTATION,
+        LIGHT_ROTATION,
         COMPENSATED_ROUNDING,
     )
 }
