@@ -67,12 +67,16 @@ DYNAMIC_INT8 = Precision("dynamic-int8", WeightFormat(8), dynamic=True, fallback
 DYNAMIC_INT4 = Precision(
     "dynamic-int4", WeightFormat(4, block=32), dynamic=True, fallback=DYNAMIC_INT8
 )
+DYNAMIC_INT4_PER_CHANNEL = Precision(
+    "dynamic-int4-per-channel", WeightFormat(4), dynamic=True, fallback=DYNAMIC_INT4
+)
 INT8 = Precision("int8", WeightFormat(8), "int8")
 INT16X8 = Precision("int16x8", WeightFormat(8), "int16")
 W4A8 = Precision("w4a8", WeightFormat(4), "int8", fallback=INT8)
 W3A8 = Precision("w3a8", WeightFormat(3, table=True), "int8", fallback=W4A8)
 W2A8 = Precision("w2a8", WeightFormat(2, table=True), "int8", fallback=W4A8)
 
+_DYNAMIC = DYNAMIC_INT8, DYNAMIC_INT4_PER_CHANNEL, DYNAMIC_INT4
 # Those that TFLite's builtin ops compute.
-BUILTIN = (FLOAT, FP16, WEIGHTS_INT8, DYNAMIC_INT8, DYNAMIC_INT4, INT8, INT16X8, W4A8)
+BUILTIN = (FLOAT, FP16, WEIGHTS_INT8, *_DYNAMIC, INT8, INT16X8, W4A8)
 PRECISIONS = {p.name: p for p in (*BUILTIN, W3A8, W2A8)}

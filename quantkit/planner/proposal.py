@@ -12,6 +12,7 @@ from quantkit.methods.equalization import EQUALIZATION
 from quantkit.plan import Plan
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
+from quantkit.planner.int4_widths import choose_widths
 from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.methods import MethodSearch
 from quantkit.planner.search.trial import open_trial
@@ -76,6 +77,7 @@ class Evidence:
             unseen = samples.tune is not samples.fit
             search = MethodSearch(blind, trial, refinements, unseen, start.choices.tensor_ranges)
             search.run()
+            search.best = choose_widths(blind, search.best, trial, refinements)
             plan, choices = search.finish(start.builder)
             notes = tuple(search.notes(choices))
             return Proposal(start.builder, choices, plan, notes, search.dropped(choices))

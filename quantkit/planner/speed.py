@@ -8,9 +8,17 @@ from quantkit.ir import Model, Node
 from quantkit.ops import MULTIPLYING, WEIGHTS, real_activations
 from quantkit.plan import Plan
 from quantkit.planner.assign.for_speed import conversion_cost
+from quantkit.planner.assign.int4_scales import MOST_NOISE, slow_in_blocks
 from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
-from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, WEIGHTS_INT8, Precision
+from quantkit.precision import (
+    DYNAMIC_INT4_PER_CHANNEL,
+    DYNAMIC_INT8,
+    FLOAT,
+    INT8,
+    WEIGHTS_INT8,
+    Precision,
+)
 from quantkit.rewriter import rewrite
 from quantkit.targets.costs import NOTICEABLE, largest_size
 from quantkit.targets.target import Target
@@ -38,7 +46,8 @@ def faster_precisions(builder: PlanBuilder, choices: Choices) -> dict[str, Preci
     if not request.target.costs.declined:
         return {}
     if request.precision.dynamic:
-        return _slow_when_dynamic(builder.working_copy(Choices()))
+        work = builder.working_copy(Choices())
+        return _slow_when_dynamic(work) | _faster_per_channel(work)
     # Integer inputs or outputs are a sign of an NPU, which a float op would split.
     floats = not request.integer_only and request.input_type == request.output_type == "float32"
     if request.precision == INT8 and floats and not builder.ranges_are_pinned:
@@ -60,6 +69,16 @@ def _slow_when_dynamic(work: WorkingCopy) -> dict[str, Precision]:
             target.costs.price(node, DYNAMIC_INT8) > target.costs.price(node, FLOAT)
             or _loss(target, node, DYNAMIC_INT8) > NOTICEABLE / 5
         )
+    }
+
+
+def _faster_per_channel(work: WorkingCopy) -> dict[str, Precision]:
+    """By the weights' own error. A search then chooses again, by the outputs'."""
+    return {
+        node.name: DYNAMIC_INT4_PER_CHANNEL
+        for matrix in slow_in_blocks(work)
+        if matrix.error_ratio * MOST_NOISE >= 1
+        for node in matrix.nodes
     }
 
 

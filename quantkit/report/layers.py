@@ -8,7 +8,7 @@ from itertools import chain
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ir.pins import is_part_of_pin
 from quantkit.plan import Layer
-from quantkit.precision import FLOAT, INT8, INT16X8, PRECISIONS
+from quantkit.precision import DYNAMIC_INT4_PER_CHANNEL, FLOAT, INT8, INT16X8, PRECISIONS
 from quantkit.report.explanation import rationale
 from quantkit.report.storage import stored_bytes, stored_constants
 from quantkit.verifier import LayerError
@@ -92,11 +92,14 @@ def precision_of(node: Node | None) -> str:
     if activations == "uint8":
         return activations
     index_bits = max((tensor.index_bits for tensor in constants(node)), default=0)
+    scales = [tensor.quantization for tensor in constants(node) if tensor.quantization]
+    per_channel = any(each.scale.size > 1 and not each.block_size for each in scales)
     fitting = [
         precision
         for precision in PRECISIONS.values()
         if precision.activations == activations
         and (not precision.weights.table or 0 < index_bits <= precision.weights.bits)
+        and (precision != DYNAMIC_INT4_PER_CHANNEL or per_channel)
         and (precision.weights.dtype in weights or precision in (FLOAT, INT8, INT16X8))
         and (precision.dynamic == (precision.weights.dtype in read) or precision.static)
     ]

@@ -64,6 +64,15 @@ def _whole_blocks(node: Node, precision: Precision) -> str | None:
     return None
 
 
+def _whole_bytes(node: Node, precision: Precision) -> str | None:
+    if not precision.dynamic or not precision.weights.narrow or precision.weights.block:
+        return None
+    shape = node.input(1).allocated_shape
+    if len(shape) != 2 or shape[0] < 2 or shape[1] * precision.weights.bits % 8:
+        return f"dynamic {precision.weights.dtype} needs a matrix of several rows, of whole bytes"
+    return None
+
+
 def _divisor_clear_of_zero(node: Node, precision: Precision) -> str | None:
     if not precision.static:
         return None
@@ -129,6 +138,7 @@ _MULTIPLIES = " ".join(MULTIPLYING)
 EVERYWHERE: tuple[tuple[str, Condition], ...] = (
     (f"{_MULTIPLIES} EMBEDDING_LOOKUP", _constant_weights),
     ("FULLY_CONNECTED EMBEDDING_LOOKUP", _whole_blocks),
+    ("FULLY_CONNECTED EMBEDDING_LOOKUP", _whole_bytes),
     ("DIV", _divisor_clear_of_zero),
     ("AVERAGE_POOL_2D MEAN SUM", _sum_fits_int32),
     ("LSTM UNIDIRECTIONAL_SEQUENCE_LSTM", _quantizable_lstm),

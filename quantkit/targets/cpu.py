@@ -2,7 +2,16 @@
 
 from quantkit.execution import LITERT
 from quantkit.ops import OPS, WEIGHTS, op_names
-from quantkit.precision import BUILTIN, DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, INT8, INT16X8, W4A8
+from quantkit.precision import (
+    BUILTIN,
+    DYNAMIC_INT4,
+    DYNAMIC_INT4_PER_CHANNEL,
+    DYNAMIC_INT8,
+    FLOAT,
+    INT8,
+    INT16X8,
+    W4A8,
+)
 from quantkit.targets.conditions import EVERYWHERE, by_op
 from quantkit.targets.costs import Costs, Patches
 from quantkit.targets.target import Target
@@ -27,6 +36,7 @@ TARGET = Target(
         W4A8: frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}),
         DYNAMIC_INT8: frozenset(WEIGHTS),
         DYNAMIC_INT4: frozenset({"EMBEDDING_LOOKUP", "FULLY_CONNECTED"}),
+        DYNAMIC_INT4_PER_CHANNEL: frozenset({"EMBEDDING_LOOKUP", "FULLY_CONNECTED"}),
     },
     conditions=by_op(*EVERYWHERE),
     per_tensor_weights={INT8: frozenset({"LSTM", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM"})},
@@ -34,7 +44,11 @@ TARGET = Target(
     # kernels, int4 convolution or dynamic depthwise one, so those run on slow built-in kernels.
     costs=Costs(
         convolution={INT8: 1, DYNAMIC_INT8: 1, FLOAT: 3, W4A8: 4, INT16X8: 60},
-        matrix={INT8: 1, W4A8: 1.1, DYNAMIC_INT8: 1, DYNAMIC_INT4: 1.3, FLOAT: 3, INT16X8: 60},
+        matrix={
+            **{INT8: 1, W4A8: 1.1, DYNAMIC_INT8: 1, FLOAT: 3, INT16X8: 60},
+            # Timed on a CPU with AVX2 alone.
+            **{DYNAMIC_INT4_PER_CHANNEL: 0.85, DYNAMIC_INT4: 2},
+        },
         value={"int8": 8, "float32": 12, "int16": 120},
         conversion=20,
         conversion_overhead=1000,

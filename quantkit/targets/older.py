@@ -11,11 +11,28 @@ from quantkit.exporter.releases.history import KNOWN, Release
 from quantkit.exporter.releases.support import objection_from
 from quantkit.ir import Array, Model, Names, Node, Quantization, Tensor
 from quantkit.ops import WEIGHTS
-from quantkit.precision import DYNAMIC_INT4, FLOAT, FP16, Precision, WeightFormat
+from quantkit.precision import (
+    DYNAMIC_INT4,
+    DYNAMIC_INT4_PER_CHANNEL,
+    FLOAT,
+    FP16,
+    Precision,
+    WeightFormat,
+)
 from quantkit.targets.cpu import TARGET as CPU
 from quantkit.targets.target import Target, as_computed
 
-_FIRST_WITH_BLOCKS = KNOWN["litert-1.3"]
+# For each recipe that not all run: the first release that does, and what fails before.
+_LATE_RECIPES = {
+    DYNAMIC_INT4: (
+        KNOWN["litert-1.3"],
+        "int4 weights in blocks do not load, crash or give wrong values",
+    ),
+    DYNAMIC_INT4_PER_CHANNEL: (
+        KNOWN["litert-2.4"],
+        "dynamic int4 weights with a scale for each channel give wrong values without XNNPACK",
+    ),
+}
 _LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
 
 
@@ -28,8 +45,8 @@ class OlderTarget(Target):
     @classmethod
     def of(cls, oldest: Release, per_tensor: bool = False) -> "OlderTarget":
         kept = {field.name: getattr(CPU, field.name) for field in fields(Target)}
-        if oldest < _FIRST_WITH_BLOCKS:
-            kept["precisions"] = tuple(each for each in CPU.precisions if each != DYNAMIC_INT4)
+        late = {recipe for recipe, (first, _) in _LATE_RECIPES.items() if oldest < first}
+        kept["precisions"] = tuple(each for each in CPU.precisions if each not in late)
         if oldest <= max(SLOW_INT4_DENSE):
             kept["costs"] = replace(CPU.costs, patches={})
         return cls(**kept, oldest=oldest, per_tensor=per_tensor)
@@ -61,10 +78,10 @@ class OlderTarget(Target):
         if precision.weights.table:
             super().check_precision(precision)
         if precision not in self.precisions:
+            first, fault = _LATE_RECIPES[precision]
             raise QuantkitError(
-                f"{self.oldest} cannot run the recipe {precision.name}: before "
-                f"{_FIRST_WITH_BLOCKS}, int4 weights in blocks do not load, crash or give wrong "
-                f"values. Use dynamic-int8 or w4a8, or --oldest-runtime {_FIRST_WITH_BLOCKS.name}."
+                f"{self.oldest} cannot run the recipe {precision.name}: before {first}, {fault}. "
+                f"Use dynamic-int8 or w4a8, or --oldest-runtime {first.name}."
             )
 
     def finish_file(self, model: Model) -> None:
