@@ -16,9 +16,9 @@ from quantkit.methods.rotation import LIGHT_ROTATION
 from quantkit.ops import weight_tensor
 from quantkit.plan import FOR_SPEED, Plan
 from quantkit.planner.assign.int4_scales import FORMATS, MOST_NOISE, SlowBlocks, slow_in_blocks
-from quantkit.planner.budget.ladder import cheapest
 from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices, LayerKey
+from quantkit.planner.packing import cheapest
 from quantkit.planner.search.trial import Trial
 from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, Precision
 from quantkit.working.copy import WorkingCopy

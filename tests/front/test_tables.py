@@ -11,7 +11,7 @@ from quantkit.execution import MICRO, Program
 from quantkit.exporter import export
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir.tables import DECODE
-from quantkit.planner.budget.packing import cheapest, cheapest_exactly
+from quantkit.planner.packing import cheapest, cheapest_exactly
 from quantkit.report import advice
 from tests.planner.kit import Net, noise
 
