@@ -173,3 +173,10 @@ def test_joined_names_are_cut_short_and_layers_are_still_told_apart(run, folder)
     assert [tensor.name for tensor in (*graph.inputs, *graph.outputs)] == ["x;in", "y;out"]
     shares = {layer["name"]: layer["error"]["share"] for layer in report["layers"]}
     assert shares[names[0]] > 0.9 > 0.01 > shares[names[1]]
+
+
+def test_with_statistics_alone_a_budget_narrows_the_layers_evenly(run):
+    run("calibrate model.tflite --data data.npz -o model.stats")
+    line = "quantize model.tflite --stats model.stats --target micro -o q.tflite --json"
+    size = run(f"{line} --recipe w3a8").json["size"]
+    assert set(precisions(run(f"{line} --max-size {size + 200}").json).values()) == {"w3a8"}

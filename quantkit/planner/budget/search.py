@@ -161,6 +161,9 @@ class BudgetSearch:
                 self.measured_noise[unit, column] = max(found - floor, 0.0)
         # Each step down the ladder counts for something, also where it was not measured.
         self.noise = self.measured_noise + 1e-9 * np.arange(top, -1, -1)
+        if self.has_tables and not trial:
+            # Every layer is then taken to lose 6 dB with each bit.
+            self.noise += [4.0**-precision.weights.bits for precision in units.rungs]
 
     def measure_sizes(self, usual: int) -> None:
         """What each move adds to the file, with its tables, scales and conversions."""
