@@ -251,7 +251,7 @@ def test_a_size_limit_with_no_samples_still_lists_its_plans(show, quantized):
     expect(page.locator("#trade-offs")).to_contain_text("a file of at most 11,000 bytes")
     expect(page.locator("#trade-offs li", has_text="chosen")).to_contain_text(f"{report.size:,}")
     expect(page.locator("#layers")).to_contain_text(
-        re.compile("not measured for noise. Against dynamic-int8, dynamic-int4 .*saves")
+        re.compile("not measured for noise. Against dynamic-int8, dynamic-int4.* saves")
     )
 
 
