@@ -8,126 +8,97 @@ aimed at the float network's outputs, so it also undoes some of the error that i
 Weights have shape (groups, outputs, columns): a depthwise convolution has a group per channel.
 """
 
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from copy import copy
-from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
-from quantkit.mathematics.rounding import Grid, Rounded, choose_scales
+from quantkit.mathematics import tables
+from quantkit.mathematics.blas import one_blas_thread
+from quantkit.mathematics.moments import Moments, damped
+from quantkit.mathematics.rounding import Grid, Rounded, choose_scales, first_tables
 from quantkit.numerics import Array
 from quantkit.precision import WeightFormat
 
 _BLOCK = 64
 _DAMPING = 0.005
-_WORTH_THREADS = 512
 # Rows are rounded in so many groups when they pass their error on, and at most so many at once.
 _ROW_GROUPS, _MOST_ROWS = 8, 8192
+# Times that tables are fitted to their indices, and indices to their tables.
+_TABLE_ROUNDS = 3
 
 
-def one_blas_thread() -> AbstractContextManager[Any]:
-    """Over many small products BLAS threads mostly wait, and on a busy machine for very long."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+class _Solution(NamedTuple):
+    rounded: Rounded
+    # Of each row's output.
+    error: Array
 
-
-_thread_pools = cache(ThreadpoolController)
-
-
-class _Means:
-    """The mean input row of one use of the weights, in each network."""
-
-    def __init__(self, noisy: Array) -> None:
-        # Products about a point near the mean keep their precision in float32.
-        self.origin = noisy.mean(1, keepdims=True)
-        self.count = 0
-        self.exact_sum, self.noisy_sum = np.zeros((2, len(noisy), noisy.shape[2]))
-
-
-class Moments:
-    """Sums over the rows that some weights multiply, in the float network and the quantized one.
-
-    Each use of the weights has a bias of its own, so means are kept apart and the rest is pooled.
-    """
-
-    def __init__(self, weights: Array, second_order: bool) -> None:
-        groups, outputs, columns = weights.shape
-        self.weights = weights
-        self.second_order = second_order
-        self.uses: dict[Hashable, _Means] = {}
-        if second_order:
-            self._gram = np.zeros((groups, columns, columns), np.float32)
-            self._cross = np.zeros((groups, columns, outputs), np.float32)
-
-    @property
-    def count(self) -> int:
-        return sum(means.count for means in self.uses.values())
-
-    def add(self, exact: Array, noisy: Array, use: Hashable = None) -> None:
-        """Both have shape (groups, rows, columns)."""
-        means = self.uses[use] = self.uses.get(use) or _Means(noisy)
-        means.count += exact.shape[1]
-        means.exact_sum += exact.sum(1, dtype=np.float64)
-        means.noisy_sum += noisy.sum(1, dtype=np.float64)
-        if self.second_order:
-            centered = noisy - means.origin
-            with one_blas_thread() if exact.shape[2] < _WORTH_THREADS else nullcontext():
-                self._gram += centered.mT @ centered
-                self._cross += centered.mT @ ((exact - noisy) @ self.weights.mT)
-
-    def is_finite(self) -> bool:
-        sums: list[Array] = [
-            x for means in self.uses.values() for x in (means.exact_sum, means.noisy_sum)
-        ]
-        sums += [self._gram, self._cross] if self.second_order else []
-        return all(np.isfinite(values).all() for values in sums)
-
-    def mean_error(self, rounded: Array, use: Hashable = None) -> Array:
-        """What a use's bias must gain for its mean output to be the float network's."""
-        means = self.uses[use]
-        wanted = self.weights @ (means.exact_sum / means.count).astype(np.float32)[..., None]
-        found = rounded @ (means.noisy_sum / means.count).astype(np.float32)[..., None]
-        return (wanted - found).reshape(-1)
-
-    def covariances(self) -> tuple[Array, Array]:
-        """Of the inputs with each other, and with the error that the outputs inherit."""
-        count = self.count
-        inputs, inherited = self._gram / count, self._cross / count
-        for use, means in self.uses.items():
-            mean = means.noisy_sum[..., None] / means.count - means.origin.mT
-            drift = self.mean_error(self.weights, use).reshape(len(mean), 1, -1)
-            weighted = mean * (means.count / count)
-            inputs, inherited = inputs - weighted * mean.mT, inherited - weighted * drift
-        return inputs, inherited
+    def or_better(self, other: "_Solution") -> "_Solution":
+        """With each row from whichever has less error in it."""
+        better = other.error < self.error
+        integers = np.where(better[:, None], other.rounded.integers, self.rounded.integers)
+        scale = np.where(better[:, None], other.rounded.scale, self.rounded.scale)
+        return _Solution(Rounded(integers, scale), np.minimum(other.error, self.error))
 
 
 def round_compensating(moments: Moments, grid: Grid, thorough: bool = False) -> Rounded:
     """Round for the least output error, given that the bias will absorb the mean."""
     with one_blas_thread():
-        return _round(moments, grid, thorough)
+        return _Layer(moments, grid, thorough).round()
 
 
-def _round(moments: Moments, grid: Grid, thorough: bool) -> Rounded:
-    covariance, inherited = moments.covariances()
-    scarcity = covariance.shape[-1] / moments.count
-    # With few rows to a column, most of a fit would be to the samples' noise.
-    correction = np.linalg.solve(_damped(covariance, 0.02 + scarcity, 0), inherited)
-    target = (moments.weights + correction.mT).astype(np.float32)
-    hessian = _damped(covariance, _DAMPING, min(0.3 * scarcity, 1.0))
-    variance = np.diagonal(hessian, axis1=1, axis2=2)
-    importance = np.repeat(variance, target.shape[1], axis=0) if len(target) > 1 else variance
-    scale = choose_scales(target.reshape(-1, target.shape[2]), grid, importance)
+class _Layer:
+    """The spans of one matrix, which share its scales and pass no error to each other."""
 
-    problem = _Problem(target, hessian, grid)
-    best, least = problem.solve(scale, sweeps=3 if thorough else 1)
-    for share in _scale_shares(target, grid, thorough):
-        other, error = problem.solve(grid.legal(scale * share), sweeps=3 if thorough else 1)
-        better = error < least
-        best.integers[better], best.scale[better] = other.integers[better], other.scale[better]
-        least = np.minimum(error, least)
-    return best
+    def __init__(self, moments: Moments, grid: Grid, thorough: bool) -> None:
+        self._grid, self._sweeps = grid, 3 if thorough else 1
+        target, variance = np.empty_like(moments.weights), np.empty_like(moments.weights[:, :1])
+        self._problems = []
+        for columns, aim, hessian in moments.objectives():
+            hessian = damped(hessian, _DAMPING, 0)
+            target[..., columns] = aim
+            variance[:, 0, columns] = np.diagonal(hessian, axis1=1, axis2=2)
+            self._problems.append(_Problem(aim, hessian, grid, columns))
+        self._target = target.reshape(-1, target.shape[2])
+        self._importance = np.broadcast_to(variance, target.shape).reshape(self._target.shape)
+        self._shares = _scale_shares(target, grid, thorough)
+
+    def round(self) -> Rounded:
+        grid = self._grid
+        if not grid.format.table:
+            return self._search(choose_scales(self._target, grid, self._importance), None).rounded
+        best = latest = self._search(*first_tables(self._target, grid, self._importance))
+        for _ in range(_TABLE_ROUNDS):
+            levels = tables.levels_of(latest.rounded.integers, grid.format)
+            parts = (problem.table_equations(latest.rounded, levels) for problem in self._problems)
+            normal, moment = map(sum, zip(*parts, strict=True))
+            real = tables.least_squares(normal, moment, latest.rounded.scale, levels, grid.format)
+            latest = self._search(*tables.in_int8(*real, grid.legal))
+            # Rows that share a table cannot come from different rounds.
+            if not grid.format.one_table:
+                best = best.or_better(latest)
+            elif latest.error.sum() < best.error.sum():
+                best = latest
+        return best.rounded
+
+    def _search(self, scale: Array, levels: Array | None) -> _Solution:
+        best = _solve(self._problems, scale, self._sweeps, levels)
+        for share in self._shares:
+            other = self._grid.legal(scale * share)
+            best = best.or_better(_solve(self._problems, other, self._sweeps, levels))
+        return best
+
+
+def _solve(
+    problems: Sequence["_Problem"], scale: Array, sweeps: int, levels: Array | None = None
+) -> _Solution:
+    integers = np.empty((len(scale), sum(len(p.columns) for p in problems)), np.int8)
+    error = np.zeros(len(scale))
+    for problem in problems:
+        integers[:, problem.columns], part = problem.solve(scale, levels, sweeps=sweeps)
+        error += part
+    return _Solution(Rounded(integers, scale.copy()), error)
 
 
 class WeightedRounding:
@@ -140,13 +111,13 @@ class WeightedRounding:
     def __init__(self, matrix: Array, inputs: Array, outputs: Array | None, count: int) -> None:
         self._matrix = matrix
         # With few rows to a column, most of a fit would be to the samples' noise.
-        self.hessian = _damped(inputs[None], _DAMPING, min(len(inputs) / count, 1.0))[0]
+        self.hessian = damped(inputs[None], _DAMPING, min(len(inputs) / count, 1.0))[0]
         self._columns = _Problem(matrix[None, :0], self.hessian[None], Grid(WeightFormat(8)))
         self._order, self._feedback, self._group = np.arange(len(matrix)), None, _MOST_ROWS
         if outputs is not None:
             self._order = np.argsort(-np.diag(outputs) * np.square(matrix).mean(1), kind="stable")
             self._feedback = _feedback(
-                _damped(outputs[None, self._order][..., self._order], 0.01, 0.5)
+                damped(outputs[None, self._order][..., self._order], 0.01, 0.5)
             )[0]
             self._group = -(-len(matrix) // _ROW_GROUPS)
 
@@ -164,7 +135,7 @@ class WeightedRounding:
             if feedback is not None:
                 target += feedback[group, :start] @ error[:start]
             scale = choose_scales(target, grid, np.diag(self.hessian))
-            part, _ = self._columns.aimed_at(target[None], grid).solve(scale, sweeps)
+            part = _solve([self._columns.aimed_at(target[None], grid)], scale, sweeps).rounded
             whole.integers[rows], whole.scale[rows] = part.integers, part.scale
             if feedback is not None:
                 error[group] = matrix[rows] - part.real()
@@ -181,17 +152,6 @@ def _scale_shares(target: Array, grid: Grid, thorough: bool) -> tuple[float, ...
     return (0.88, 0.94, 1.06, 1.12, 1.2, 1.3) if many else (1.12,)
 
 
-def _damped(covariance: Array, by_mean: float, by_own: float) -> Array:
-    variance = np.maximum(np.diagonal(covariance, axis1=1, axis2=2), 0)
-    mean = variance.mean(1, keepdims=True)
-    # A group whose inputs never vary has nothing to fit, and rounds to nearest.
-    floor = np.where(mean > 1e-30, by_mean * mean, 1.0)
-    damped = covariance.copy()
-    index = np.arange(variance.shape[1])
-    damped[:, index, index] = variance * (1 + by_own) + floor
-    return damped
-
-
 def _feedback(hessian: Array) -> Array:
     """Row k says how much of each earlier column's error column k takes on."""
     upper = np.linalg.cholesky(hessian[:, ::-1, ::-1])[:, ::-1, ::-1]
@@ -200,16 +160,21 @@ def _feedback(hessian: Array) -> Array:
 
 
 class _Problem:
-    """One layer, with columns in order of falling variance, held as (groups, columns, outputs)."""
+    """Some columns of a layer, in order of falling variance, held as (groups, columns, outputs)."""
 
-    def __init__(self, target: Array, hessian: Array, grid: Grid) -> None:
+    def __init__(
+        self, target: Array, hessian: Array, grid: Grid, columns: Array | None = None
+    ) -> None:
         self.order = np.argsort(-np.diagonal(hessian, axis1=1, axis2=2).sum(0), kind="stable")
+        # Their places in the whole layer.
+        self.columns = self.order if columns is None else columns[self.order]
         self.grid = grid
         self.target = np.ascontiguousarray(target.mT[:, self.order])
         hessian = hessian[:, self.order[:, None], self.order]
-        hessian /= hessian.max((1, 2), keepdims=True)
+        self.unit = hessian.max((1, 2), keepdims=True)
+        hessian /= self.unit
         self.feedback = _feedback(hessian)
-        self.hessian = hessian.astype(np.float32)
+        self.hessian = hessian.astype(np.float32, copy=False)
 
     def aimed_at(self, target: Array, grid: Grid) -> "_Problem":
         """For other weights that read the same inputs."""
@@ -217,20 +182,37 @@ class _Problem:
         other.target, other.grid = np.ascontiguousarray(target.mT[:, self.order]), grid
         return other
 
-    def solve(self, scale: Array, sweeps: int) -> tuple[Rounded, Array]:
-        """The rounding at these scales, and each row's output error."""
+    def solve(self, scale: Array, levels: Array | None, sweeps: int) -> tuple[Array, Array]:
+        """Each row's integers at these scales, out of its `levels` if given, and its error."""
         groups, columns, outputs = self.target.shape
-        blocks = self.order // (self.grid.format.block or columns)
+        block = self.grid.format.block
+        blocks = self.columns // block if block else np.zeros(columns, int)
         steps = scale.reshape(groups, outputs, -1).mT[:, blocks]
+        self._levels = None if levels is None else levels.reshape(groups, outputs, -1)
         error = self._round_in_order(steps)
         for _ in range(sweeps):
             self._descend(error, steps)
-        integers = np.empty(self.target.shape, np.int8)
-        integers[:, self.order] = np.rint((self.target - error) / steps)
-        cost = (error * (self.hessian @ error)).sum(1).reshape(-1)
-        return Rounded(integers.mT.reshape(-1, columns).copy(), scale.copy()), cost
+        integers = np.rint((self.target - error) / steps).astype(np.int8)
+        cost = (error * (self.hessian @ error)).sum(1, keepdims=True) * self.unit
+        return integers.mT.reshape(-1, columns), cost.reshape(-1)
+
+    def table_equations(self, rounded: Rounded, levels: Array) -> tuple[Array, Array]:
+        """For each row, the normal equations of its table's real values, with its indices fixed."""
+        groups, columns, outputs = self.target.shape
+        indices = tables.indices(rounded.integers[:, self.columns], levels[:, None])
+        indices = indices.reshape(groups, outputs, columns)
+        chosen = [(indices == k).astype(np.float32) for k in range(levels.shape[1])]
+        normal = np.empty((groups, outputs, len(chosen), len(chosen)))
+        moment = np.empty(normal.shape[:3])
+        for k, mask in enumerate(chosen):
+            weighted = mask @ self.hessian * self.unit
+            moment[..., k] = np.vecdot(weighted, self.target.mT)
+            normal[..., k] = np.stack([np.vecdot(weighted, other) for other in chosen], -1)
+        return normal.reshape(-1, *normal.shape[2:]), moment.reshape(-1, len(chosen))
 
     def _nearest(self, values: Array, step: Array) -> Array:
+        if self._levels is not None:
+            return tables.nearest(values / step, self._levels) * step
         first, last = self.grid.limits
         return np.minimum(np.maximum(np.rint(values / step), first), last) * step
 

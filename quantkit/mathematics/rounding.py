@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit import numerics
+from quantkit.mathematics import tables
 from quantkit.numerics import Array
 from quantkit.precision import WeightFormat
 
@@ -49,6 +50,10 @@ class Rounded:
 
 
 def round_to_nearest(matrix: Array, grid: Grid, search_scales: bool = False) -> Rounded:
+    if grid.format.table:
+        scale, levels = first_tables(matrix, grid, np.ones(matrix.shape[1]))
+        chosen = tables.indices(matrix / scale, levels[:, None])
+        return Rounded(np.take_along_axis(levels.astype(np.int8), chosen, 1), scale)
     scale = choose_scales(matrix, grid, np.ones(matrix.shape[1]) if search_scales else None)
     integers = np.empty(matrix.shape, np.int8)
     for rows in row_chunks(matrix):
@@ -57,6 +62,12 @@ def round_to_nearest(matrix: Array, grid: Grid, search_scales: bool = False) -> 
         )
         integers[rows] = steps.reshape(-1, matrix.shape[1])
     return Rounded(integers, scale)
+
+
+def first_tables(matrix: Array, grid: Grid, importance: Array) -> tuple[Array, Array]:
+    """Scales and levels for the least error by each weight's importance."""
+    real = tables.lloyd(matrix, np.broadcast_to(importance, matrix.shape), grid.format)
+    return tables.in_int8(*real, grid.legal)
 
 
 def choose_scales(matrix: Array, grid: Grid, importance: Array | None) -> Array:

@@ -10,6 +10,7 @@ from quantkit.working.weight_layers import WeightLayer
 def _mean_error(work: WorkingCopy, layer: WeightLayer, rounded: Rounded) -> Array | None:
     if layer.spec.kind == "transposed":
         work.step_aside(BIAS_CORRECTION.name, [layer.node], "it is a transposed convolution")
+        return None
     channels = work.channels(layer.source) if layer.sums_rows else None
     if channels is None or len(channels.mean) != layer.input_channels:
         return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from quantkit.ir import Array
-from quantkit.mathematics.compensation import Moments
+from quantkit.mathematics.moments import Moments
 from quantkit.mathematics.rounding import Grid, Rounded
 from quantkit.precision import Precision
 from quantkit.working.copy import TensorLimits, WorkingCopy

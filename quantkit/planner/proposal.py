@@ -12,11 +12,11 @@ from quantkit.methods.equalization import EQUALIZATION
 from quantkit.plan import Plan
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
-from quantkit.planner.int4_widths import choose_widths
 from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.methods import MethodSearch
 from quantkit.planner.search.trial import open_trial
 from quantkit.planner.speed import faster_precisions
+from quantkit.planner.widths import choose_widths
 from quantkit.working.request import Request
 
 # Fewer than these leave the extremes of a small tensor well short of what the app will meet.

@@ -86,8 +86,21 @@ class WeightLayer:
 
     @property
     def window(self) -> Window | None:
-        if self.spec.kind != "convolution":
-            return None
+        return self._geometry if self.spec.kind == "convolution" else None
+
+    def patches(self, source: Array, output_shape: Array | None = None) -> Array:
+        """The inputs of each output position, of shape (*positions, *window, channels).
+
+        A transposed convolution needs the shape that it is asked for.
+        """
+        if self.spec.kind == "dense":
+            return source.reshape(-1, self.matrix.shape[1])
+        if output_shape is None:
+            return self._geometry.patches(source)
+        return self._geometry.transposed_patches(source, output_shape[1:-1].tolist())
+
+    @property
+    def _geometry(self) -> Window:
         option, layout = self.node.options.get, self.spec.layout.lower()
         axes = [axis for axis in layout if axis in "dhw"]
         return Window(
@@ -108,8 +121,8 @@ class WeightLayer:
     @property
     def sums_rows(self) -> bool:
         """Whether each output is the same weighted sum of a row of inputs, plus a constant bias."""
-        plain = self.spec.kind != "transposed" and WeightLayer.multiplying(self.node) is not None
-        return plain and self.node.optional_input(self.spec.bias) is not None
+        multiplies = WeightLayer.multiplying(self.node) is not None
+        return multiplies and self.node.optional_input(self.spec.bias) is not None
 
     def pinned_steps(self, model: Model) -> Array | None:
         """The matrix of integers that the source brought, if it did and TFLite can hold them."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from quantkit.ir import Model, Names, Signature
-from quantkit.mathematics.compensation import Moments
+from quantkit.mathematics.moments import Moments
 from quantkit.precision import W4A8
 from quantkit.working.request import Budget, LayerRule
 from tests.planner.kit import MATRIX_OPS, Net, f32, i32, quantized, quantized_with

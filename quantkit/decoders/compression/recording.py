@@ -15,7 +15,7 @@ from quantkit.decoders.forward import block_of, embedded
 from quantkit.execution.threads import usable_cores
 from quantkit.files import needing_room
 from quantkit.ir import Array
-from quantkit.mathematics.compensation import one_blas_thread
+from quantkit.mathematics.blas import one_blas_thread
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -81,6 +81,8 @@ class MethodSearch:
         # The best before widening, if it may yet win once its weights are fitted.
         self._narrow: Choices | None = None
         self._tried: set[str] = set()
+        # While set, trials hold narrow weights in 8 bits.
+        self._steadied = False
         self._asides: dict[str, list[str]] = {}
         self._work = builder.working_copy(self.best)
         self.score = self._measure(self.best, self._work)
@@ -144,6 +146,11 @@ class MethodSearch:
 
     def _measure(self, choices: Choices, work: WorkingCopy) -> float:
         progress.report("Trying methods", self._trial.runs)
+        if self._steadied:
+            wider = {
+                (x.name, x.op): x.precision.without_narrow_weights for x in work.layers.values()
+            }
+            choices = choices.setting({**wider, **choices.precisions}, "")
         score = self._trial.score(encode(work, choices)[0])
         log.debug("%.2f dB with %s", score, choices)
         return score
@@ -175,9 +182,20 @@ class MethodSearch:
             self._try(choices, work, self.score + margin)
 
     def _choose_ranges(self, may_clip: bool = True) -> None:
+        """Narrow weights that are not yet fitted would drown out what a range gains."""
         if not self._unseen:
             return
         self._builder.probe_again(self._work)
+        if not self._builder.request.precision.weights.narrow:
+            self._try_ranges(may_clip)
+            return
+        self._steadied = True
+        self.score = self._measure(self.best, self._work)
+        self._try_ranges(may_clip)
+        self._steadied = False
+        self.score = self._measure(self.best, self._work)
+
+    def _try_ranges(self, may_clip: bool) -> None:
         start = replace(self.best, tensor_ranges=self._pinned)
         for method in (MIN_MAX, *RANGE_METHODS) if may_clip else (PADDED,):
             if (choices := replace(start, ranges=method)) != self.best:

@@ -1,16 +1,17 @@
 """Fit each parameter to the rows that it multiplies in all its uses, first layer to last."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import repeat
 
 import numpy as np
 
 from quantkit import progress
 from quantkit.data import Dataset
 from quantkit.ir import Array, Graph, Node
-from quantkit.mathematics.compensation import Moments
+from quantkit.mathematics.moments import Moments
 from quantkit.methods.method import Method
 from quantkit.partition import Partition
 from quantkit.planner.weights.encoder import Fitted, Stored, WeightEncoder
@@ -18,15 +19,17 @@ from quantkit.planner.weights.recurrent import RECURRENT_OPS
 from quantkit.planner.weights.replay import Replay
 from quantkit.working.weight_layers import WeightLayer
 
-# The covariance of a layer's inputs has the square of this many values.
-_MOST_COLUMNS = 8192
 # For all the uses of a parameter together, and the fewest for one, which has a bias of its own.
 _ROWS, _ROWS_FOR_DEPTHWISE, _ROWS_OF_A_USE = 24_000, 8_000, 2_000
+# A depthwise layer has few columns, and at 8 bits little to gain.
+_ROWS_FOR_WIDE_DEPTHWISE = 1_000
+# Measured by gradient in classifiers, it is 5 to 20, and near the root of the positions.
+_MOST_COHERENCE = 16
 _VALUES_AT_ONCE = 1 << 24
 
 
 class WeightFitter:
-    """With `independently`, a layer does not make up for the error of those before it."""
+    """With `independently`, only narrow layers are fitted, and none makes up for those before."""
 
     def __init__(
         self, encoder: WeightEncoder, method: Method, data: Dataset, independently: bool
@@ -38,7 +41,7 @@ class WeightFitter:
             layer.node: (stored, layer)
             for stored, layers in encoder.readers.items()
             for layer in layers
-            if layer.sums_rows
+            if layer.sums_rows and (stored.format.narrow or not independently)
         }
         self._total = len({stored for stored, _ in self._stored.values()})
         self._moments: dict[Stored, Moments] = {}
@@ -56,7 +59,7 @@ class WeightFitter:
         progress.report("Rounding weights", self._total, self._total)
         for stored, layers in self._encoder.readers.items():
             multiplying = [layer for layer in layers if layer.spec.source is not None]
-            if stored not in self._fitted and multiplying:
+            if stored not in self._fitted and multiplying and not self._independently:
                 self._step_aside(stored, self._obstacle(stored) or "no sample reaches it")
         work = self._encoder.work
         if fused := [n for n in work.layers if n.op in RECURRENT_OPS and work.precision(n).static]:
@@ -97,16 +100,15 @@ class WeightFitter:
                 yield stored
 
     def _count_rows(self, stored: Stored, layer: WeightLayer, replay: Replay) -> None:
-        weights = layer.grouped.reshape(*layer.grouped.shape[:2], -1)
+        groups, outputs, taps, _ = layer.grouped.shape
+        weights = layer.grouped.reshape(groups, outputs, -1)
         if stored not in self._moments:
-            self._moments[stored] = Moments(weights, second_order=not self._obstacle(stored))
+            self._moments[stored] = Moments(weights, not self._obstacle(stored), taps)
         if weights.shape == self._moments[stored].weights.shape:
-            rows = (_ROWS_FOR_DEPTHWISE if len(weights) > 1 else _ROWS) * (
-                4 if self._thorough else 1
-            )
-            rows = max(rows // len(self._encoder.readers[stored]), _ROWS_OF_A_USE)
-            for exact, noisy in _batches(layer, replay, rows):
-                self._moments[stored].add(exact, noisy, layer.node)
+            rows = _ROWS_FOR_DEPTHWISE if stored.format.narrow else _ROWS_FOR_WIDE_DEPTHWISE
+            rows = (_ROWS if groups == 1 else rows) * (4 if self._thorough else 1)
+            rows = max(rows // len(self._encoder.readers[stored]), min(rows, _ROWS_OF_A_USE))
+            _add_rows(self._moments[stored], layer, replay, rows)
 
     def _fit(self, stored: Stored) -> None:
         progress.report("Rounding weights", len(self._fitted), self._total)
@@ -141,14 +143,10 @@ class WeightFitter:
         kinds = {layer.spec.kind for layer in layers}
         if "lookup" in kinds:
             return "its weights are also a lookup table, whose rows must stay close to float"
-        if "transposed" in kinds:
-            return "it is a transposed convolution"
         if not all(layer.sums_rows for layer in layers):
             return "its bias is computed at run time, or its input is a constant"
         if len({layer.grouped.shape for layer in layers}) > 1:
             return "the layers that share its weights read them unalike"
-        if layers[0].matrix.shape[1] > _MOST_COLUMNS:
-            return f"it has over {_MOST_COLUMNS:,} inputs"
         return ""
 
     def _step_aside(self, stored: Stored, reason: str) -> None:
@@ -157,25 +155,46 @@ class WeightFitter:
         self._encoder.work.step_aside(self._method.name, nodes, reason)
 
 
-def _batches(layer: WeightLayer, replay: Replay, wanted: int) -> Iterator[tuple[Array, Array]]:
-    """About `wanted` input rows, the same ones from both networks, as (groups, rows, columns)."""
+def _add_rows(moments: Moments, layer: WeightLayer, replay: Replay, wanted: int) -> None:
+    """About `wanted` input rows, the same ones from both networks."""
+    assert layer.spec.source is not None
     generator, per_call = np.random.default_rng(0), math.ceil(wanted / replay.calls)
     groups, _, taps, inputs = layer.grouped.shape
-    window, batch, size = layer.window, list[list[Array]](), 0
-    calls = zip(replay.exact[layer.source], replay.noisy(layer.node, 0), strict=False)
-    for number, pair in enumerate(calls, 1):
-        views = [window.patches(x) if window else x.reshape(-1, inputs) for x in pair]
-        places = views[0].shape[: pair[0].ndim - 1 if window else 1]
+    batch, means, rows, positions = list[list[Array]](), list[Array](), 0, 0
+
+    def by_group(parts: Sequence[Array]) -> Array:
+        joined = np.concatenate(parts).reshape(-1, taps, groups, inputs)
+        return np.ascontiguousarray(np.moveaxis(joined, 2, 0)).reshape(groups, -1, taps * inputs)
+
+    sources = replay.exact[layer.source], replay.noisy(layer.node, layer.spec.source)
+    held = 0
+    for number, (*pair, shape) in enumerate(zip(*sources, _shapes(layer, replay), strict=False), 1):
+        views = [layer.patches(x, shape) for x in pair]
+        places = views[0].shape[: views[0].ndim // 2 if layer.spec.kind != "dense" else 1]
         count = math.prod(places)
         chosen = np.sort(generator.choice(count, min(count, per_call), replace=False))
         batch.append([view[np.unravel_index(chosen, places)] for view in views])
-        size += batch[-1][0].size
-        if size and (size >= _VALUES_AT_ONCE or number == replay.calls):
-            exact, noisy = (
-                np.moveaxis(np.concatenate(rows).reshape(-1, taps, groups, inputs), 2, 0).reshape(
-                    groups, -1, taps * inputs
-                )
-                for rows in zip(*batch, strict=True)
-            )
-            yield np.ascontiguousarray(exact), np.ascontiguousarray(noisy)
-            batch, size = [], 0
+        means += [batch[-1][1].mean(0, keepdims=True)] if count else []
+        rows, positions, held = rows + len(chosen), positions + count, held + batch[-1][0].size
+        if held and (held >= _VALUES_AT_ONCE or number == replay.calls):
+            exact, noisy = map(by_group, zip(*batch, strict=True))
+            moments.add(exact, noisy, layer.node)
+            batch, held = [], 0
+    if means:
+        each = positions / len(means)
+        moments.add_calls(by_group(means), rows, each, _coherence(layer.node.graph, each))
+
+
+def _shapes(layer: WeightLayer, replay: Replay) -> Iterable[Array | None]:
+    """For each call, the shape that a transposed convolution is asked for."""
+    if layer.spec.kind != "transposed":
+        return repeat(None)
+    shape = layer.node.input(0)
+    return replay.exact[shape] if shape.data is None else repeat(shape.data)
+
+
+def _coherence(graph: Graph, positions: float) -> float:
+    """How much more the outputs suffer from an error that all positions share."""
+    shapes = [tensor.typical_shape for tensor in graph.outputs if tensor.is_float]
+    pooled = shapes and all(math.prod(shape[1:-1]) == 1 for shape in shapes)
+    return min(math.sqrt(positions), _MOST_COHERENCE) if pooled else 1.0

@@ -5,22 +5,21 @@ in some layers, and the time saved for blocks in others.
 """
 
 import logging
-from dataclasses import replace
 
 import numpy as np
 
 from quantkit import progress
 from quantkit.ir import Array
-from quantkit.methods.compensated_rounding import COMPENSATED_ROUNDING
 from quantkit.methods.rotation import LIGHT_ROTATION
 from quantkit.ops import weight_tensor
-from quantkit.plan import FOR_SPEED, Plan
+from quantkit.plan import FOR_SPEED
 from quantkit.planner.assign.int4_scales import FORMATS, MOST_NOISE, SlowBlocks, slow_in_blocks
-from quantkit.planner.builder import PlanBuilder, encode
-from quantkit.planner.choices import Choices, LayerKey
+from quantkit.planner.builder import PlanBuilder
+from quantkit.planner.choices import Choices
 from quantkit.planner.packing import cheapest
 from quantkit.planner.search.trial import Trial
-from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, Precision
+from quantkit.planner.widths.harm import TOO_HARMFUL, Harm, at
+from quantkit.precision import DYNAMIC_INT8, FLOAT
 from quantkit.working.copy import WorkingCopy
 
 log = logging.getLogger(__name__)
@@ -28,30 +27,24 @@ log = logging.getLogger(__name__)
 # The columns of the tables, whose rows are matrices.
 _WIDTHS = *FORMATS, DYNAMIC_INT8
 _PER_CHANNEL, _BLOCKS, _EIGHT_BITS = range(3)
-_REASONS = FOR_SPEED, "", "4 bits would harm the outputs more here than elsewhere"
+_REASONS = FOR_SPEED, "", TOO_HARMFUL
 # Of the time that the same layers take in 8 bits. The estimate is good to about the rest.
 _SHARE_OF_TIME = 0.96
 # How much larger than in blocks all the weights may be, so that speed costs no accuracy.
 _GROWTH = 0.04
-# One trial for each matrix costs less than a refinement, which rounds every weight again.
-_TRIALS_OF_A_REFINEMENT = 6
 
 
-def choose_widths(
-    builder: PlanBuilder, choices: Choices, trial: Trial, refinements: int
-) -> Choices:
-    """With a precision for each layer that is slow in blocks. A budget makes its own choice."""
-    if builder.request.precision != DYNAMIC_INT4 or builder.request.budget:
-        return choices
+def mix_formats(builder: PlanBuilder, choices: Choices, trial: Trial, trials: int) -> Choices:
+    """With a precision for each layer that is slow in blocks."""
     work = builder.working_copy(choices)
     if not (matrices := slow_in_blocks(work)):
         return choices
-    # Compensation mends far more of some layers' error than of others', so it is judged with it.
-    rounding = choices.using(COMPENSATED_ROUNDING.name, *COMPENSATED_ROUNDING.needs)
-    narrow = rounding.setting(_at(work, matrices, _WIDTHS[_PER_CHANNEL]), "")
-    wide = choices.setting(_at(work, matrices, DYNAMIC_INT8), "")
-    plans = encode(work, narrow, builder.fit_to, independently=True)[0], encode(work, wide)[0]
-    noise = _noise(*plans, matrices, trial, refinements * _TRIALS_OF_A_REFINEMENT)
+    nodes = [node for matrix in matrices for node in matrix.nodes]
+    narrow, wide = (
+        choices.setting(at(work, nodes, _WIDTHS[column]), "")
+        for column in (_PER_CHANNEL, _EIGHT_BITS)
+    )
+    noise = _noise(Harm(builder, work, narrow, wide, trial), matrices, trials)
     if not (np.isfinite(noise).all() and noise[:, _BLOCKS].any()):
         return choices
     cost = builder.request.target.cost
@@ -61,25 +54,19 @@ def choose_widths(
     allowed = _SHARE_OF_TIME * time[:, _EIGHT_BITS].sum() - _time_of_mixers(work)
     columns = _mixture(noise, time / max(allowed, 1), size, room)
     for matrix, column in zip(matrices, columns, strict=True):
-        choices = choices.setting(_at(work, [matrix], _WIDTHS[column]), _REASONS[column])
+        choices = choices.setting(at(work, matrix.nodes, _WIDTHS[column]), _REASONS[column])
     return choices
 
 
-def _noise(narrow: Plan, wide: Plan, matrices: list[SlowBlocks], trial: Trial, most: int) -> Array:
-    """What each matrix adds to the outputs, with the others in 8 bits. Too many go in runs."""
-
-    def measure(some: list[SlowBlocks]) -> float:
-        nodes = {node for matrix in some for node in matrix.nodes}
-        narrowed = {use: how for use, how in narrow.read.items() if use[0] in nodes}
-        return float(10 ** (-trial.score(replace(wide, read=wide.read | narrowed)) / 10))
-
-    floor, noise = measure([]), np.zeros((len(matrices), len(_WIDTHS)))
+def _noise(harm: Harm, matrices: list[SlowBlocks], most: int) -> Array:
+    """What each matrix adds to the outputs. Too many go in runs."""
+    noise = np.zeros((len(matrices), len(_WIDTHS)))
     runs = np.array_split(np.arange(len(matrices)), min(len(matrices), most))
     for run in progress.track(runs, "Measuring each layer", len(runs)):
-        added = max(measure([matrices[row] for row in run]) - floor, 0.0)
+        added = harm.of({node for row in run for node in matrices[row].nodes})
         noise[run, _PER_CHANNEL] = added / len(run)
     noise[:, _BLOCKS] = noise[:, _PER_CHANNEL] * [matrix.error_ratio for matrix in matrices]
-    log.debug("Noise per channel, in blocks and in 8 bits, over %.3g: %s", floor, noise.tolist())
+    log.debug("Noise per channel, in blocks and in 8 bits: %s", noise.tolist())
     return noise
 
 
@@ -111,10 +98,3 @@ def _bits_of_weights(work: WorkingCopy) -> float:
         if (weights := weight_tensor(node))
     }
     return sum(parameter.data.size * each for parameter, each in bits.items())
-
-
-def _at(
-    work: WorkingCopy, matrices: list[SlowBlocks], precision: Precision
-) -> dict[LayerKey, Precision]:
-    layers = (work.layers[node] for matrix in matrices for node in matrix.nodes)
-    return {(layer.name, layer.op): precision for layer in layers}
