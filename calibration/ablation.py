@@ -1,8 +1,8 @@
 """Print what each method is worth, as the table in docs/accuracy.md.
 
-    python calibration/ablation.py FOLDER:RECIPE ...
+    python calibration/ablation.py FOLDER:RECIPE[@EFFORT] ...
 
-The folders are those of accuracy.py. The model is quantized at the default effort. Its plan is then
+The folders are those of accuracy.py. The model is quantized, and its plan is then
 applied again, adding the methods that it chose one at a time.
 """
 
@@ -30,8 +30,12 @@ _ROWS: dict[str, tuple[str, ...]] = {
     "`gate-splitting`": (),
     "range methods": ("ranges", "tensor_ranges"),
     "`compensated-rounding`": (),
+    "8 bits in the most harmful layers": ("layers",),
+    "`varied-samples`": (),
+    "`gradient-refinement`": (),
 }
 _FIRST_ROW = "Min/max and nearest"
+_SPARED = "fewer bits would harm"
 
 
 def variants(plan: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -40,16 +44,18 @@ def variants(plan: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     yield _FIRST_ROW, current
     for title, keys in _ROWS.items():
         added = [method for method in plan["methods"] if method == title.strip("`")]
+        if keys == ("layers",) and not any(_SPARED in x.get("reason", "") for x in plan["layers"]):
+            continue
         changes = {key: plan[key] for key in keys} | {"methods": current["methods"] + added}
         if current | changes != current:
             current = current | changes
             yield f"+ {title}", current
 
 
-def measure(folder: Folder, recipe: str, scratch: Path) -> dict[str, float]:
+def measure(folder: Folder, recipe: str, effort: str, scratch: Path) -> dict[str, float]:
     model, data = quantkit.load(folder.model), folder.file("calib.npz")
     output, plan_path = scratch / "model.tflite", scratch / "plan.json"
-    quantkit.quantize(model, data, recipe=recipe).save(output, plan=plan_path)
+    quantkit.quantize(model, data, recipe=recipe, effort=effort).save(output, plan=plan_path)
     plan, column = json.loads(plan_path.read_text()), {}
     for title, variant in variants(plan):
         plan_path.write_text(json.dumps(variant))
@@ -72,9 +78,10 @@ def main(arguments: list[str]) -> None:
         sys.exit(__doc__)
     columns = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for path, recipe in (argument.rsplit(":", 1) for argument in arguments):
-            folder = Folder(Path(path))
-            columns[f"{folder.name} `{recipe}`"] = measure(folder, recipe, Path(scratch))
+        for path, setting in (argument.rsplit(":", 1) for argument in arguments):
+            folder, (recipe, _, effort) = Folder(Path(path)), setting.partition("@")
+            column = measure(folder, recipe, effort or "standard", Path(scratch))
+            columns[f"{folder.name} `{setting}`"] = column
     print(table(columns))
 
 

@@ -6,7 +6,8 @@ A folder holds `model*` in any format that quantkit reads, `calib.npz`, `test.np
 metric needs them, `labels.npy`. Arrays are named as the inputs, with samples on the first axis.
 The test samples run in order on LiteRT, so they are one stream for a model with state.
 
-SETTING is `default`, a recipe, `min-sqnr=DB` or `max-size=BYTES`. METRIC is one of:
+SETTING is `default`, a recipe, `min-sqnr=DB` or `max-size=BYTES`. A recipe may end in `@max` or
+another effort. METRIC is one of:
 
     sqnr        of the worst output, against the float model's .tflite (the default)
     top-1       with a class number for each sample
@@ -202,7 +203,11 @@ class Row:
     def options(self) -> dict[str, Any]:
         budget, equals, limit = self.setting.partition("=")
         if not equals:
-            return {} if self.setting == "default" else {"recipe": self.setting}
+            recipe, _, effort = self.setting.partition("@")
+            return {
+                "recipe": None if recipe == "default" else recipe,
+                "effort": effort or "standard",
+            }
         try:
             return {budget.replace("-", "_"): _BUDGETS[budget](limit)}
         except (KeyError, ValueError):

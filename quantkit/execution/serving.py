@@ -33,9 +33,11 @@ class _Host:
         return getattr(self._session, name)
 
     def load(self, runtime: str, *arguments: object) -> None:
+        self.host(f"quantkit.execution.runtimes.{runtime}", *arguments)
+
+    def host(self, module: str, *arguments: object) -> None:
         self._unload()
-        module = import_module(f"quantkit.execution.runtimes.{runtime}")
-        self._session = module.open_session(*arguments)
+        self._session = import_module(module).open_session(*arguments)
 
     def peak_memory(self) -> int:
         """0 where the system does not say."""

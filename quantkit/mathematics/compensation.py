@@ -27,6 +27,8 @@ _DAMPING = 0.005
 _ROW_GROUPS, _MOST_ROWS = 8, 8192
 # Times that tables are fitted to their indices, and indices to their tables.
 _TABLE_ROUNDS = 3
+# The power of a row's shrinkage that is undone. The next layer undoes some of it too.
+_UNSHRINK = 0.75
 
 
 class _Solution(NamedTuple):
@@ -45,7 +47,8 @@ class _Solution(NamedTuple):
 def round_compensating(moments: Moments, grid: Grid, thorough: bool = False) -> Rounded:
     """Round for the least output error, given that the bias will absorb the mean."""
     with one_blas_thread():
-        return _Layer(moments, grid, thorough).round()
+        layer = _Layer(moments, grid, thorough)
+        return layer.unshrunk(layer.round())
 
 
 class _Layer:
@@ -72,7 +75,7 @@ class _Layer:
         for _ in range(_TABLE_ROUNDS):
             levels = tables.levels_of(latest.rounded.integers, grid.format)
             parts = (problem.table_equations(latest.rounded, levels) for problem in self._problems)
-            normal, moment = map(sum, zip(*parts, strict=True))
+            normal, moment = (np.sum(each, 0) for each in zip(*parts, strict=True))
             real = tables.least_squares(normal, moment, latest.rounded.scale, levels, grid.format)
             latest = self._search(*tables.in_int8(*real, grid.legal))
             # Rows that share a table cannot come from different rounds.
@@ -81,6 +84,16 @@ class _Layer:
             elif latest.error.sum() < best.error.sum():
                 best = latest
         return best.rounded
+
+    def unshrunk(self, rounded: Rounded) -> Rounded:
+        """Clipping for the least error shrinks a row, and layer after layer the signal fades."""
+        if self._grid.format.per_tensor or not self._grid.format.narrow:
+            return rounded
+        weighted = self._target * self._importance
+        whole, kept = np.vecdot(weighted, self._target), np.vecdot(weighted, rounded.real())
+        gain = np.clip(whole / np.maximum(kept, 1e-30), 0.9, 1.2)[:, None] ** _UNSHRINK
+        scale = self._grid.legal(rounded.scale * gain)
+        return Rounded(rounded.integers, scale)
 
     def _search(self, scale: Array, levels: Array | None) -> _Solution:
         best = _solve(self._problems, scale, self._sweeps, levels)

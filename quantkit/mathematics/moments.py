@@ -19,10 +19,9 @@ _MOST_COLUMNS = 3072
 # The damping of what a layer does to undo the error that it inherits.
 _INHERITED_DAMPING = 3.0
 # How much is added to the covariance of what it is on one channel at a time, and at most.
-_OWN_CHANNEL, _MOST_OWN_CHANNEL = 0.3, 2.0
+_OWN_CHANNEL, _MOST_OWN_CHANNEL = 2.0, 3.0
 # And of what the weights suggest.
-_FROM_WEIGHTS, _MOST_FROM_WEIGHTS = 3.0, 1.5
-_COHERENT = 1.0
+_FROM_WEIGHTS, _MOST_FROM_WEIGHTS = 2.0, 1.5
 
 
 class _Means:
@@ -73,22 +72,24 @@ class Moments:
                 gram += centered.mT @ centered
                 cross += centered.mT @ (error @ self.weights[..., columns].mT)
 
-    def add_calls(self, means: Array, rows: int, positions: float, coherence: float) -> None:
+    def add_calls(self, means: Array, rows: int, independent: float, coherence: float) -> None:
         """Say that `rows` of those added came from calls with these mean rows.
 
-        Each call had so many `positions`. Where the model pools them, an error that they share
-        counts `coherence` times as much as one that averages out, and they are as many times fewer
-        for a fit. `means` has shape (groups, calls, columns).
+        The calls are worth so many `independent` rows. An error that all positions of a call share
+        counts `coherence` times as much as one that averages out. `means` has shape (groups, calls,
+        columns).
         """
         groups, calls, _ = means.shape
-        self._redundant += max(rows - calls * positions / coherence, 0)
+        self._redundant += max(rows - independent, 0)
         if self._taps > 1 and self.second_order:
             centered = (means - means.mean(1, keepdims=True)).reshape(groups, calls, self._taps, -1)
             by_channel = centered.transpose(0, 3, 1, 2)
             self._coherent += by_channel.mT @ by_channel * ((coherence - 1) * rows / calls)
 
     def is_finite(self) -> bool:
-        sums = [x for means in self.uses.values() for x in (means.exact_sum, means.noisy_sum)]
+        sums: list[Array] = [
+            x for means in self.uses.values() for x in (means.exact_sum, means.noisy_sum)
+        ]
         return all(np.isfinite(values).all() for values in (*sums, *self._grams, *self._crosses))
 
     def mean_error(self, rounded: Array, use: Hashable = None) -> Array:
@@ -125,7 +126,7 @@ class Moments:
             groups, channels = len(hessian), len(columns) // self._taps
             by_tap = hessian.reshape(groups, self._taps, channels, self._taps, channels)
             own = np.einsum("gacbc->gcab", by_tap)
-            coherent = self._coherent[:, columns[:channels]] * (_COHERENT / self.count)
+            coherent = self._coherent[:, columns[:channels]] / self.count
             own += _steadied(own * min(_OWN_CHANNEL * scarcity, _MOST_OWN_CHANNEL) + coherent)
             if self._taps == 1:
                 share = min(_FROM_WEIGHTS * scarcity, _MOST_FROM_WEIGHTS)

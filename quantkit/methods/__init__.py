@@ -8,6 +8,7 @@ from quantkit.methods.compensated_rounding import COMPENSATED_ROUNDING
 from quantkit.methods.consumer_limits import CONSUMER_LIMITS
 from quantkit.methods.equalization import EQUALIZATION
 from quantkit.methods.gate_splitting import GATE_SPLITTING
+from quantkit.methods.gradient_refinement import GRADIENT_REFINEMENT
 from quantkit.methods.int16_norms import INT16_NORMS
 from quantkit.methods.method import Method
 from quantkit.methods.pool_as_mean import POOL_AS_MEAN
@@ -17,6 +18,7 @@ from quantkit.methods.scale_search import SCALE_SEARCH
 from quantkit.methods.score_headroom import SCORE_HEADROOM
 from quantkit.methods.smoothing import SMOOTHING
 from quantkit.methods.state_limits import STATE_LIMITS
+from quantkit.methods.varied_samples import VARIED_SAMPLES
 
 # They are applied in this order, and those of one price are tried in it.
 METHODS = {
@@ -37,6 +39,8 @@ METHODS = {
         ROTATION,
         LIGHT_ROTATION,
         COMPENSATED_ROUNDING,
+        VARIED_SAMPLES,
+        GRADIENT_REFINEMENT,
     )
 }
 

@@ -1,9 +1,12 @@
 """What the search and the planner know of a method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import IntEnum
 
+from numpy.random import Generator
+
+from quantkit.gradients.lesson import Lesson, Refined
 from quantkit.ir import Array
 from quantkit.mathematics.moments import Moments
 from quantkit.mathematics.rounding import Grid, Rounded
@@ -48,6 +51,10 @@ class Method:
     round_weights: Callable[[Array, Grid], Rounded | None] | None = None
     # Rounds it from the moments of its inputs, so it needs samples. The flag asks for more effort.
     fit_weights: Callable[[Moments, Grid, bool], Rounded] | None = None
+    # Makes another sample's input out of one, for those moments.
+    vary: Callable[[Array, Generator], Array] | None = None
+    # Improves what was fitted, or gives None. It asks for a lesson with the ops that it knows.
+    refine: Callable[[Callable[[Collection[str]], Lesson]], list[Refined] | None] | None = None
     # What to add to a layer's bias, given how its weights were rounded.
     correct_bias: Callable[[WorkingCopy, WeightLayer, Rounded], Array | None] | None = None
 
@@ -56,6 +63,10 @@ class Method:
         return not (
             self.limit_ranges or self.round_weights or self.fit_weights or self.correct_bias
         )
+
+
+def has_narrow_weights(work: WorkingCopy) -> bool:
+    return any(layer.precision.weights.narrow for layer in work.layers.values())
 
 
 def is_static(work: WorkingCopy) -> bool:

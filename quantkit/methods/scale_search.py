@@ -2,7 +2,7 @@
 
 from quantkit.ir import Array
 from quantkit.mathematics.rounding import Grid, Rounded, round_to_nearest
-from quantkit.methods.method import Method
+from quantkit.methods.method import Method, has_narrow_weights
 
 
 def _search(matrix: Array, grid: Grid) -> Rounded | None:
@@ -11,7 +11,7 @@ def _search(matrix: Array, grid: Grid) -> Rounded | None:
 
 SCALE_SEARCH = Method(
     "scale-search",
-    applies=lambda work: any(layer.precision.weights.narrow for layer in work.layers.values()),
+    applies=has_narrow_weights,
     safe_untried=lambda precision: True,
     round_weights=_search,
 )

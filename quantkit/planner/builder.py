@@ -12,6 +12,7 @@ from quantkit.data.splits import at_most
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, check
 from quantkit.methods import METHODS, methods_named
+from quantkit.methods.method import Price
 from quantkit.plan import Plan
 from quantkit.planner.assign.for_speed import assign_for_speed
 from quantkit.planner.assign.islands import find_islands
@@ -30,6 +31,7 @@ from quantkit.planner.weights.encoder import Fitted, Stored, WeightEncoder
 from quantkit.planner.weights.fitting import WeightFitter
 from quantkit.planner.weights.half_biases import halve_convolution_biases
 from quantkit.planner.weights.pinned import store_pinned_weights
+from quantkit.planner.weights.refinement import refined
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.moved_ranges import fill_moved_ranges
 from quantkit.working.observed import Observed
@@ -46,6 +48,8 @@ class PlanBuilder:
     ) -> None:
         self.model, self.request, self.samples = model, request, samples
         self._latest: tuple[Choices, WorkingCopy] | None = None
+        # What a refinement may yet start from.
+        self._fits: list[tuple[Choices, tuple[Plan, dict[Stored, Fitted]]]] = []
         self.islands = {island.name: island for island in find_islands(model)}
         self._observed = {name: Observed.of(seen) for name, seen in (stats or {}).items()}
         for name, known in known_ranges(model).items():
@@ -83,11 +87,22 @@ class PlanBuilder:
         return sorted(crests, key=crests.__getitem__, reverse=True)
 
     def plan(self, choices: Choices) -> Plan:
-        return encode(self.probed_copy(choices), choices, self.fit_to)[0]
+        work, refiners = self.probed_copy(choices), [m for m in METHODS.values() if m.refine]
+        start = choices.without(*(method.name for method in refiners))
+        built = next((built for known, built in self._fits if known == start), None)
+        plan, fitted = built = built or encode(work, start, self.fit_to)
+        if fitted and any(method.applies(work) for method in refiners):
+            self._fits.append((start, built))
+        for method in refiners:
+            if method.name in choices.methods and self.samples:
+                plan = refined(plan, work, fitted, method, self.samples)
+        return plan
 
     def probed_copy(self, choices: Choices) -> WorkingCopy:
         """With the histograms that the choices need. Probing is slow, so the latest is kept."""
-        key = choices.without(*(name for name in METHODS if METHODS[name].fit_weights))
+        key = choices.without(
+            *(name for name in METHODS if METHODS[name].price == Price.SLOW_TO_PLAN)
+        )
         if self._latest is None or self._latest[0] != key:
             self._latest = key, self.working_copy(choices)
             if choices.needs_histograms:
@@ -160,7 +175,7 @@ def encode(
     """Steps 3 to 5: the plan, and the weights that were fitted. The copy is left as it is.
 
     Weights are fitted to the samples given, or else taken from `known`, or rounded without samples.
-    Fitted `independently`, a layer does not make up for those before it.
+    With `independently`, only narrow layers are fitted, and none makes up for those before it.
     """
     work = work.with_layers(override_precisions(work, choices))
     plan, ranges = Plan(work.model, work.layers), Ranges(work, choices)
@@ -172,8 +187,9 @@ def encode(
     methods = methods_named(choices.methods)
     encoder, fitted = WeightEncoder(plan, work, methods), {}
     store_pinned_weights(encoder)
+    varier = next((method for method in methods if method.vary), None)
     if fit_to and (method := next((m for m in methods if m.fit_weights), None)):
-        fitted = WeightFitter(encoder, method, fit_to, independently).run()
+        fitted = WeightFitter(encoder, method, fit_to, independently, varier).run()
     for stored in (stored for stored in encoder.readers if stored not in fitted):
         earlier = (known or {}).get(stored)
         usable = earlier and encoder.can_reuse(stored, earlier)

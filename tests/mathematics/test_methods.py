@@ -6,8 +6,8 @@ from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.ir import GraphBuilder, Model
 from quantkit.mathematics.compensation import WeightedRounding, round_compensating
-from quantkit.mathematics.moments import Moments
 from quantkit.mathematics.gains import Activation, Reader, choose_gains
+from quantkit.mathematics.moments import Moments
 from quantkit.mathematics.patches import Window
 from quantkit.mathematics.ranges import least_error, percentile
 from quantkit.mathematics.rounding import Grid, round_to_nearest

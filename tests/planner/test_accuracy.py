@@ -286,9 +286,9 @@ def test_max_effort_tries_more_and_is_no_worse(monkeypatch):
     data, test = ({"x": net.normal(n, 4, 8) @ mixing / 3} for n in (256, 64))
     solve, sweeps = compensation._Problem.solve, []
 
-    def counted(problem, scale, **options):
+    def counted(problem, *given, **options):
         sweeps[-1] += options["sweeps"]
-        return solve(problem, scale, **options)
+        return solve(problem, *given, **options)
 
     monkeypatch.setattr(compensation._Problem, "solve", counted)
     results = []

@@ -5,7 +5,6 @@ import numpy as np
 from quantkit.methods import equalization
 from quantkit.methods.method import Price
 from quantkit.planner.search import methods
-from quantkit.planner.weights import fitting
 from tests.planner.kit import Net, i32, mlp, quantized
 from tests.planner.test_accuracy import language_model, uneven_depthwise
 
@@ -22,25 +21,14 @@ def test_a_model_too_large_to_equalize(monkeypatch):
     assert said(result, "equalization left out 'conv' and 2 more", "GiB of weights")
 
 
-def test_a_layer_too_wide_to_compensate(monkeypatch):
-    monkeypatch.setattr(fitting, "_MOST_COLUMNS", 32)
-    net = Net()
-    result = quantized(net.model(net.dense(net.dense(net.input("x", (1, 4, 8)), 64), 8, "wide")))
-    assert result.layer("wide").methods.count("bias-correction") == 1
-    assert "compensated-rounding" not in result.layer("wide").methods
-    assert said(result, "compensated-rounding left out 'wide': it has over 32 inputs")
-
-
 def test_a_transposed_convolution():
     net = Net()
     x = net.conv(net.input("x", (1, 4, 4, 4)), 8)
     inputs = [i32(1, 8, 8, 4), net.normal(4, 2, 2, 8), x, np.zeros(4, np.float32)]
     options = {"stride_h": 2, "stride_w": 2, "padding": "SAME"}
-    result = quantized(
-        net.model(net.add("TRANSPOSE_CONV", inputs, (1, 8, 8, 4), name="up", **options))
-    )
-    for method in "bias-correction", "compensated-rounding":
-        assert said(result, f"{method} left out 'up'", "transposed convolution")
+    model = net.model(net.add("TRANSPOSE_CONV", inputs, (1, 8, 8, 4), name="up", **options))
+    result = quantized(model, effort="fast")
+    assert said(result, "bias-correction left out 'up'", "transposed convolution")
 
 
 def test_a_head_that_is_also_a_table():

@@ -4,9 +4,11 @@ import logging
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from operator import attrgetter, itemgetter
+from operator import attrgetter
+from typing import NamedTuple
 
 from quantkit import numerics, progress
+from quantkit.data.splits import at_most
 from quantkit.fidelity.grades import WARNING_DB
 from quantkit.mathematics.ranges import MIN_MAX, PADDED, RANGE_METHODS
 from quantkit.methods import METHODS
@@ -48,6 +50,7 @@ _TENSOR_GAIN_DB = 0.3
 _CLIPPING_GAIN_DB = {"percentile-99.99": 0.5, "percentile-99.9": 1.5}
 # A method that is sound in principle is kept even if it scores this much lower: scores are noisy.
 _BENEFIT_OF_DOUBT_DB = 0.3
+_CLEAR_GAIN_DB, _SECOND_LOOK = 1.0, 256
 _MARGINS_DB = {Price.FREE: -_BENEFIT_OF_DOUBT_DB, Price.SMALL_OPS: 0.5, Price.CLIPS: 1.0}
 # On the samples that set the extremes, a loss of less than this may be chance.
 _WORSE_DB = 3.0
@@ -57,6 +60,12 @@ _BEYOND_ROUNDING_DB = 12.0
 
 def _slowing_margin(score: float) -> float:
     return _WORTH_SLOWING_WHEN_POOR_DB if score < _POOR_DB else _WORTH_SLOWING_DB
+
+
+class _Finalist(NamedTuple):
+    score: float
+    plan: Plan
+    choices: Choices
 
 
 class MethodSearch:
@@ -81,6 +90,8 @@ class MethodSearch:
         # The best before widening, if it may yet win once its weights are fitted.
         self._narrow: Choices | None = None
         self._tried: set[str] = set()
+        # Kept for now, and judged again in the finished plan on more samples.
+        self._doubted: list[str] = []
         # While set, trials hold narrow weights in 8 bits.
         self._steadied = False
         self._asides: dict[str, list[str]] = {}
@@ -122,27 +133,43 @@ class MethodSearch:
         ]
         self._tried.update(method.name for method in slow)
 
-        def build(choices: Choices, bonus: float = 0.0) -> tuple[float, Plan, Choices]:
+        def build(choices: Choices) -> _Finalist:
             plan = builder.plan(choices)
             score = self._trial.score(plan)
             log.debug("%.2f dB in full with %s", score, choices)
-            return -math.inf if self._ruins_extremes() else score + bonus, plan, choices
+            return _Finalist(-math.inf if self._ruins_extremes() else score, plan, choices)
 
-        def rounded(choices: Choices) -> tuple[float, Plan, Choices]:
-            finalists = [build(choices.using(m.name, *m.needs), _BENEFIT_OF_DOUBT_DB) for m in slow]
-            return max([*finalists, build(choices)], key=itemgetter(0))
+        def improved(best: _Finalist, methods: Iterable[Method]) -> _Finalist:
+            for method in methods:
+                other = build(best.choices.using(method.name, *method.needs))
+                self._asides[method.name] = [
+                    note
+                    for note in other.plan.notes
+                    if method.refine and note not in best.plan.notes
+                ]
+                best = max(best, other, key=attrgetter("score"))
+            return best
 
         plain = builder.plan(self._plain)
-        plain_score = self._trial.score(plain) + _BENEFIT_OF_DOUBT_DB
+        plain_score = self._trial.score(plain)
         self._plain_standouts_db = self._trial.standouts_db()
-        best = rounded(self.best)
+        first = [method for method in slow if not method.needs]
+        best = improved(build(self.best), first)
         if self._narrow:
             # What widening seemed to gain may have been weight error, which rounding removes too.
-            narrow = rounded(self._narrow)
-            needed = narrow[0] + self._widening_margin(narrow[0])
-            if narrow[0] >= _GOOD_ENOUGH_DB or best[0] < needed:
+            narrow = improved(build(self._narrow), first)
+            needed = narrow.score + self._widening_margin(narrow.score)
+            if narrow.score >= _GOOD_ENOUGH_DB or best.score < needed:
                 best = narrow
-        return best[1:] if best[0] >= plain_score else (plain, self._plain)
+        doubted = [name for name in self._doubted if name in best.choices.methods]
+        if doubted and builder.fit_to:
+            self._trial.recheck(builder.model, at_most(builder.fit_to, _SECOND_LOOK))
+        for name in doubted:
+            pair = best, build(best.choices.without(name))
+            if pair[1].score > -math.inf:
+                best = max(pair, key=lambda each: self._trial.score(each.plan, with_fitted=True))
+        best = improved(best, (method for method in slow if method.needs))
+        return best[1:] if best.score >= plain_score else (plain, self._plain)
 
     def _measure(self, choices: Choices, work: WorkingCopy) -> float:
         progress.report("Trying methods", self._trial.runs)
@@ -178,8 +205,14 @@ class MethodSearch:
         self._asides[method.name] = aside_notes(work, only=method.name)
         if not method.only_rescales or any(method.name in x.methods for x in work.layers.values()):
             self._tried.add(method.name)
-            margin = _MARGINS_DB.get(method.price, _slowing_margin(self.score))
-            self._try(choices, work, self.score + margin)
+            before, margin = self.score, _MARGINS_DB.get(method.price, _slowing_margin(self.score))
+            # These give the weights other rounding errors, which a few samples judge by chance.
+            chancy = method.price == Price.FREE and method.rescale and not method.with_wide_types
+            is_small = self._refinements >= _MANY_REFINEMENTS
+            margin = 0.0 if chancy and not is_small else margin
+            kept = self._try(choices, work, before + margin)
+            if kept and chancy and is_small and self.score < before + _CLEAR_GAIN_DB:
+                self._doubted.append(method.name)
 
     def _choose_ranges(self, may_clip: bool = True) -> None:
         """Narrow weights that are not yet fitted would drown out what a range gains."""

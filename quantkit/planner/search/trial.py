@@ -63,8 +63,11 @@ class Trial:
         """Keep samples that candidates are fitted to, which may lower their `fidelity`."""
         self._fitted = self._record(model, fitted, _EXTREME_BYTES)
 
-    def score(self, plan: Plan) -> float:
-        """In dB. A candidate that does not run, or gives NaN, scores minus infinity."""
+    def score(self, plan: Plan, with_fitted: bool = False) -> float:
+        """In dB. A candidate that does not run, or gives NaN, scores minus infinity.
+
+        `with_fitted` counts the samples of `recheck` too, for candidates that gain alike by them.
+        """
         self.runs += 1
         searching = not self._as_delivered
         tally = Tally(self._parts, softened_divergence if searching else None, searching)
@@ -75,8 +78,9 @@ class Trial:
         plan = replace(plan, as_dense=set()) if searching else plan
         with _unless_it_fails():
             self._program.load(self._as_tried(rewrite(plan)), "candidate.tflite")
-            for sample, expected, actual in self._run(self._calls):
-                tally.add(sample.signature, expected, actual)
+            for calls in [self._calls, *[self._fitted] * with_fitted]:
+                for sample, expected, actual in self._run(calls):
+                    tally.add(sample.signature, expected, actual)
             score = self._steady_db(tally) if searching else tally.worst_db()
             return score if score > -LIMIT_DB else -math.inf
         return -math.inf

@@ -25,6 +25,8 @@ _ROWS, _ROWS_FOR_DEPTHWISE, _ROWS_OF_A_USE = 24_000, 8_000, 2_000
 _ROWS_FOR_WIDE_DEPTHWISE = 1_000
 # Measured by gradient in classifiers, it is 5 to 20, and near the root of the positions.
 _MOST_COHERENCE = 16
+# So many steps of a stream tell little more than one, and its state adds their errors up.
+_ALIKE_STEPS = 16
 _VALUES_AT_ONCE = 1 << 24
 
 
@@ -32,10 +34,16 @@ class WeightFitter:
     """With `independently`, only narrow layers are fitted, and none makes up for those before."""
 
     def __init__(
-        self, encoder: WeightEncoder, method: Method, data: Dataset, independently: bool
+        self,
+        encoder: WeightEncoder,
+        method: Method,
+        data: Dataset,
+        independently: bool,
+        varier: Method | None,
     ) -> None:
         self._encoder, self._method = encoder, method
         self._data, self._independently = data, independently
+        self._varier = varier
         self._thorough = encoder.work.request.effort == "max"
         self._stored = {
             layer.node: (stored, layer)
@@ -71,11 +79,12 @@ class WeightFitter:
 
         Where waiting cannot help, as for two uses in one graph, the earlier passes on in float.
         """
+        vary = self._varier.vary if self._varier else None
         replays, unseen = [], dict[Stored, int]()
         for graph in graphs:
             if wanted := [node for node in graph.nodes if node in self._stored]:
                 plan, data = self._encoder.plan, self._data
-                replay = Replay(plan, graph, wanted, data, self._independently, len(graphs))
+                replay = Replay(plan, graph, wanted, data, self._independently, len(graphs), vary)
                 for stored, _ in map(self._stored.__getitem__, wanted if replay.calls else ()):
                     unseen[stored] = unseen.get(stored, 0) + 1
                 replays += [self._walk(replay)] if replay.calls else []
@@ -108,7 +117,8 @@ class WeightFitter:
             rows = _ROWS_FOR_DEPTHWISE if stored.format.narrow else _ROWS_FOR_WIDE_DEPTHWISE
             rows = (_ROWS if groups == 1 else rows) * (4 if self._thorough else 1)
             rows = max(rows // len(self._encoder.readers[stored]), min(rows, _ROWS_OF_A_USE))
-            _add_rows(self._moments[stored], layer, replay, rows)
+            alike = _ALIKE_STEPS if self._encoder.plan.model.has_state() else 1
+            _add_rows(self._moments[stored], layer, replay, rows, alike)
 
     def _fit(self, stored: Stored) -> None:
         progress.report("Rounding weights", len(self._fitted), self._total)
@@ -128,6 +138,9 @@ class WeightFitter:
             fitted = replace(fitted, corrections=self._corrections(stored, moments, fitted))
         self._fitted[stored] = fitted
         encoder.store(stored, fitted)
+        if self._varier and fitted.method == self._method.name:
+            for layer in encoder.readers[stored]:
+                encoder.work.credit(layer.node, self._varier.name)
 
     def _corrections(self, stored: Stored, moments: Moments, fitted: Fitted) -> dict[Node, Array]:
         """The fit leaves the mean error to the bias, so a use with no samples takes the others'."""
@@ -155,8 +168,10 @@ class WeightFitter:
         self._encoder.work.step_aside(self._method.name, nodes, reason)
 
 
-def _add_rows(moments: Moments, layer: WeightLayer, replay: Replay, wanted: int) -> None:
-    """About `wanted` input rows, the same ones from both networks."""
+def _add_rows(
+    moments: Moments, layer: WeightLayer, replay: Replay, wanted: int, alike: int
+) -> None:
+    """About `wanted` input rows, the same ones from both networks. So many calls are `alike`."""
     assert layer.spec.source is not None
     generator, per_call = np.random.default_rng(0), math.ceil(wanted / replay.calls)
     groups, _, taps, inputs = layer.grouped.shape
@@ -181,8 +196,8 @@ def _add_rows(moments: Moments, layer: WeightLayer, replay: Replay, wanted: int)
             moments.add(exact, noisy, layer.node)
             batch, held = [], 0
     if means:
-        each = positions / len(means)
-        moments.add_calls(by_group(means), rows, each, _coherence(layer.node.graph, each))
+        coherence = _coherence(layer.node.graph, positions / len(means))
+        moments.add_calls(by_group(means), rows, positions / coherence / alike, coherence)
 
 
 def _shapes(layer: WeightLayer, replay: Replay) -> Iterable[Array | None]:

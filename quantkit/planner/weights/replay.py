@@ -5,14 +5,16 @@ custom ops) is recorded from the float model. So a loop body or a streaming mode
 other graph.
 """
 
+import copy
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
 from quantkit import numerics
 from quantkit.data import Dataset
+from quantkit.data.splits import spread
 from quantkit.execution.stepping import Probe
 from quantkit.execution.stepping.segment import Segment
 from quantkit.execution.threads import threads_for
@@ -21,10 +23,18 @@ from quantkit.plan import Encoding, Plan
 
 _MEMORY_BYTES = 3 << 30
 _MOST_CALLS = 2048
+# So many samples are made out of each, counting itself.
+_VIEWS = 4
+
+_Values = dict[Tensor, list[Array]]
 
 
 class Replay:
-    """Holds each live tensor's value in every call. Only what `wanted` nodes need is computed."""
+    """Holds each live tensor's value in every call. Only what `wanted` nodes need is computed.
+
+    Calls for which the large early tensors leave no room join once there is some, since the later
+    layers have more weights and fewer positions.
+    """
 
     def __init__(
         self,
@@ -34,28 +44,63 @@ class Replay:
         data: Dataset,
         float_only: bool = False,
         held_at_once: int = 1,
+        vary: Callable[[Array, np.random.Generator], Array] | None = None,
     ) -> None:
         """With `float_only`, each layer is quantized alone, and inherits no error.
 
-        So many replays are `held_at_once`, and divide the memory between them.
+        So many replays are `held_at_once`, and divide the memory between them. `vary` makes more
+        calls out of the graph's inputs.
         """
         self._plan, self._float_only = plan, float_only
-        self._nodes, sources = _ancestors(graph, set(wanted))
-        self._pending = Counter(t for node in self._nodes for t in node.operands if t.data is None)
-        self.exact = _record(plan, sources, self._calls_that_fit(sources, held_at_once), data)
-        self.calls = min(map(len, self.exact.values()), default=0)
-        self._noisy = {t: [self._written(t, x) for x in self.exact[t]] for t in sources}
+        self._nodes, self._sources = _ancestors(graph, set(wanted))
+        self._room = _calls_that_fit(self._nodes, self._sources, _MEMORY_BYTES // held_at_once)
+        spare = _MEMORY_BYTES // (4 * held_at_once * max(sum(map(_bytes, self._sources)), 1))
+        most = min(self._room[-1], self._room[0] + spare)
+        recorded = record(plan, self._sources, most, data)
+        calls = list(zip(*recorded.values(), strict=False))
+        first = spread(len(calls), self._room[0])
+        self._waiting = [calls[i] for i in (*first, *np.setdiff1d(range(len(calls)), first))]
+        generator = np.random.default_rng(0)
+        for call in (calls * (_VIEWS - 1))[: most - len(calls)] if vary else ():
+            pairs = zip(self._sources, call, strict=True)
+            self._waiting.append(
+                tuple(vary(x, generator) if vary and t in graph.inputs else x for t, x in pairs)
+            )
+        self._start(self._room[0])
 
     def __iter__(self) -> Iterator[Node]:
         """Yields each node when its inputs are ready, and runs it when the caller is done."""
-        for node in self._nodes:
+        for position, node in enumerate(self._nodes):
+            if self._waiting and self._room[position] >= self.calls + len(self._waiting):
+                self._catch_up(position)
             yield node
-            if any(self._pending[tensor] for tensor in node.outputs):
-                self._run(node)
-            for tensor in node.operands:
-                self._pending[tensor] -= 1
-                if not self._pending[tensor]:
-                    del self.exact[tensor], self._noisy[tensor]
+            self._pass(node)
+
+    def _start(self, count: int) -> None:
+        """With so many of the calls that wait."""
+        calls, self._waiting[:count] = self._waiting[:count], []
+        self.calls, self._pending = len(calls), _reads(self._nodes)
+        self.exact: _Values = {t: [call[i] for call in calls] for i, t in enumerate(self._sources)}
+        self._noisy = {t: [self._written(t, x) for x in self.exact[t]] for t in self._sources}
+
+    def _catch_up(self, position: int) -> None:
+        """Bring the calls that wait to this node, a few at a time."""
+        while self._waiting:
+            late = copy.copy(self)
+            late._start(max(self._room[0] // 4, 1))
+            for node in self._nodes[:position]:
+                late._pass(node)
+            self.calls += late.calls
+            self.exact = {t: values + late.exact[t] for t, values in self.exact.items()}
+            self._noisy = {t: values + late._noisy[t] for t, values in self._noisy.items()}
+
+    def _pass(self, node: Node) -> None:
+        if any(self._pending[tensor] for tensor in node.outputs):
+            self._run(node)
+        for tensor in node.operands:
+            self._pending[tensor] -= 1
+            if not self._pending[tensor]:
+                del self.exact[tensor], self._noisy[tensor]
 
     def noisy(self, node: Node, index: int) -> list[Array]:
         """An input as the quantized node will read it."""
@@ -98,16 +143,22 @@ class Replay:
         encoding = self._plan.written.get(tensor) if tensor.is_float else None
         return numerics.round_trip(value, *_parameters(encoding)) if encoding else value
 
-    def _calls_that_fit(self, sources: list[Tensor], held_at_once: int) -> int:
-        pending = self._pending.copy()
-        live = peak = sum(map(_bytes, sources))
-        for node in self._nodes:
-            live += sum(_bytes(tensor) for tensor in node.outputs if pending[tensor])
-            peak = max(peak, live)
-            for tensor in node.operands:
-                pending[tensor] -= 1
-                live -= _bytes(tensor) * (not pending[tensor])
-        return max(1, min(_MOST_CALLS, _MEMORY_BYTES // max(2 * peak * held_at_once, 1)))
+
+def _reads(nodes: list[Node]) -> Counter[Tensor]:
+    return Counter(tensor for node in nodes for tensor in node.operands if tensor.data is None)
+
+
+def _calls_that_fit(nodes: list[Node], sources: list[Tensor], memory: int) -> list[int]:
+    """From each node to the last."""
+    pending, live, peaks = _reads(nodes), sum(map(_bytes, sources)), []
+    for node in nodes:
+        live += sum(_bytes(tensor) for tensor in node.outputs if pending[tensor])
+        peaks.append(max(live, 1))
+        for tensor in node.operands:
+            pending[tensor] -= 1
+            live -= _bytes(tensor) * (not pending[tensor])
+    from_each = np.maximum.accumulate(peaks[::-1])[::-1]
+    return list(np.clip(memory // (2 * from_each), 1, _MOST_CALLS).tolist())
 
 
 def _ancestors(graph: Graph, wanted: Collection[Node]) -> tuple[list[Node], list[Tensor]]:
@@ -122,7 +173,7 @@ def _ancestors(graph: Graph, wanted: Collection[Node]) -> tuple[list[Node], list
     return nodes[::-1], list(needed)
 
 
-def _record(
+def record(
     plan: Plan, sources: list[Tensor], most: int, data: Dataset
 ) -> dict[Tensor, list[Array]]:
     """A fair choice of up to `most` of the calls that the samples cause."""

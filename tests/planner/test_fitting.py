@@ -1,0 +1,139 @@
+"""Compensated rounding: which layers get it, and how it fares on few samples."""
+
+import numpy as np
+import pytest
+
+from quantkit.execution.runtimes.litert import LiteRTSession
+from quantkit.exporter import export
+from quantkit.mathematics import moments
+from quantkit.mathematics.variation import sides, varied
+from quantkit.planner.weights import fitting, replay
+from quantkit.working.weight_layers import WeightLayer
+from tests.planner.kit import Net, f32, i32, noise, quantized, quantized_with, small_cnn
+
+ROUNDING = "compensated-rounding"
+
+
+def upsampler(size, stride, padding, side, length=5, channels=16):
+    net = Net()
+    x, shape = net.input("x", (1, length, length, channels)), (1, side, side, 8)
+    inputs = [i32(*shape), net.normal(8, size, size, channels), x, net.normal(8)]
+    options = {"stride_h": stride, "stride_w": stride, "padding": padding}
+    return net.model(net.add("TRANSPOSE_CONV", inputs, shape, name="up", **options))
+
+
+def correlated(count, *shape, seed):
+    """Each position's channels lie near four directions."""
+    mixing, net = Net(seed=7).normal(4, shape[-1]), Net(seed=seed)
+    return {"x": net.normal(count, *shape[:-1], 4) @ mixing + net.normal(count, *shape, std=0.05)}
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        (3, 2, "SAME", 10),
+        (3, 2, "SAME", 9),
+        (4, 2, "SAME", 10),
+        (2, 2, "VALID", 10),
+        (3, 2, "VALID", 11),
+        (3, 2, "VALID", 12),
+        (2, 3, "SAME", 15),
+        (3, 1, "SAME", 5),
+    ],
+)
+def test_transposed_patches_give_what_the_kernel_does(geometry):
+    model = upsampler(*geometry)
+    layer, x = WeightLayer.of(next(iter(model.nodes()))), Net(seed=1).normal(1, 5, 5, 16)
+    (signature,) = model.signatures
+    (expected,) = LiteRTSession(export(model).to_bytes()).run(signature.key, {"x": x}).values()
+    rows = layer.patches(x, layer.node.input(0).data).reshape(-1, layer.matrix.shape[1])
+    found = rows @ layer.matrix.T + layer.bias
+    np.testing.assert_allclose(found.reshape(expected.shape), expected, atol=1e-4)
+
+
+def gain_db(model, recipe, data, test):
+    fitted, nearest = (
+        quantized_with(method, model, data, recipe=recipe) for method in (ROUNDING, "scale-search")
+    )
+    assert ROUNDING in fitted.methods
+    return fitted, fitted.sqnr(test) - nearest.sqnr(test)
+
+
+def test_a_transposed_convolution_is_rounded_for_its_inputs():
+    data, test = (correlated(64, 5, 5, 16, seed=seed) for seed in (1, 2))
+    result, gain = gain_db(upsampler(3, 2, "SAME", 10), "weights-int8", data, test)
+    assert result.nodes("DEQUANTIZE")[0].input(0).dtype == "int8"
+    assert gain > 5
+
+
+@pytest.mark.parametrize("recipe", ["w4a8", "dynamic-int4"])
+def test_a_layer_of_any_width_is_rounded_in_spans(monkeypatch, recipe):
+    monkeypatch.setattr(moments, "_MOST_COLUMNS", 100)
+    net = Net()
+    model = net.model(net.dense(net.input("x", (1, 16, 288)), 16))
+    data, test = (correlated(96, 16, 288, seed=seed) for seed in (1, 2))
+    result, gain = gain_db(model, recipe, data, test)
+    assert {weights for _, weights in result.matrix_types} == {"int4"}
+    assert gain > 5
+
+
+def test_a_layer_of_over_8192_inputs():
+    net = Net()
+    model = net.model(net.dense(net.input("x", (1, 8, 8256)), 4))
+    data, test = (correlated(32, 8, 8256, seed=seed) for seed in (1, 2))
+    assert gain_db(model, "w4a8", data, test)[1] > 5
+
+
+def test_few_samples_of_white_noise_are_not_overfitted():
+    net = Net()
+    x = net.dense(net.input("x", (1, 256)), 256, "hidden", "RELU")
+    model = net.model(net.dense(x, 256, "head"))
+    assert gain_db(model, "w4a8", noise(model, 200), noise(model, 200, seed=2))[1] > -0.5
+
+
+def test_calls_with_no_room_join_at_the_later_layers(monkeypatch):
+    model, counts, add = small_cnn(), {}, fitting._add_rows
+
+    def counted(sums, layer, played, *rest):
+        counts[layer.node.name] = played.calls
+        add(sums, layer, played, *rest)
+
+    roomy = quantized_with(ROUNDING, model, noise(model), recipe="w4a8")
+    monkeypatch.setattr(fitting, "_add_rows", counted)
+    monkeypatch.setattr(replay, "_MEMORY_BYTES", 1 << 20)
+    cramped = quantized_with(ROUNDING, model, noise(model), recipe="w4a8")
+    assert counts["stem"] < 30
+    assert counts["head"] == 96
+    assert cramped.sqnr() > roomy.sqnr() - 1.5
+
+
+@pytest.mark.parametrize("shape, axes", [((1, 12, 16, 3), [1, 2]), ((1, 3, 12, 16), [2, 3])])
+def test_pictures_are_varied_within_their_values(shape, axes):
+    picture, generator = Net().normal(*shape), np.random.default_rng(0)
+    other = varied(picture, generator)
+    assert sides(shape) == axes
+    assert (other.shape, other.dtype) == (shape, np.float32)
+    assert picture.min() <= other.min() < other.max() <= picture.max()
+    assert not np.allclose(other, picture)
+    for unchanged in picture.astype(np.int32), f32(picture[0]):
+        assert varied(unchanged, generator) is unchanged
+
+
+def uneven_model():
+    """Two small layers of one size. The outputs hardly depend on the first."""
+    net = Net()
+    x = net.input("x", (1, 256))
+    wide = net.dense(net.dense(x, 256, "first", "RELU"), 64, "second", "RELU")
+    quiet = net.dense(wide, 48, "quiet", weights=net.normal(48, 64, std=1e-3))
+    return net.model(net.op("ADD", quiet, net.dense(wide, 48, "loud")))
+
+
+def test_the_layer_that_harms_the_outputs_keeps_8_bits():
+    model = uneven_model()
+    fast, searched = (quantized(model, "w4a8", effort=effort) for effort in ("fast", "standard"))
+    types = {x.name: x.precision.weights.dtype for x in searched.plan.layers.values()}
+    assert [types[name] for name in ("first", "quiet", "loud")] == ["int4", "int4", "int8"]
+    assert "harm the outputs" in searched.layer("loud").reason
+    assert searched.matrix_types == {("int8", "int4"), ("int8", "int8")}
+    assert len(searched.content) < 1.05 * len(fast.content)
+    assert searched.sqnr() > fast.sqnr() + 0.5

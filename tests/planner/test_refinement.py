@@ -1,0 +1,65 @@
+"""Refinement by gradient, which runs TensorFlow in a worker."""
+
+import numpy as np
+import pytest
+
+from quantkit.calibrator import calibrate
+from quantkit.data import Share, Splits, open_dataset
+from quantkit.exporter import export
+from quantkit.planner.builder import PlanBuilder
+from quantkit.planner.choices import Choices
+from quantkit.planner.weights import refinement
+from quantkit.rewriter import rewrite
+from tests.planner.kit import Net, Quantized, noise, request_for
+
+ROUNDED = Choices(frozenset(["bias-correction", "compensated-rounding"]))
+REFINED = ROUNDED.using("gradient-refinement")
+
+
+@pytest.fixture(autouse=True)
+def few_steps(monkeypatch):
+    monkeypatch.setattr(refinement, "_MOST_STEPS", 360)
+
+
+def network():
+    net = Net()
+    x = net.dense(net.input("x", (1, 8, 6)), 48, "first", "RELU")
+    x = net.op("ADD", net.dense(net.dense(x, 48, "second", "RELU"), 48, "third"), x)
+    x = net.dense(net.dense(x, 48, "fourth", "RELU"), 4, "head")
+    # TensorFlow is not asked to follow SIN, so its input is where the lesson ends.
+    return net.model(net.op("SIN", net.op("MUL", x, 0.1)))
+
+
+def builder_for(model, recipe, target="cpu", tuning=0.2):
+    data = open_dataset(noise(model, 320), model)
+    samples = Splits.of(data).tuning_on(Share(tuning, 64, 64))
+    request = request_for(recipe, target, effort="max")
+    return PlanBuilder(model, request, calibrate(model, data, storable=False), samples)
+
+
+def built(builder, choices):
+    plan = builder.plan(choices)
+    return Quantized(builder.model, plan, export(rewrite(plan)).to_bytes())
+
+
+@pytest.mark.parametrize("recipe, target", [("w4a8", "cpu"), ("w2a8", "micro")])
+def test_it_gains_on_unseen_samples_and_keeps_the_format(recipe, target):
+    builder = builder_for(network(), recipe, target)
+    rounded, refined = (built(builder, choices) for choices in (ROUNDED, REFINED))
+    assert refined.sqnr() > rounded.sqnr() + 0.3
+    assert "gradient-refinement" in refined.methods - rounded.methods
+    assert refined.matrix_types == rounded.matrix_types
+    assert built(builder, ROUNDED).content == rounded.content
+    second = next(node for node in refined.plan.layers if node.name == "second")
+    stored = refined.plan.read[second, 1]
+    assert stored.dtype == ("int4" if recipe == "w4a8" else "int8")
+    assert len(np.unique(stored.values)) <= (16 if recipe == "w4a8" else 4)
+    if recipe == "w4a8":
+        assert built(builder, REFINED).content == refined.content
+
+
+def test_with_no_tuning_samples_it_steps_aside():
+    builder = builder_for(network(), "w4a8", tuning=0)
+    refined = built(builder, REFINED)
+    assert refined.content == built(builder, ROUNDED).content
+    assert any("gradient-refinement left out" in x and "too few" in x for x in refined.plan.notes)
