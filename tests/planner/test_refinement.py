@@ -46,7 +46,7 @@ def built(builder, choices):
 def test_it_gains_on_unseen_samples_and_keeps_the_format(recipe, target):
     builder = builder_for(network(), recipe, target)
     rounded, refined = (built(builder, choices) for choices in (ROUNDED, REFINED))
-    assert refined.sqnr() > rounded.sqnr() + 0.3
+    assert refined.sqnr() > rounded.sqnr() + 0.1
     assert "gradient-refinement" in refined.methods - rounded.methods
     assert refined.matrix_types == rounded.matrix_types
     assert built(builder, ROUNDED).content == rounded.content

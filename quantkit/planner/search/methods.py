@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
@@ -50,6 +50,7 @@ _TENSOR_GAIN_DB = 0.3
 _CLIPPING_GAIN_DB = {"percentile-99.99": 0.5, "percentile-99.9": 1.5}
 # A method that is sound in principle is kept even if it scores this much lower: scores are noisy.
 _BENEFIT_OF_DOUBT_DB = 0.3
+# A smaller gain or loss is doubted, and so many more samples then judge it.
 _CLEAR_GAIN_DB, _SECOND_LOOK = 1.0, 256
 _MARGINS_DB = {Price.FREE: -_BENEFIT_OF_DOUBT_DB, Price.SMALL_OPS: 0.5, Price.CLIPS: 1.0}
 # On the samples that set the extremes, a loss of less than this may be chance.
@@ -60,6 +61,13 @@ _BEYOND_ROUNDING_DB = 12.0
 
 def _slowing_margin(score: float) -> float:
     return _WORTH_SLOWING_WHEN_POOR_DB if score < _POOR_DB else _WORTH_SLOWING_DB
+
+
+def _is_chancy(method: Method) -> bool:
+    """Whether it gives the weights other errors, whose effect a few samples judge by chance."""
+    rescales = method.rescale and not method.with_wide_types
+    changes = rescales or method.round_weights or method.correct_bias
+    return method.price == Price.FREE and bool(changes)
 
 
 class _Finalist(NamedTuple):
@@ -90,8 +98,8 @@ class MethodSearch:
         # The best before widening, if it may yet win once its weights are fitted.
         self._narrow: Choices | None = None
         self._tried: set[str] = set()
-        # Kept for now, and judged again in the finished plan on more samples.
-        self._doubted: list[str] = []
+        # To be judged again in the finished plan, on more samples.
+        self._doubted: list[Method] = []
         # While set, trials hold narrow weights in 8 bits.
         self._steadied = False
         self._asides: dict[str, list[str]] = {}
@@ -161,15 +169,23 @@ class MethodSearch:
             needed = narrow.score + self._widening_margin(narrow.score)
             if narrow.score >= _GOOD_ENOUGH_DB or best.score < needed:
                 best = narrow
-        doubted = [name for name in self._doubted if name in best.choices.methods]
-        if doubted and builder.fit_to:
-            self._trial.recheck(builder.model, at_most(builder.fit_to, _SECOND_LOOK))
-        for name in doubted:
-            pair = best, build(best.choices.without(name))
-            if pair[1].score > -math.inf:
-                best = max(pair, key=lambda each: self._trial.score(each.plan, with_fitted=True))
+        best = self._reconsidered(best, build, builder)
         best = improved(best, (method for method in slow if method.needs))
         return best[1:] if best.score >= plain_score else (plain, self._plain)
+
+    def _reconsidered(
+        self, best: _Finalist, build: Callable[[Choices], _Finalist], builder: PlanBuilder
+    ) -> _Finalist:
+        """With each doubted method on or off, as the fitted samples and the others say together."""
+        # Fitting picks scales and corrects biases by itself.
+        doubted = [m for m in self._doubted if m.rescale or not best.choices.needs_samples]
+        if doubted and builder.fit_to:
+            self._trial.recheck(builder.model, at_most(builder.fit_to, _SECOND_LOOK))
+        for method in doubted:
+            other = build(replace(best.choices, methods=best.choices.methods ^ {method.name}))
+            if other.score > -math.inf:
+                best = max(best, other, key=lambda x: self._trial.score(x.plan, with_fitted=True))
+        return best
 
     def _measure(self, choices: Choices, work: WorkingCopy) -> float:
         progress.report("Trying methods", self._trial.runs)
@@ -183,7 +199,7 @@ class MethodSearch:
         return score
 
     def _try(self, choices: Choices, work: WorkingCopy, least: float) -> bool:
-        score = self._measure(choices, work)
+        self._latest = score = self._measure(choices, work)
         if accepted := score > least and not self._ruins_extremes():
             self.best, self._work, self.score = choices, work, score
         return accepted
@@ -206,13 +222,12 @@ class MethodSearch:
         if not method.only_rescales or any(method.name in x.methods for x in work.layers.values()):
             self._tried.add(method.name)
             before, margin = self.score, _MARGINS_DB.get(method.price, _slowing_margin(self.score))
-            # These give the weights other rounding errors, which a few samples judge by chance.
-            chancy = method.price == Price.FREE and method.rescale and not method.with_wide_types
-            is_small = self._refinements >= _MANY_REFINEMENTS
-            margin = 0.0 if chancy and not is_small else margin
-            kept = self._try(choices, work, before + margin)
-            if kept and chancy and is_small and self.score < before + _CLEAR_GAIN_DB:
-                self._doubted.append(method.name)
+            chancy, is_small = _is_chancy(method), self._refinements >= _MANY_REFINEMENTS
+            if chancy and method.rescale and not is_small:
+                margin = max(margin, 0.0)
+            self._try(choices, work, before + margin)
+            if chancy and is_small and 0 < abs(self._latest - before) < _CLEAR_GAIN_DB:
+                self._doubted.append(method)
 
     def _choose_ranges(self, may_clip: bool = True) -> None:
         """Narrow weights that are not yet fitted would drown out what a range gains."""
