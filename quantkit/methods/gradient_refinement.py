@@ -1,6 +1,7 @@
 """Go on from compensated rounding by gradient, for as long as the tuning samples gain."""
 
 import logging
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -41,6 +42,8 @@ def _refine(lesson_for: Callable[[Collection[str]], Lesson]) -> list[Refined] | 
             steps = check * lesson.steps // _CHECKS - (check - 1) * lesson.steps // _CHECKS
             error = call("advance", steps)
             log.debug("An error of %.5f", error)
+            if not math.isfinite(error) and not best:
+                raise RuntimeFailure("the model's gradients are not finite")
             if error < least:
                 least, best, last_gain = error, call("result"), check
             elif check - last_gain >= _PATIENCE:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,6 +41,13 @@ from quantkit.working.request import Request
 from quantkit.working.weight_layers import WeightLayer
 
 
+class _Built(NamedTuple):
+    choices: Choices
+    work: WorkingCopy
+    plan: Plan
+    fitted: dict[Stored, Fitted]
+
+
 class PlanBuilder:
     """`model` is prepared, and `stats` describe it. With no samples, nothing is probed again."""
 
@@ -49,7 +57,7 @@ class PlanBuilder:
         self.model, self.request, self.samples = model, request, samples
         self._latest: tuple[Choices, WorkingCopy] | None = None
         # What a refinement may yet start from.
-        self._fits: list[tuple[Choices, tuple[Plan, dict[Stored, Fitted]]]] = []
+        self._fits: list[_Built] = []
         self.islands = {island.name: island for island in find_islands(model)}
         self._observed = {name: Observed.of(seen) for name, seen in (stats or {}).items()}
         for name, known in known_ranges(model).items():
@@ -87,12 +95,15 @@ class PlanBuilder:
         return sorted(crests, key=crests.__getitem__, reverse=True)
 
     def plan(self, choices: Choices) -> Plan:
-        work, refiners = self.probed_copy(choices), [m for m in METHODS.values() if m.refine]
+        refiners = [method for method in METHODS.values() if method.refine]
         start = choices.without(*(method.name for method in refiners))
-        built = next((built for known, built in self._fits if known == start), None)
-        plan, fitted = built = built or encode(work, start, self.fit_to)
-        if fitted and any(method.applies(work) for method in refiners):
-            self._fits.append((start, built))
+        built = next((built for built in self._fits if built.choices == start), None)
+        if built is None:
+            work = self.probed_copy(start)
+            built = _Built(start, work, *encode(work, start, self.fit_to))
+            if built.fitted and any(method.applies(work) for method in refiners):
+                self._fits.append(built)
+        _, work, plan, fitted = built
         for method in refiners:
             if method.name in choices.methods and self.samples:
                 plan = refined(plan, work, fitted, method, self.samples)

@@ -16,7 +16,6 @@ from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.methods import MethodSearch
 from quantkit.planner.search.trial import open_trial
 from quantkit.planner.speed import faster_precisions
-from quantkit.planner.widths import choose_widths
 from quantkit.working.request import Request
 
 # Fewer than these leave the extremes of a small tensor well short of what the app will meet.
@@ -77,7 +76,6 @@ class Evidence:
             unseen = samples.tune is not samples.fit
             search = MethodSearch(blind, trial, refinements, unseen, start.choices.tensor_ranges)
             search.run()
-            search.best = choose_widths(blind, search.best, trial, refinements)
             plan, choices = search.finish(start.builder)
             notes = tuple(search.notes(choices))
             return Proposal(start.builder, choices, plan, notes, search.dropped(choices))

@@ -45,7 +45,9 @@ def built(builder, choices):
 @pytest.mark.parametrize("recipe, target", [("w4a8", "cpu"), ("w2a8", "micro")])
 def test_it_gains_on_unseen_samples_and_keeps_the_format(recipe, target):
     builder = builder_for(network(), recipe, target)
-    rounded, refined = (built(builder, choices) for choices in (ROUNDED, REFINED))
+    # The search may build another finalist in between.
+    other = ROUNDED.using("equalization")
+    rounded, _, refined = (built(builder, choices) for choices in (ROUNDED, other, REFINED))
     assert refined.sqnr() > rounded.sqnr() + 0.1
     assert "gradient-refinement" in refined.methods - rounded.methods
     assert refined.matrix_types == rounded.matrix_types
@@ -63,3 +65,13 @@ def test_with_no_tuning_samples_it_steps_aside():
     refined = built(builder, REFINED)
     assert refined.content == built(builder, ROUNDED).content
     assert any("gradient-refinement left out" in x and "too few" in x for x in refined.plan.notes)
+
+
+def test_gradients_that_are_not_finite_are_named():
+    net = Net()
+    x = net.dense(net.input("x", (1, 8, 32)), 32, "first", "RELU")
+    model = net.model(net.dense(net.op("SQRT", net.op("MUL", x, x)), 32, "head"))
+    builder = builder_for(model, "w4a8")
+    refined = built(builder, REFINED)
+    assert refined.content == built(builder, ROUNDED).content
+    assert any("gradients are not finite" in note for note in refined.plan.notes)

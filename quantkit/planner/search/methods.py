@@ -22,6 +22,7 @@ from quantkit.planner.notes import aside_notes
 from quantkit.planner.ranges import Ranges
 from quantkit.planner.search.int16_layers import int16_candidates
 from quantkit.planner.search.trial import Trial
+from quantkit.planner.widths import choose_widths
 from quantkit.precision import FLOAT, INT8
 from quantkit.working.copy import WorkingCopy
 
@@ -150,22 +151,23 @@ class MethodSearch:
         def improved(best: _Finalist, methods: Iterable[Method]) -> _Finalist:
             for method in methods:
                 other = build(best.choices.using(method.name, *method.needs))
-                self._asides[method.name] = [
-                    note
-                    for note in other.plan.notes
-                    if method.refine and note not in best.plan.notes
-                ]
+                if method.refine:
+                    notes = other.plan.notes
+                    self._asides[method.name] = [x for x in notes if x.startswith(method.name)]
                 best = max(best, other, key=attrgetter("score"))
             return best
+
+        def with_widths(choices: Choices) -> Choices:
+            return choose_widths(self._builder, choices, self._trial, self._refinements)
 
         plain = builder.plan(self._plain)
         plain_score = self._trial.score(plain)
         self._plain_standouts_db = self._trial.standouts_db()
         first = [method for method in slow if not method.needs]
-        best = improved(build(self.best), first)
+        best = improved(build(with_widths(self.best)), first)
         if self._narrow:
             # What widening seemed to gain may have been weight error, which rounding removes too.
-            narrow = improved(build(self._narrow), first)
+            narrow = improved(build(with_widths(self._narrow)), first)
             needed = narrow.score + self._widening_margin(narrow.score)
             if narrow.score >= _GOOD_ENOUGH_DB or best.score < needed:
                 best = narrow

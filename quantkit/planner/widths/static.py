@@ -24,10 +24,8 @@ _MOST_BYTES_OF_OPS = 2000
 def spare_harmful_layers(
     builder: PlanBuilder, choices: Choices, trial: Trial, trials: int
 ) -> Choices:
-    work, eight_bits = (
-        builder.probed_copy(choices),
-        builder.request.precision.without_narrow_weights,
-    )
+    work = builder.probed_copy(choices)
+    eight_bits = builder.request.precision.without_narrow_weights
     room = _GROWTH * exported(encode(work, choices)[0]).size
 
     def saving(tied: TiedLayers) -> float:
