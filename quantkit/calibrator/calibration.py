@@ -16,10 +16,10 @@ from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.calibrator.gathering.collector import Collector
 from quantkit.calibrator.shards import shards
 from quantkit.calibrator.statistics.model import Statistics
+from quantkit.cores import usable_cores
 from quantkit.data import Dataset, Sample, open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution.stepping.crash_notice import crash_notice
-from quantkit.execution.threads import usable_cores
 from quantkit.ir import Array, Model
 from quantkit.ir.running import run_with
 

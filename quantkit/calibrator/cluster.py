@@ -13,9 +13,9 @@ from typing import Any
 from quantkit.calibrator.gathering.collector import Collector
 from quantkit.calibrator.shards import shards
 from quantkit.calibrator.statistics.model import Statistics
+from quantkit.cores import usable_cores
 from quantkit.data import Dataset
 from quantkit.errors import QuantkitError
-from quantkit.execution.threads import usable_cores
 from quantkit.ir import Array, Model
 
 _CONNECT_SECONDS = 10

@@ -1,19 +1,13 @@
 """How many threads some ops are worth."""
 
-import os
 from collections.abc import Iterable
 
+from quantkit.cores import usable_cores
 from quantkit.ir import Node
 from quantkit.ops import work
 
 # Below this much work, waking threads costs more than it saves.
 _WORTH_THREADS = 2e7
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def is_heavy(nodes: Iterable[Node]) -> bool:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantkit.cores import one_blas_thread
 from quantkit.mathematics import tables
-from quantkit.mathematics.blas import one_blas_thread
 from quantkit.mathematics.moments import Moments, damped
 from quantkit.mathematics.rounding import Grid, Rounded, choose_scales, first_tables
 from quantkit.numerics import Array
@@ -201,10 +201,10 @@ class _Problem:
         block = self.grid.format.block
         blocks = self.columns // block if block else np.zeros(columns, int)
         steps = scale.reshape(groups, outputs, -1).mT[:, blocks]
-        self._levels = None if levels is None else levels.reshape(groups, outputs, -1)
-        error = self._round_in_order(steps)
+        levels = None if levels is None else levels.reshape(groups, outputs, -1)
+        error = self._round_in_order(steps, levels)
         for _ in range(sweeps):
-            self._descend(error, steps)
+            self._descend(error, steps, levels)
         integers = np.rint((self.target - error) / steps).astype(np.int8)
         cost = (error * (self.hessian @ error)).sum(1, keepdims=True) * self.unit
         return integers.mT.reshape(-1, columns), cost.reshape(-1)
@@ -223,24 +223,24 @@ class _Problem:
             normal[..., k] = np.stack([np.vecdot(weighted, other) for other in chosen], -1)
         return normal.reshape(-1, *normal.shape[2:]), moment.reshape(-1, len(chosen))
 
-    def _nearest(self, values: Array, step: Array) -> Array:
-        if self._levels is not None:
-            return tables.nearest(values / step, self._levels) * step
+    def _nearest(self, values: Array, step: Array, levels: Array | None) -> Array:
+        if levels is not None:
+            return tables.nearest(values / step, levels) * step
         first, last = self.grid.limits
         return np.minimum(np.maximum(np.rint(values / step), first), last) * step
 
-    def _round_in_order(self, steps: Array) -> Array:
+    def _round_in_order(self, steps: Array, levels: Array | None) -> Array:
         error = np.zeros_like(self.target)
         for start in range(0, error.shape[1], _BLOCK):
             block = slice(start, start + _BLOCK)
             wanted = self.target[:, block] + self.feedback[:, block, :start] @ error[:, :start]
             for k in range(start, start + wanted.shape[1]):
                 recent = (self.feedback[:, k : k + 1, start:k] @ error[:, start:k])[:, 0]
-                value = self._nearest(wanted[:, k - start] + recent, steps[:, k])
+                value = self._nearest(wanted[:, k - start] + recent, steps[:, k], levels)
                 error[:, k] = self.target[:, k] - value
         return error
 
-    def _descend(self, error: Array, steps: Array) -> None:
+    def _descend(self, error: Array, steps: Array, levels: Array | None) -> None:
         for start in range(0, error.shape[1], _BLOCK):
             slope = self.hessian[:, start : start + _BLOCK] @ error
             moved = np.zeros_like(slope)
@@ -249,5 +249,5 @@ class _Problem:
                 pull = slope[:, i] - (self.hessian[:, k : k + 1, start:k] @ moved[:, :i])[:, 0]
                 value = self.target[:, k] - error[:, k]
                 wanted = value + pull / self.hessian[:, k, k, None]
-                moved[:, i] = self._nearest(wanted, steps[:, k]) - value
+                moved[:, i] = self._nearest(wanted, steps[:, k], levels) - value
                 error[:, k] -= moved[:, i]

@@ -5,16 +5,15 @@ Weights have shape (groups, outputs, columns). Columns are a window's taps, each
 
 import math
 from collections.abc import Hashable, Iterator
-from contextlib import nullcontext
 
 import numpy as np
 
-from quantkit.mathematics.blas import one_blas_thread
 from quantkit.numerics import Array
 
-_WORTH_THREADS = 512
 # A covariance has the square of this many values. A wider layer is taken in spans of its channels.
-_MOST_COLUMNS = 3072
+_MOST_COLUMNS, _FEWEST_COLUMNS = 3072, 64
+# The covariances of a layer's spans hold at most so many values, or twice as many as its weights.
+_MOST_VALUES = 11_000_000
 # Each times the scarcity, which is the columns for each independent row.
 # The damping of what a layer does to undo the error that it inherits.
 _INHERITED_DAMPING = 3.0
@@ -46,7 +45,8 @@ class Moments:
         self.second_order = second_order
         self.uses: dict[Hashable, _Means] = {}
         channels = np.arange(columns).reshape(taps, -1)
-        count = min(math.ceil(columns / _MOST_COLUMNS), channels.shape[1])
+        span = min(max(_MOST_VALUES // columns, 2 * outputs, _FEWEST_COLUMNS), _MOST_COLUMNS)
+        count = min(math.ceil(columns / span), channels.shape[1])
         self._spans = [x.ravel() for x in np.array_split(channels, count, 1)] * second_order
         self._grams = [np.zeros((groups, len(x), len(x)), np.float32) for x in self._spans]
         self._crosses = [np.zeros((groups, len(x), outputs), np.float32) for x in self._spans]
@@ -65,12 +65,48 @@ class Moments:
         means.exact_sum += exact.sum(1, dtype=np.float64)
         means.noisy_sum += noisy.sum(1, dtype=np.float64)
         for span, gram, cross in zip(self._spans, self._grams, self._crosses, strict=True):
-            columns = span if len(self._spans) > 1 else slice(None)
-            centered = noisy[..., columns] - means.origin[..., columns]
-            error = exact[..., columns] - noisy[..., columns]
-            with one_blas_thread() if len(span) < _WORTH_THREADS else nullcontext():
-                gram += centered.mT @ centered
-                cross += centered.mT @ (error @ self.weights[..., columns].mT)
+            inputs = self._within(noisy, span)
+            centered = inputs - self._within(means.origin, span)
+            error = self._within(exact, span) - inputs
+            gram += centered.mT @ centered
+            cross += centered.mT @ (error @ self._within(self.weights, span).mT)
+
+    def merge(self, other: "Moments") -> "Moments":
+        """Take in the sums of other rows for the same weights, and return these moments."""
+        for ours, theirs in zip(self._sums, other._sums, strict=True):
+            ours += theirs
+        self._redundant += other._redundant
+        for use, more in other.uses.items():
+            if (means := self.uses.setdefault(use, more)) is not more:
+                self._recentre(more, means.origin)
+                means.count += more.count
+                means.exact_sum += more.exact_sum
+                means.noisy_sum += more.noisy_sum
+        return self
+
+    @property
+    def _sums(self) -> list[Array]:
+        return [*self._grams, *self._crosses, self._coherent]
+
+    def _within(self, rows: Array, span: Array) -> Array:
+        if len(self._spans) == 1:
+            return rows
+        by_tap = rows.reshape(*rows.shape[:2], self._taps, -1)
+        channels = slice(span[0], span[0] + len(span) // self._taps)
+        return by_tap[..., channels].reshape(*rows.shape[:2], -1)
+
+    def _recentre(self, rows: _Means, origin: Array) -> None:
+        """The products of some rows were taken about their own origin. Make it this one."""
+        shift = rows.origin - origin
+        half = rows.noisy_sum[:, None] - rows.count * (rows.origin - shift.astype(np.float64) / 2)
+        both = np.concatenate([shift, half], 1, dtype=np.float32)
+        error = (rows.exact_sum - rows.noisy_sum).astype(np.float32)[:, None]
+        for span, gram, cross in zip(self._spans, self._grams, self._crosses, strict=True):
+            pair = self._within(both, span)
+            gram += pair.mT @ pair[:, ::-1].copy()
+            cross += pair[:, :1].mT * (
+                self._within(error, span) @ self._within(self.weights, span).mT
+            )
 
     def add_calls(self, means: Array, rows: int, independent: float, coherence: float) -> None:
         """Say that `rows` of those added came from calls with these mean rows.

@@ -84,6 +84,29 @@ def test_a_layer_of_over_8192_inputs():
     assert gain_db(model, "w4a8", data, test)[1] > 5
 
 
+@pytest.mark.parametrize("columns", [24_576, 150_000])
+def test_the_moments_of_a_wide_layer_do_not_grow_with_its_square(columns):
+    sums = moments.Moments(np.zeros((1, 10, columns), np.float32), second_order=True)
+    assert sum(len(span) ** 2 for span in sums._spans) <= 11_000_000
+    assert sorted(np.concatenate(sums._spans)) == list(range(columns))
+
+
+def test_moments_merge_whatever_the_rows_were_centred_on(monkeypatch):
+    monkeypatch.setattr(moments, "_MOST_COLUMNS", 8)
+    net = Net()
+    weights, exact = net.normal(2, 3, 12), net.normal(2, 90, 12) + 5
+    exact[:, 30:] *= 2
+    noisy = exact + net.normal(2, 90, 12, std=0.1) + 0.2
+    whole, first, second = (moments.Moments(weights, True, taps=3) for _ in range(3))
+    for sums, rows in (whole, slice(None)), (first, slice(30)), (second, slice(30, None)):
+        sums.add(exact[:, rows], noisy[:, rows])
+    first.merge(second)
+    assert first.count == 90
+    for span in range(2):
+        for found, expected in zip(first.covariances(span), whole.covariances(span), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_few_samples_of_white_noise_are_not_overfitted():
     net = Net()
     x = net.dense(net.input("x", (1, 256)), 256, "hidden", "RELU")
@@ -92,18 +115,18 @@ def test_few_samples_of_white_noise_are_not_overfitted():
 
 
 def test_calls_with_no_room_join_at_the_later_layers(monkeypatch):
-    model, counts, add = small_cnn(), {}, fitting._add_rows
+    model, counts, rows = small_cnn(), [], replay.Replay.rows
 
-    def counted(sums, layer, played, *rest):
-        counts[layer.node.name] = played.calls
-        add(sums, layer, played, *rest)
+    def counted(played, sampler):
+        counts.append(played.calls)
+        return rows(played, sampler)
 
     roomy = quantized_with(ROUNDING, model, noise(model), recipe="w4a8")
-    monkeypatch.setattr(fitting, "_add_rows", counted)
-    monkeypatch.setattr(replay, "_MEMORY_BYTES", 1 << 20)
+    monkeypatch.setattr(replay.Replay, "rows", counted)
+    monkeypatch.setattr(fitting, "_MEMORY_BYTES", 1 << 20)
     cramped = quantized_with(ROUNDING, model, noise(model), recipe="w4a8")
-    assert counts["stem"] < 30
-    assert counts["head"] == 96
+    assert counts[0] < 96 // 3
+    assert counts[-1] == 96
     assert cramped.sqnr() > roomy.sqnr() - 1.5
 
 

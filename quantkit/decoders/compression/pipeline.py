@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit import numerics, progress
+from quantkit.cores import side_by_side
 from quantkit.decoders.compression.allocation import allocate
 from quantkit.decoders.compression.candidates import (
     EIGHT_BITS,
@@ -18,7 +19,7 @@ from quantkit.decoders.compression.candidates import (
     integer_tensor,
     stored_bytes,
 )
-from quantkit.decoders.compression.recording import Recording, side_by_side
+from quantkit.decoders.compression.recording import Recording
 from quantkit.decoders.compression.rotation import RotatedWeights
 from quantkit.decoders.compression.sensitivity import Sensitivity, presumed, sensitivities
 from quantkit.decoders.decoder import HEAD, TABLE, Decoder, Slot

@@ -1,33 +1,20 @@
 """Run text through the float decoder, and keep on disk what each block was given."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
 from quantkit import progress
+from quantkit.cores import side_by_side
 from quantkit.decoders.block import Block, Trace
 from quantkit.decoders.decoder import READERS, Decoder, Slot
 from quantkit.decoders.forward import block_of, embedded
-from quantkit.execution.threads import usable_cores
 from quantkit.files import needing_room
 from quantkit.ir import Array
-from quantkit.mathematics.blas import one_blas_thread
 
-T = TypeVar("T")
-R = TypeVar("R")
-# Each thread holds the activations of a run, or the factors of a matrix.
-_MOST_THREADS = 4
 _TOKENS_AT_ONCE = 2048
-
-
-def side_by_side(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Much of the work is elementwise, where BLAS's own threads would idle."""
-    with one_blas_thread(), ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
-        return list(pool.map(function, items))
 
 
 class Recording:

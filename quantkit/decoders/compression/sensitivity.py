@@ -10,8 +10,9 @@ from functools import partial
 
 import numpy as np
 
+from quantkit.cores import side_by_side
 from quantkit.decoders.block import Block, Trace, rms_norm_gradient
-from quantkit.decoders.compression.recording import Recording, side_by_side
+from quantkit.decoders.compression.recording import Recording
 from quantkit.decoders.decoder import HEAD, PROJECTIONS, TABLE, Decoder, Slot
 from quantkit.decoders.forward import block_of, head_input
 from quantkit.ir import Array

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
+from quantkit.cores import usable_cores
 from quantkit.data import Sample
 from quantkit.execution.ports import decode, encode
 from quantkit.execution.stepping.call import SteppedCall
 from quantkit.execution.stepping.segment import Observation, ProbeError, Segment
 from quantkit.execution.stepping.state import State, initial_value
 from quantkit.execution.stepping.steps import cut, decoders
-from quantkit.execution.threads import is_heavy, usable_cores
+from quantkit.execution.threads import is_heavy
 from quantkit.ir import Array, Model, Node, Tensor
 from quantkit.ir.schema import numpy_type
 

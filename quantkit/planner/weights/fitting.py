@@ -1,10 +1,10 @@
 """Fit each parameter to the rows that it multiplies in all its uses, first layer to last."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import repeat
+from functools import reduce
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from quantkit.partition import Partition
 from quantkit.planner.weights.encoder import Fitted, Stored, WeightEncoder
 from quantkit.planner.weights.recurrent import RECURRENT_OPS
 from quantkit.planner.weights.replay import Replay
+from quantkit.planner.weights.rows import RowSampler
 from quantkit.working.weight_layers import WeightLayer
 
 # For all the uses of a parameter together, and the fewest for one, which has a bias of its own.
@@ -27,7 +28,8 @@ _ROWS_FOR_WIDE_DEPTHWISE = 1_000
 _MOST_COHERENCE = 16
 # So many steps of a stream tell little more than one, and its state adds their errors up.
 _ALIKE_STEPS = 16
-_VALUES_AT_ONCE = 1 << 24
+# For the activations of all replays together.
+_MEMORY_BYTES = 2 << 30
 
 
 class WeightFitter:
@@ -45,6 +47,7 @@ class WeightFitter:
         self._data, self._independently = data, independently
         self._varier = varier
         self._thorough = encoder.work.request.effort == "max"
+        self._has_state = encoder.plan.model.has_state()
         self._stored = {
             layer.node: (stored, layer)
             for stored, layers in encoder.readers.items()
@@ -83,8 +86,8 @@ class WeightFitter:
         replays, unseen = [], dict[Stored, int]()
         for graph in graphs:
             if wanted := [node for node in graph.nodes if node in self._stored]:
-                plan, data = self._encoder.plan, self._data
-                replay = Replay(plan, graph, wanted, data, self._independently, len(graphs), vary)
+                plan, memory = self._encoder.plan, _MEMORY_BYTES // len(graphs)
+                replay = Replay(plan, graph, wanted, self._data, memory, self._independently, vary)
                 for stored, _ in map(self._stored.__getitem__, wanted if replay.calls else ()):
                     unseen[stored] = unseen.get(stored, 0) + 1
                 replays += [self._walk(replay)] if replay.calls else []
@@ -103,22 +106,28 @@ class WeightFitter:
     def _walk(self, replay: Replay) -> Iterator[Stored]:
         """Pauses at each layer, once its rows are counted and before it runs."""
         for node in replay:
-            if node in self._stored:
-                stored, layer = self._stored[node]
-                self._count_rows(stored, layer, replay)
-                yield stored
+            stored, layer = self._stored[node]
+            self._count_rows(stored, layer, replay)
+            yield stored
 
     def _count_rows(self, stored: Stored, layer: WeightLayer, replay: Replay) -> None:
-        groups, outputs, taps, _ = layer.grouped.shape
-        weights = layer.grouped.reshape(groups, outputs, -1)
-        if stored not in self._moments:
-            self._moments[stored] = Moments(weights, not self._obstacle(stored), taps)
-        if weights.shape == self._moments[stored].weights.shape:
-            rows = _ROWS_FOR_DEPTHWISE if stored.format.narrow else _ROWS_FOR_WIDE_DEPTHWISE
-            rows = (_ROWS if groups == 1 else rows) * (4 if self._thorough else 1)
-            rows = max(rows // len(self._encoder.readers[stored]), min(rows, _ROWS_OF_A_USE))
-            alike = _ALIKE_STEPS if self._encoder.plan.model.has_state() else 1
-            _add_rows(self._moments[stored], layer, replay, rows, alike)
+        readers, plan = self._encoder.readers[stored], self._encoder.plan
+        groups, outputs, taps, inputs = layer.grouped.shape
+        earlier = self._moments.get(stored)
+        if earlier and earlier.weights.shape != (groups, outputs, taps * inputs):
+            return
+        rows = _ROWS_FOR_DEPTHWISE if stored.format.narrow else _ROWS_FOR_WIDE_DEPTHWISE
+        rows = (_ROWS if groups == 1 else rows) * (4 if self._thorough else 1)
+        rows = max(rows // len(readers), min(rows, _ROWS_OF_A_USE))
+        per_call, second_order = math.ceil(rows / replay.calls), not self._obstacle(stored)
+        parts = replay.rows(RowSampler(plan, layer, per_call, second_order, readers.index(layer)))
+        moments = reduce(Moments.merge, (part.moments for part in parts))
+        means = np.concatenate([part.means for part in parts], axis=1)
+        if positions := sum(part.positions for part in parts):
+            coherence = _coherence(layer.node.graph, positions / means.shape[1])
+            alike = _ALIKE_STEPS if self._has_state else 1
+            moments.add_calls(means, moments.count, positions / coherence / alike, coherence)
+        self._moments[stored] = earlier.merge(moments) if earlier else moments
 
     def _fit(self, stored: Stored) -> None:
         progress.report("Rounding weights", len(self._fitted), self._total)
@@ -147,8 +156,8 @@ class WeightFitter:
         real = fitted.rounded.real().reshape(moments.weights.shape)
         measured = {use: moments.mean_error(real, use) for use in moments.uses}
         typical: Array = np.mean(list(measured.values()), axis=0)
-        nodes = (layer.node for layer in self._encoder.readers[stored] if layer.sums_rows)
-        return {node: measured.get(node, typical) for node in nodes}
+        uses = enumerate(self._encoder.readers[stored])
+        return {layer.node: measured.get(use, typical) for use, layer in uses if layer.sums_rows}
 
     def _obstacle(self, stored: Stored) -> str:
         """Why the weights cannot be bent to suit the samples."""
@@ -166,46 +175,6 @@ class WeightFitter:
         layers = self._encoder.readers[stored]
         nodes = (layer.node for layer in layers if layer.spec.source is not None)
         self._encoder.work.step_aside(self._method.name, nodes, reason)
-
-
-def _add_rows(
-    moments: Moments, layer: WeightLayer, replay: Replay, wanted: int, alike: int
-) -> None:
-    """About `wanted` input rows, the same ones from both networks. So many calls are `alike`."""
-    assert layer.spec.source is not None
-    generator, per_call = np.random.default_rng(0), math.ceil(wanted / replay.calls)
-    groups, _, taps, inputs = layer.grouped.shape
-    batch, means, rows, positions = list[list[Array]](), list[Array](), 0, 0
-
-    def by_group(parts: Sequence[Array]) -> Array:
-        joined = np.concatenate(parts).reshape(-1, taps, groups, inputs)
-        return np.ascontiguousarray(np.moveaxis(joined, 2, 0)).reshape(groups, -1, taps * inputs)
-
-    sources = replay.exact[layer.source], replay.noisy(layer.node, layer.spec.source)
-    held = 0
-    for number, (*pair, shape) in enumerate(zip(*sources, _shapes(layer, replay), strict=False), 1):
-        views = [layer.patches(x, shape) for x in pair]
-        places = views[0].shape[: views[0].ndim // 2 if layer.spec.kind != "dense" else 1]
-        count = math.prod(places)
-        chosen = np.sort(generator.choice(count, min(count, per_call), replace=False))
-        batch.append([view[np.unravel_index(chosen, places)] for view in views])
-        means += [batch[-1][1].mean(0, keepdims=True)] if count else []
-        rows, positions, held = rows + len(chosen), positions + count, held + batch[-1][0].size
-        if held and (held >= _VALUES_AT_ONCE or number == replay.calls):
-            exact, noisy = map(by_group, zip(*batch, strict=True))
-            moments.add(exact, noisy, layer.node)
-            batch, held = [], 0
-    if means:
-        coherence = _coherence(layer.node.graph, positions / len(means))
-        moments.add_calls(by_group(means), rows, positions / coherence / alike, coherence)
-
-
-def _shapes(layer: WeightLayer, replay: Replay) -> Iterable[Array | None]:
-    """For each call, the shape that a transposed convolution is asked for."""
-    if layer.spec.kind != "transposed":
-        return repeat(None)
-    shape = layer.node.input(0)
-    return replay.exact[shape] if shape.data is None else repeat(shape.data)
 
 
 def _coherence(graph: Graph, positions: float) -> float:

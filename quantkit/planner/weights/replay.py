@@ -1,39 +1,38 @@
-"""Run a graph one op at a time over many calls, as float and as it will be quantized.
+"""Run a graph from layer to layer over many calls, as float and as it will be quantized.
 
 What comes from outside the graph's straight line (its inputs, variables, the results of loops and
 custom ops) is recorded from the float model. So a loop body or a streaming model replays like any
 other graph.
 """
 
-import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from quantkit import numerics
+from quantkit.cores import side_by_side
 from quantkit.data import Dataset
 from quantkit.data.splits import spread
 from quantkit.execution.stepping import Probe
-from quantkit.execution.stepping.segment import Segment
-from quantkit.execution.threads import threads_for
+from quantkit.execution.threads import is_heavy
 from quantkit.ir import Array, Graph, Node, Tensor
-from quantkit.plan import Encoding, Plan
+from quantkit.plan import Plan
+from quantkit.planner.weights.rows import Rows, RowSampler
+from quantkit.planner.weights.stretch import Calls, Stretch, as_written, rounded
 
-_MEMORY_BYTES = 3 << 30
 _MOST_CALLS = 2048
 # So many samples are made out of each, counting itself.
 _VIEWS = 4
-
-_Values = dict[Tensor, list[Array]]
+# Sums depend on how the calls are divided, so that must not follow the number of cores.
+_SHARDS = 4
 
 
 class Replay:
     """Holds each live tensor's value in every call. Only what `wanted` nodes need is computed.
 
-    Calls for which the large early tensors leave no room join once there is some, since the later
-    layers have more weights and fewer positions.
+    Calls for which the large early tensors leave no room in `memory` join once there is some, since
+    the later layers have more weights and fewer positions.
     """
 
     def __init__(
@@ -42,121 +41,89 @@ class Replay:
         graph: Graph,
         wanted: Collection[Node],
         data: Dataset,
+        memory: int,
         float_only: bool = False,
-        held_at_once: int = 1,
         vary: Callable[[Array, np.random.Generator], Array] | None = None,
     ) -> None:
         """With `float_only`, each layer is quantized alone, and inherits no error.
 
-        So many replays are `held_at_once`, and divide the memory between them. `vary` makes more
-        calls out of the graph's inputs.
+        `vary` makes more calls out of the graph's inputs.
         """
         self._plan, self._float_only = plan, float_only
         self._nodes, self._sources = _ancestors(graph, set(wanted))
-        self._room = _calls_that_fit(self._nodes, self._sources, _MEMORY_BYTES // held_at_once)
-        spare = _MEMORY_BYTES // (4 * held_at_once * max(sum(map(_bytes, self._sources)), 1))
+        self._live = _live_before(self._nodes, self._sources, set(wanted))
+        self._room = _calls_that_fit(list(self._live.values()), memory)
+        spare = memory // (4 * max(sum(map(_bytes, self._sources)), 1))
         most = min(self._room[-1], self._room[0] + spare)
-        recorded = record(plan, self._sources, most, data)
-        calls = list(zip(*recorded.values(), strict=False))
+        calls = list(zip(*record(plan, self._sources, most, data).values(), strict=False))
         first = spread(len(calls), self._room[0])
         self._waiting = [calls[i] for i in (*first, *np.setdiff1d(range(len(calls)), first))]
-        generator = np.random.default_rng(0)
-        for call in (calls * (_VIEWS - 1))[: most - len(calls)] if vary else ():
-            pairs = zip(self._sources, call, strict=True)
-            self._waiting.append(
-                tuple(vary(x, generator) if vary and t in graph.inputs else x for t, x in pairs)
-            )
-        self._start(self._room[0])
+        if vary:
+            generator = np.random.default_rng(0)
+            for call in (calls * (_VIEWS - 1))[: most - len(calls)]:
+                pairs = zip(self._sources, call, strict=True)
+                self._waiting.append(
+                    tuple(vary(x, generator) if t in graph.inputs else x for t, x in pairs)
+                )
+        self._count, self.calls = _SHARDS if is_heavy(self._nodes) else 1, 0
+        self._shards = self._admit(self._room[0])
 
     def __iter__(self) -> Iterator[Node]:
-        """Yields each node when its inputs are ready, and runs it when the caller is done."""
-        for position, node in enumerate(self._nodes):
-            if self._waiting and self._room[position] >= self.calls + len(self._waiting):
-                self._catch_up(position)
-            yield node
-            self._pass(node)
+        """Yields each wanted node once its inputs are ready, and runs it after the caller."""
+        start = 0
+        for (end, live), room in zip(self._live.items(), self._room, strict=True):
+            self._shards = side_by_side(self._stretch(start, end, live).passed, self._shards)
+            if self._waiting and room >= self.calls + len(self._waiting):
+                late = self._admit(len(self._waiting))
+                self._shards = side_by_side(self._stretch(0, end, live).joined, self._shards, late)
+            yield self._nodes[end]
+            start = end
 
-    def _start(self, count: int) -> None:
-        """With so many of the calls that wait."""
+    def rows(self, sampler: RowSampler) -> list[Rows]:
+        """For each shard, at the node that was yielded last."""
+        return side_by_side(sampler.rows, self._shards, range(self._count))
+
+    def _stretch(self, start: int, end: int, live: list[Tensor]) -> Stretch:
+        return Stretch(self._plan, self._nodes[start:end], live, self._float_only, self._count)
+
+    def _admit(self, count: int) -> list[Calls]:
+        """So many of the calls that wait, in shards."""
         calls, self._waiting[:count] = self._waiting[:count], []
-        self.calls, self._pending = len(calls), _reads(self._nodes)
-        self.exact: _Values = {t: [call[i] for call in calls] for i, t in enumerate(self._sources)}
-        self._noisy = {t: [self._written(t, x) for x in self.exact[t]] for t in self._sources}
+        self.calls += len(calls)
+        return [self._started(calls[shard :: self._count]) for shard in range(self._count)]
 
-    def _catch_up(self, position: int) -> None:
-        """Bring the calls that wait to this node, a few at a time."""
-        while self._waiting:
-            late = copy.copy(self)
-            late._start(max(self._room[0] // 4, 1))
-            for node in self._nodes[:position]:
-                late._pass(node)
-            self.calls += late.calls
-            self.exact = {t: values + late.exact[t] for t, values in self.exact.items()}
-            self._noisy = {t: values + late._noisy[t] for t, values in self._noisy.items()}
-
-    def _pass(self, node: Node) -> None:
-        if any(self._pending[tensor] for tensor in node.outputs):
-            self._run(node)
-        for tensor in node.operands:
-            self._pending[tensor] -= 1
-            if not self._pending[tensor]:
-                del self.exact[tensor], self._noisy[tensor]
-
-    def noisy(self, node: Node, index: int) -> list[Array]:
-        """An input as the quantized node will read it."""
-        tensor = node.input(index)
-        wanted, written = self._plan.read.get((node, index)), self._plan.written.get(tensor)
-        if wanted is None or (written and _parameters(written) == _parameters(wanted)):
-            return self._noisy[tensor]
-        return [numerics.round_trip(x, *_parameters(wanted)) for x in self._noisy[tensor]]
-
-    def _run(self, node: Node) -> None:
-        activations = {i: t for i, t in enumerate(node.inputs) if t and t.data is None}
-        exact = {tensor: self.exact[tensor] for tensor in activations.values()}
-        results = self._results(node, exact, rounded=False)
-        self.exact |= results
+    def _started(self, calls: Sequence[tuple[Array, ...]]) -> Calls:
+        exact = {t.name: [call[i] for call in calls] for i, t in enumerate(self._sources)}
         if self._float_only:
-            self._noisy |= results
-            return
-        inputs = [
-            tensor and _as_stored(tensor, self._plan.read.get((node, index)))
-            for index, tensor in enumerate(node.inputs)
-        ]
-        twin = node.copy({})
-        twin.inputs = inputs
-        noisy = {tensor: self.noisy(node, index) for index, tensor in activations.items()}
-        self._noisy |= self._results(twin, noisy, rounded=True)
-
-    def _results(
-        self, node: Node, operands: dict[Tensor, list[Array]], rounded: bool
-    ) -> dict[Tensor, list[Array]]:
-        segment = Segment([node], list(node.outputs), [], threads_for([node]))
-        results: dict[Tensor, list[Array]] = {t: [] for t in node.outputs if self._pending[t]}
-        for call in range(self.calls):
-            values = {tensor: arrays[call] for tensor, arrays in operands.items()}
-            segment.run(values)
-            for tensor, arrays in results.items():
-                arrays.append(self._written(tensor, values[tensor]) if rounded else values[tensor])
-        return results
-
-    def _written(self, tensor: Tensor, value: Array) -> Array:
-        encoding = self._plan.written.get(tensor) if tensor.is_float else None
-        return numerics.round_trip(value, *_parameters(encoding)) if encoding else value
+            return Calls(len(calls), exact, exact)
+        noisy = {
+            tensor.name: [rounded(x, as_written(self._plan, tensor)) for x in exact[tensor.name]]
+            for tensor in self._sources
+        }
+        return Calls(len(calls), exact, noisy)
 
 
-def _reads(nodes: list[Node]) -> Counter[Tensor]:
-    return Counter(tensor for node in nodes for tensor in node.operands if tensor.data is None)
+def _live_before(
+    nodes: list[Node], sources: list[Tensor], wanted: Collection[Node]
+) -> dict[int, list[Tensor]]:
+    """By the position of each wanted node: what has been computed, and is yet to be read."""
+    pending = Counter(tensor for node in nodes for tensor in node.operands)
+    live, found = dict.fromkeys(sources), {}
+    for position, node in enumerate(nodes):
+        if node in wanted:
+            found[position] = list(live)
+        pending.subtract(node.operands)
+        live |= dict.fromkeys(node.outputs)
+        for tensor in node.tensors:
+            if not pending[tensor]:
+                live.pop(tensor, None)
+    return found
 
 
-def _calls_that_fit(nodes: list[Node], sources: list[Tensor], memory: int) -> list[int]:
-    """From each node to the last."""
-    pending, live, peaks = _reads(nodes), sum(map(_bytes, sources)), []
-    for node in nodes:
-        live += sum(_bytes(tensor) for tensor in node.outputs if pending[tensor])
-        peaks.append(max(live, 1))
-        for tensor in node.operands:
-            pending[tensor] -= 1
-            live -= _bytes(tensor) * (not pending[tensor])
+def _calls_that_fit(live: list[list[Tensor]], memory: int) -> list[int]:
+    """From each stop to the last. On the way to the next, both stops' tensors are held."""
+    pairs = zip(live, [*live[1:], []], strict=True)
+    peaks = [max(sum(map(_bytes, {*here, *there})), 1) for here, there in pairs]
     from_each = np.maximum.accumulate(peaks[::-1])[::-1]
     return list(np.clip(memory // (2 * from_each), 1, _MOST_CALLS).tolist())
 
@@ -197,15 +164,3 @@ def record(
 
 def _bytes(tensor: Tensor) -> int:
     return 4 * math.prod(tensor.typical_shape)
-
-
-def _parameters(encoding: Encoding) -> tuple[float, int, str]:
-    return encoding.scale, encoding.zero_point, encoding.dtype
-
-
-def _as_stored(tensor: Tensor, encoding: Encoding | None) -> Tensor:
-    """A constant with the values that its encoding stands for."""
-    if encoding is None or encoding.values is None:
-        return tensor
-    values, q = encoding.values, encoding.quantization
-    return Tensor.constant(tensor.name, q.real(values) if q else values.astype(np.float32))
