@@ -8,6 +8,7 @@ from quantkit.methods.method import is_static
 from quantkit.plan import FOR_SPEED, Plan
 from quantkit.planner.assign.precisions import WIDENED
 from quantkit.planner.choices import Choices
+from quantkit.targets.target import Target
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.request import Request
 
@@ -59,6 +60,11 @@ def add_notes(plan: Plan, request: Request, samples: Splits | None) -> None:
             f"{slow} of {len(layers)} ops were left in float, since a CPU runs them faster so. "
             "For an NPU, --integer-only keeps them in integers."
         )
+    if plan.as_dense and not request.budget and _outweighed_by_patches(plan, request.target):
+        plan.notes.append(
+            "These convolutions are so small that the ops which make them fast outweigh what 4 "
+            "bits save. int8 would be no larger, and --max-size finds a smaller, slower file."
+        )
     unmet = Counter(
         (rule.origin, rule.precision.name)
         for layer in layers
@@ -71,3 +77,9 @@ def add_notes(plan: Plan, request: Request, samples: Splits | None) -> None:
         f"{origin} asks for {precision}, which {count} of its layers cannot take."
         for (origin, precision), count in unmet.items()
     ]
+
+
+def _outweighed_by_patches(plan: Plan, target: Target) -> bool:
+    narrow = [(n, x.precision) for n, x in plan.layers.items() if x.precision.weights.narrow]
+    in_eight_bits = sum(target.weight_bytes(n, p.without_narrow_weights) for n, p in narrow)
+    return sum(target.weight_bytes(n, p) for n, p in narrow) >= in_eight_bits

@@ -39,7 +39,7 @@ _WIDER = {
     "w4a8": ("int8", "int16x8"),
     "int8": ("int16x8", "dynamic-int8"),
     "int16x8": ("fp16", "float"),
-    "dynamic-int4-per-channel": ("dynamic-int4", "dynamic-int8", "fp16"),
+    "dynamic-int4-per-channel": ("dynamic-int8", "fp16"),
     "dynamic-int4": ("dynamic-int8", "fp16"),
     "dynamic-int8": ("weights-int8", "fp16"),
     "weights-int8": ("fp16", "float"),

@@ -35,9 +35,10 @@ def runtime_sentences(measured: Verification) -> list[str]:
     sentences = [f"{release} and later are known to run it"]
     if release != OLDEST:
         sentences[0] += f". Not earlier: {cause}"
-    slow = [str(each) for each in SLOW_INT4_DENSE if each >= release]
+    slow = [each for each in SLOW_INT4_DENSE if each >= release]
     if slow and any(map(_is_int4_over_patches, measured.quantized_model.nodes())):
-        sentences.append(f"for speed on {' and '.join(slow)}, use --oldest-runtime")
+        names, flag = " and ".join(map(str, slow)), f"--oldest-runtime {min(slow).name}"
+        sentences.append(f"for speed on {names}, use {flag}")
     if run := measured.guest_run:
         known = run.sqnr_db is not None and not measured.synthetic
         figure = f", at {wording.sqnr_text(run.sqnr_db or 0)}" if known else ""

@@ -3,9 +3,11 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
+from quantkit.exporter import Exported, export
 from quantkit.ir import Graph, Model, Names, Node, Quantization, Tensor, check
 from quantkit.ir.pins import is_part_of_pin
 from quantkit.plan import Encoding, Plan
+from quantkit.rewriter.decoding import add_decode_ops
 from quantkit.rewriter.patches import DenseWriter
 
 _FLOAT = Encoding("float32")
@@ -19,6 +21,11 @@ def rewrite(plan: Plan) -> Model:
         _GraphRewriter(plan, original, graph, names).run()
     check(model, after="rewriting")
     return model
+
+
+def exported(plan: Plan) -> Exported:
+    """As it would be delivered, with its constants inline."""
+    return export(add_decode_ops(rewrite(plan)))
 
 
 class _GraphRewriter:

@@ -17,8 +17,8 @@ _PICKS = frozenset({"EMBEDDING_LOOKUP", "GATHER", "GATHER_ND", "SLICE", "STRIDED
 # So much overhead in a dynamic layer is no reason to leave its recipe.
 _NEGLIGIBLE = NOTICEABLE / 2
 _CONVOLUTIONS = {"CONV_3D", *(op for op in MULTIPLYING if WEIGHTS[op].kind != "dense")}
-# The ops that gather a layer's patches take about a kilobyte of the file, and must save this much.
-_WORTH_PATCHES = NOTICEABLE / 10
+# The ops that gather a layer's patches each take so much of the file, and must save so much time.
+_BYTES_OF_AN_OP, _WORTH_PATCHES = 135, NOTICEABLE / 10
 # For one image. The runtime holds them about twice over.
 _MOST_PATCH_VALUES = 64 << 20
 
@@ -74,17 +74,23 @@ class Costs:
         if node.op != "CONV_2D" or precision not in self.patches or not _suits_dense(node):
             return 0.0
         prices, products = self.patches[precision], multiply_accumulates(node)
-        units, height, width, depth = node.input(1).allocated_shape
+        units, _, _, depth = node.input(1).allocated_shape
         saved = products * (
             self.price(node, precision) * max(1, self.lanes / depth) - self.matrix[precision]
         )
-        if height == width == 1 and not _strides(node):
+        if not _gathers(node):
             return saved
         image, values = node.input(0).shape or (), products / units
         if -1 in image[1:] or values > _MOST_PATCH_VALUES * max(image[0], 1):
             return 0.0
         saved -= values * (prices.value + prices.pixel / depth)
         return saved if saved > _WORTH_PATCHES else 0.0
+
+    def bytes_of_patches(self, node: Node, precision: Precision) -> int:
+        """A slice for each row and each column of the window, a PAD, and two ops that join."""
+        if not (self.saved_as_dense(node, precision) and _gathers(node)):
+            return 0
+        return _BYTES_OF_AN_OP * (sum(node.input(1).allocated_shape[1:3]) + 3)
 
     def _as_it_is(self, node: Node, precision: Precision) -> float:
         if node.op in _FREE:
@@ -134,8 +140,10 @@ def _suits_dense(node: Node) -> bool:
     return math.prod(filters[1:]) % 2 == 0 and filters[0] > 1
 
 
-def _strides(node: Node) -> bool:
-    return any(node.options.get(f"stride_{axis}", 1) > 1 for axis in "hw")
+def _gathers(node: Node) -> bool:
+    """Whether a convolution's patches are other than its input's pixels."""
+    strides = (node.options.get(f"stride_{axis}", 1) for axis in "hw")
+    return max(*strides, *node.input(1).allocated_shape[1:3]) > 1
 
 
 def _is_border(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT, Runtime
@@ -124,11 +124,19 @@ class Target:
         return replace(form, one_table=True) if shares else form
 
     def weight_bytes(self, node: Node, precision: Precision) -> float:
-        """An estimate of what a layer's weights add to the file."""
-        form = self.weight_format(node, precision)
-        count = math.prod(node.input(WEIGHTS[node.op].input).allocated_shape)
-        beside = tables.bytes_beside_indices(node, form) if form.table else 0
-        return count * precision.weights.stored_bits / 8 + beside
+        """An estimate of what a layer's weights add to the file, with their scales and ops."""
+        form, spec = self.weight_format(node, precision), WEIGHTS[node.op]
+        shape = node.input(spec.input).allocated_shape
+        beside = self.costs.bytes_of_patches(node, precision)
+        beside += tables.bytes_beside_indices(node, form) if form.table else 0
+        if form.integer and not (form.per_tensor or form.block):
+            # An integer bias has scales too.
+            beside += shape[spec.axis] * (8 if precision.static else 4)
+        return math.prod(shape) * precision.weights.stored_bits / 8 + beside
+
+    def keeping_convolutions(self) -> Self:
+        """With none written as a FULLY_CONNECTED, which is slower at 4 bits and smaller."""
+        return replace(self, costs=replace(self.costs, patches={}))
 
     def cost(self, node: Node, precision: Precision) -> float:
         """An estimate of latency from shapes alone, in int8 multiply-accumulates."""
@@ -149,8 +157,8 @@ class Target:
             if precision.weights.table:
                 raise QuantkitError(
                     f"The {self.name} target cannot run the recipe {precision.name}: its weights "
-                    f"are expanded by the custom op {DECODE}, which only TFLite Micro runs, and on "
-                    f"its CPU. Use --target micro, or one of {names}."
+                    f"are expanded by the custom op {DECODE}, which only TFLite Micro has, and no "
+                    f"NPU runs. Use --target micro, or one of {names}."
                 )
             advice = "" if precision.static else " Those with integer activations need --data."
             raise QuantkitError(

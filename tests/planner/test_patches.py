@@ -1,6 +1,8 @@
 """An int4 convolution is written as a FULLY_CONNECTED over its patches, where that is faster."""
 
+import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -220,6 +222,46 @@ def test_a_size_budget_counts_the_ops_that_gather():
     result = quantized(model, "int8", effort="fast", budget=Budget(max_size=limit))
     assert len(result.content) <= limit
     assert {node.input(1).dtype for node in result.nodes("FULLY_CONNECTED")} == {"int4"}
+
+
+@pytest.fixture
+def thin(tmp_path):
+    """Each layer's patches take more bytes than 4 bits save."""
+    net = Net()
+    x = net.input("x", (1, 32, 32, 12))
+    for _ in range(6):
+        x = convolve(net, x, units=12)
+    source = models.write(net.model(x), tmp_path / "thin.tflite")
+    return partial(quantkit.quantize, source, images(24, 32, 32, 12), effort="fast")
+
+
+def test_a_file_that_four_bits_do_not_shrink_says_so(thin):
+    narrow = thin(recipe="w4a8").report
+    assert narrow.size >= thin(recipe="int8").report.size
+    assert any("outweigh what 4 bits save" in note for note in narrow.notes)
+
+
+@pytest.mark.parametrize("budget", [{"max_size": 8000}, {"min_sqnr": 3, "optimize": "size"}])
+def test_a_budget_that_needs_the_bytes_keeps_the_convolutions(thin, budget, tmp_path):
+    result = thin(**budget)
+    assert result.report.size <= 8000
+    weights = {
+        (n.op, n.input(1).dtype) for n in read_tflite(result.to_bytes()).nodes() if n.inputs[1:]
+    }
+    assert ("CONV_2D", "int4") in weights and {op for op, _ in weights} == {"CONV_2D"}
+    assert any("keep their own op" in note for note in result.report.notes)
+    result.save(tmp_path / "q.tflite", plan=tmp_path / "plan.json")
+    assert thin(plan=tmp_path / "plan.json").to_bytes() == result.to_bytes()
+
+
+def test_a_plan_keeps_the_form_of_its_convolutions(thin, tmp_path):
+    result, path = thin(recipe="w4a8"), tmp_path / "plan.json"
+    result.save(tmp_path / "q.tflite", plan=path)
+    assert thin(plan=path).to_bytes() == result.to_bytes()
+    plan = json.loads(path.read_text())
+    assert plan.pop("dense_convolutions") is True
+    path.write_text(json.dumps(plan))
+    assert "FULLY_CONNECTED" not in {n.op for n in read_tflite(thin(plan=path).to_bytes()).nodes()}
 
 
 def test_reports_speak_of_the_convolution(tmp_path):

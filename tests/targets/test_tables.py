@@ -193,6 +193,15 @@ def test_a_layer_gets_a_table_only_if_the_file_is_smaller_for_it(rows, columns, 
         assert "a table would save nothing" in layer.reason
 
 
+@pytest.mark.parametrize("rows, columns", [(256, 32), (64, 64), (32, 512)])
+def test_the_scales_that_come_with_a_dense_layers_tables_are_counted(rows, columns, micro):
+    net = Net()
+    model = net.model(net.dense(net.input("x", (1, columns)), rows))
+    _, file, _ = on_micro(model, "w3a8", micro)
+    is_smaller = export(file).size < len(quantized(model, "w4a8", target="micro").content)
+    assert bool(decodes(file)) == is_smaller == (columns == 512)
+
+
 def test_a_table_is_no_way_around_what_the_int8_kernel_lacks():
     net = Net()
     inputs = [i32(1, 8, 8, 32), net.normal(32, 4, 4, 16), net.input("x", (1, 4, 4, 16))]

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from quantkit.errors import QuantkitError
 from quantkit.execution import scratch_file
-from quantkit.exporter import Exported, export
+from quantkit.exporter import export
 from quantkit.plan import Plan, Scores, worse
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.search.trial import open_trial
-from quantkit.rewriter import add_decode_ops, rewrite
+from quantkit.rewriter import exported, rewrite
 from quantkit.working.request import Budget
 
 
@@ -50,11 +50,14 @@ class Judge:
     def measure(self, plan: Plan, confirm: bool = False) -> Measured:
         parts = ("search", "confirm") if confirm else ("search",)
         file, budget = exported(plan), self.budget
-        drops = {}
-        with scratch_file(file, "candidate.tflite") as path:
-            if metric := budget.metric:
+        drops, arena = {}, None
+        if metric := budget.metric:
+            # Without decode ops the outputs are the same, and any runtime takes the file.
+            with scratch_file(export(rewrite(plan)), "candidate.tflite") as path:
                 drops = {part: self._float_scores[part] - metric(path, part) for part in parts}
-            arena = budget.arena(path) if budget.arena and budget.max_arena else None
+        if budget.arena and budget.max_arena:
+            with scratch_file(file, "candidate.tflite") as path:
+                arena = budget.arena(path)
         sqnrs = {part: self.trials[part].score(plan) for part in parts if part in self.trials}
         scores = {part: Scores(sqnrs.get(part), drops.get(part)) for part in sqnrs | drops}
         search = scores.get("search", Scores(None))
@@ -89,14 +92,9 @@ class Judge:
         else:
             least = min(m.drop or 0.0 for m in fitting)
             problem = f"--max-drop {budget.max_drop:g}: the least drop reached is {least:.3g}"
-        within = (
-            " within the other limits" if fitting and (budget.max_size or budget.max_arena) else ""
-        )
+        limited = (small and budget.max_size) or (fitting and budget.max_arena)
+        within = " within the other limits" if limited else ""
         return QuantkitError(f"No plan meets {problem}{within}. Loosen the budget.")
-
-
-def exported(plan: Plan) -> Exported:
-    return export(add_decode_ops(rewrite(plan)))
 
 
 def _within(value: float | None, limit: float | None) -> bool:

@@ -4,21 +4,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
+from quantkit.ir import Model
 from quantkit.methods.equalization import EQUALIZATION
 from quantkit.methods.smoothing import SMOOTHING
 from quantkit.plan import FOR_THE_BUDGET
 from quantkit.planner.budget.account import Attempt, trade_offs, weigh_layers
-from quantkit.planner.budget.judge import Judge, exported
+from quantkit.planner.budget.judge import Judge
 from quantkit.planner.budget.ladder import Units, ladder
 from quantkit.planner.budget.search import BudgetSearch
 from quantkit.planner.builder import encode
 from quantkit.planner.proposal import Evidence, Proposal
 from quantkit.planner.search.effort import Effort
+from quantkit.precision import W4A8
+from quantkit.rewriter import exported
 from quantkit.working.request import Budget, Request
 
 # Other methods may make a file a little smaller than the one that is probed.
 _NEAR_ENOUGH = 1.03
-_WENT_ON = "No plan of builtin ops met the budget, so the search went on to table-coded weights."
 
 
 def meet_budget(evidence: Evidence, request: Request, effort: Effort) -> Proposal:
@@ -32,26 +34,44 @@ def meet_budget(evidence: Evidence, request: Request, effort: Effort) -> Proposa
             proposal = evidence.searched(untried)
             judge = judge or Judge(proposal.builder, budget, resources)
             if found := _within(proposal, judge, effort, tried):
-                escalated = proposal.builder.request.precision != request.precision
-                return replace(found, notes=(*found.notes, *[_WENT_ON] * escalated))
+                return replace(found, notes=(*found.notes, *_given_up(found, request)))
     assert judge is not None
     raise judge.failure([attempt.measured for attempt in tried])
 
 
 def _recipes(evidence: Evidence, request: Request, budget: Budget) -> Iterator[Proposal]:
-    """The one that was asked for, then one with tables, which need an op of the app's resolver.
+    """The one that was asked for, then one that gives something up for a smaller file."""
+    untried, smaller = evidence.untried(request), _smaller(evidence.model, request)
+    if smaller and budget.optimize == "size" and smaller.precision == request.precision:
+        yield evidence.untried(smaller)
+    elif smaller and budget.max_size:
+        if _smallest_size(untried, budget) <= _NEAR_ENOUGH * budget.max_size:
+            yield untried
+        yield evidence.untried(smaller)
+    else:
+        yield untried
+
+
+def _smaller(model: Model, request: Request) -> Request | None:
+    """With convolutions that stay so and are slow, or with tables, whose op the app must register.
 
     Methods are chosen again for it, since those that narrow weights need may do nothing for int8.
     """
-    own, untried = request.precision, evidence.untried(request)
-    coded = [p for p in request.target.precisions if p.weights.table]
-    if not (coded and own.static and not own.weights.table and budget.max_size):
-        yield untried
-        return
-    if _smallest_size(untried, budget) <= _NEAR_ENOUGH * budget.max_size:
-        yield untried
-    widest = max(coded, key=lambda precision: precision.weights.bits)
-    yield evidence.untried(replace(request, precision=widest))
+    own, target = request.precision, request.target
+    if not own.static or own.weights.table:
+        return None
+    if coded := [precision for precision in target.precisions if precision.weights.table]:
+        return replace(request, precision=max(coded, key=lambda each: each.weights.bits))
+    gathers = any(target.costs.bytes_of_patches(node, W4A8) for node in model.nodes())
+    return replace(request, target=target.keeping_convolutions()) if gathers else None
+
+
+def _given_up(found: Proposal, asked: Request) -> Iterator[str]:
+    if found.builder.request.precision != asked.precision:
+        yield "No plan of builtin ops met the budget, so the search went on to table-coded weights."
+    layers, costs = found.built().layers.items(), asked.target.costs
+    if not found.built().as_dense and any(costs.saved_as_dense(n, x.precision) for n, x in layers):
+        yield "To save bytes, 4-bit convolutions keep their own op, which is slow on a CPU."
 
 
 def _smallest_size(untried: Proposal, budget: Budget) -> int:

@@ -16,7 +16,7 @@ from quantkit.execution import LITERT
 from quantkit.ir import Array
 from quantkit.plan import FOR_THE_BUDGET, Plan
 from quantkit.planner.budget.account import Attempt
-from quantkit.planner.budget.judge import Judge, Measured, exported
+from quantkit.planner.budget.judge import Judge, Measured
 from quantkit.planner.budget.ladder import Units, ladder, relative_cost
 from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
@@ -24,6 +24,7 @@ from quantkit.planner.packing import cheapest, cheapest_exactly
 from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.trial import Trial, open_trial
 from quantkit.planner.weights.encoder import Fitted, Stored
+from quantkit.rewriter import exported
 
 log = logging.getLogger(__name__)
 

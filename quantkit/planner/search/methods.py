@@ -201,7 +201,9 @@ class MethodSearch:
         return score
 
     def _try(self, choices: Choices, work: WorkingCopy, least: float) -> bool:
-        self._latest = score = self._measure(choices, work)
+        return self._keep(choices, work, self._measure(choices, work), least)
+
+    def _keep(self, choices: Choices, work: WorkingCopy, score: float, least: float) -> bool:
         if accepted := score > least and not self._ruins_extremes():
             self.best, self._work, self.score = choices, work, score
         return accepted
@@ -227,8 +229,9 @@ class MethodSearch:
             chancy, is_small = _is_chancy(method), self._refinements >= _MANY_REFINEMENTS
             if chancy and method.rescale and not is_small:
                 margin = max(margin, 0.0)
-            self._try(choices, work, before + margin)
-            if chancy and is_small and 0 < abs(self._latest - before) < _CLEAR_GAIN_DB:
+            score = self._measure(choices, work)
+            self._keep(choices, work, score, before + margin)
+            if chancy and is_small and 0 < abs(score - before) < _CLEAR_GAIN_DB:
                 self._doubted.append(method)
 
     def _choose_ranges(self, may_clip: bool = True) -> None:

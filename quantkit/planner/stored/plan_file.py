@@ -47,6 +47,8 @@ class SavedPlan:
     edges: Edges
     per_tensor: bool
     oldest_runtime: str | None
+    # Whether a 4-bit convolution may be written as a FULLY_CONNECTED.
+    dense_convolutions: bool
     unread_keys: Sequence[str] = ()
 
     def applied_to(self, model: Model, request: Request) -> Request:
@@ -62,8 +64,10 @@ class SavedPlan:
                 "Load the model with the same options and target, or make a new plan."
                 + model.correction_notice()
             )
+        target = request.target
         return replace(
             request,
+            target=target if self.dense_convolutions else target.keeping_convolutions(),
             precision=self.precision,
             effort=self.effort,
             integer_only=self.integer_only or request.integer_only,
@@ -118,7 +122,7 @@ def describe(
         "from_budget": from_budget,
         "from_default": request.chooses,
         "outputs": dict(model.output_kinds),
-        **_described(model.edges, request),
+        **_described(model.edges, request, plan),
         "fusions": list(choices.fusions),
         "methods": [method for method in METHODS if method in choices.methods],
         "ranges": choices.ranges,
@@ -145,7 +149,7 @@ def describe(
     }
 
 
-def _described(edges: Edges, request: Request) -> dict[str, Any]:
+def _described(edges: Edges, request: Request, plan: Plan) -> dict[str, Any]:
     """Only those that are set."""
     target = request.target
     entries = {
@@ -154,6 +158,7 @@ def _described(edges: Edges, request: Request) -> dict[str, Any]:
         "fold_normalization": edges.folded and vars(edges.folded),
         "per_tensor": request.per_tensor,
         "oldest_runtime": isinstance(target, OlderTarget) and target.oldest.name,
+        "dense_convolutions": bool(plan.as_dense),
     }
     return {key: value for key, value in entries.items() if value}
 
@@ -215,6 +220,7 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         _edges(document),
         "per_tensor" in document and _field(document, "per_tensor", bool),
         None if oldest is None else _one_of(oldest, KNOWN, "oldest runtime"),
+        "dense_convolutions" in document and _field(document, "dense_convolutions", bool),
     )
     return replace(saved, unread_keys=list(_unread_keys(document)))
 

@@ -5,12 +5,12 @@ import logging
 import numpy as np
 
 from quantkit import progress
-from quantkit.planner.budget.judge import exported
 from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
 from quantkit.planner.packing import cheapest_exactly
 from quantkit.planner.search.trial import Trial
 from quantkit.planner.widths.harm import TOO_HARMFUL, Harm, at
+from quantkit.rewriter import exported
 from quantkit.working.weight_layers import TiedLayers, tied_layers
 
 log = logging.getLogger(__name__)
