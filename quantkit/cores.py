@@ -22,6 +22,10 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def usable_threads() -> int:
+    return min(usable_cores(), _MOST_THREADS)
+
+
 def one_blas_thread() -> AbstractContextManager[Any]:
     """Over many small products BLAS threads mostly wait, and on a busy machine for very long."""
     return _thread_pools().limit(limits=1, user_api="blas")
@@ -29,5 +33,5 @@ def one_blas_thread() -> AbstractContextManager[Any]:
 
 def side_by_side(function: Callable[..., R], *columns: Sequence[Any]) -> list[R]:
     """Like `map`. Much of the work is elementwise, where BLAS's own threads would idle."""
-    with one_blas_thread(), ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+    with one_blas_thread(), ThreadPoolExecutor(usable_threads()) as pool:
         return list(pool.map(function, *columns))

@@ -18,25 +18,31 @@ def atomic_output(path: Path) -> Iterator[Path]:
     destination = path.resolve()
     temporary = destination.with_name(f".quantkit-{uuid.uuid4().hex}.tmp")
     try:
-        yield temporary
-        temporary.replace(destination)
-    except OSError as error:
-        raise _cannot_write(path, error.strerror or str(error)) from error
+        with writing(path):
+            yield temporary
+            temporary.replace(destination)
     finally:
         with suppress(OSError):
             temporary.unlink()
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """For a block that writes to this output, and to nothing else."""
+    try:
+        yield
+    except OSError as error:
+        raise _cannot_write(path, error.strerror or str(error)) from error
+
+
 def check_writable(path: Path) -> None:
     """Refuse a path that cannot be written, before any long work is spent on it."""
-    try:
+    with writing(path):
         destination = path.resolve()
         if destination.exists() and not destination.is_file():
             raise _cannot_write(path, "it is a folder" if path.is_dir() else "it is not a file")
         if not destination.parent.is_dir():
             raise _cannot_write(path, f"there is no folder {path.parent}")
-    except OSError as error:
-        raise _cannot_write(path, error.strerror or str(error)) from error
     if not os.access(destination.parent, os.W_OK):
         raise _cannot_write(path, f"the folder {path.parent} is read-only")
 

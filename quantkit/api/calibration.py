@@ -9,9 +9,9 @@ from quantkit.api.outputs import check_outputs, paths_in
 from quantkit.api.run_options import RunOptions
 from quantkit.api.source import InputShapes, PathArgument, open_model
 from quantkit.calibrator import Statistics, calibrate
-from quantkit.calibrator.cluster import check_cluster
 from quantkit.data import DataOptions, data_warnings
 from quantkit.errors import QuantkitError
+from quantkit.execution.cluster import check_cluster
 from quantkit.ir import Model
 from quantkit.targets import target_named
 from quantkit.targets.target import Target

@@ -12,6 +12,7 @@ from quantkit.api.calibration import check_statistics, open_statistics
 from quantkit.api.decoders.routing import goes_as_decoder, hinting_at_tokenizer, tokenizer_hints
 from quantkit.api.delivery import Delivery
 from quantkit.api.edge_options import edges_of, take_bytes_as_pixels
+from quantkit.api.long_run import LongRun, identity_of
 from quantkit.api.metadata import keep_metadata_true
 from quantkit.api.metrics import Metric
 from quantkit.api.option_values import REQUIREMENTS
@@ -24,7 +25,6 @@ from quantkit.api.retrial import Retrial, retrying
 from quantkit.api.run_options import RunOptions, data_for_advice
 from quantkit.api.source import InputShapes, LoadedModel, PathArgument, open_model
 from quantkit.calibrator import Statistics
-from quantkit.calibrator.cluster import check_cluster
 from quantkit.data import DataOptions, Share, Splits, data_warnings
 from quantkit.data.splits import ENOUGH_TO_GRADE, by_signature, regardless_of_order, with_indices
 from quantkit.errors import check_choice
@@ -46,7 +46,6 @@ _TO_CONFIRM = Share(0.25, most=256, most_steps=2048)
 # Statistics from elsewhere may have seen the samples that we hold out. Over this many samples, no
 # one of them has much part in the ranges.
 _SETTLED_RANGES = 100
-_NO_CLUSTER = "No Dask cluster was used, since there was nothing to calibrate."
 
 
 def quantize(
@@ -90,6 +89,7 @@ def quantize(
     scheduler: str | None = None,
     context: int | None = None,
     tokenizer: PathArgument | None = None,
+    checkpoint: PathArgument | None = None,
 ) -> Result:
     """Quantize a float model, and verify the file on the target's runtime.
 
@@ -136,7 +136,8 @@ def quantize(
         has_stats=stats is not None,
     )
     recipe_file = settings.recipe_file(recipe)
-    check_cluster(workers, scheduler)
+    inputs = paths_in(model, data, eval_data, stats, recipe, plan, custom_op_libraries)
+    long_run = LongRun.of(workers, scheduler, checkpoint, inputs)
     statistics = open_statistics(stats)
     edges = edges_of(outputs, split_outputs, fold_normalization, data_options)
     if settings.saved:
@@ -152,7 +153,7 @@ def quantize(
     loaded = settings.applied_to(running.applied_to(loaded))
     releases.check(loaded)
     check_statistics(statistics, loaded, delivery.target)
-    request = replace(settings.request(loaded), workers=workers, scheduler=scheduler)
+    request = settings.request(loaded)
     running = running.reading_for(loaded)
 
     confirms = limits.given or bool(settings.saved and settings.saved.from_budget)
@@ -184,7 +185,8 @@ def quantize(
         splits = Splits.of(samples, hold=hold)
         scarce = fits and min(map(len, by_signature(samples.signatures))) < ENOUGH_TO_GRADE
         samples = splits.hold or splits.seen
-    with limits.budget(loaded, running, delivery) as budget:
+    identity = partial(identity_of, loaded, opened)
+    with long_run.working(identity), limits.budget(loaded, running, delivery) as budget:
         request = replace(request, budget=budget)
         decided = make_plan(loaded, request, splits, statistics, settings.saved)
     if settings.saved:
@@ -223,8 +225,7 @@ def quantize(
         loaded.mapped.check_unchanged()
         data_name, flags = data_for_advice(data)
         parts = loaded.source, running, settings, delivery, releases
-        idle_cluster = (workers or scheduler) and (statistics is not None or not splits)
-        notes = limits.notes() + releases.notes()
+        notes = limits.notes() + releases.notes() + long_run.notes
         report = build_report(
             verification,
             plan=decided,
@@ -238,11 +239,12 @@ def quantize(
             retry=Retrial(again, running, settings.io_types[1], request.budget),
             figures_only=retrying.get(),
             check_source=loaded.mapped.check_unchanged,
-            notes=notes + ([_NO_CLUSTER] if idle_cluster else []) + tokenizer_hints(model),
+            notes=notes + tokenizer_hints(model),
             warnings=[*warnings, *limits.warnings()],
         )
+    long_run.finish()
     check_requirement(report, require)
-    inputs = paths_in(loaded.source.path, data, eval_data, stats, recipe, plan, custom_op_libraries)
+    inputs.append(loaded.source.path)
     testable = delivery.target.c_source and verification.sample_count
     for_c = candidates(opened or verification.samples) if testable else []
     return GraphResult(

@@ -4,21 +4,24 @@ from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from quantkit import progress
+from quantkit import journal, progress
 from quantkit.calibrator.checkpoint import Checkpoint
-from quantkit.calibrator.cluster import calibrate_on_cluster, check_cluster
 from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.calibrator.gathering.collector import Collector
 from quantkit.calibrator.shards import shards
-from quantkit.calibrator.statistics.model import Statistics
+from quantkit.calibrator.sharing import calibrate_on_cluster
+from quantkit.calibrator.statistics.model import Statistics, decode, encode_with_peaks
 from quantkit.cores import usable_cores
 from quantkit.data import Dataset, Sample, open_dataset
 from quantkit.errors import QuantkitError
+from quantkit.execution.cluster import Cluster, on_cluster
+from quantkit.execution.crew import current_crew
 from quantkit.execution.stepping.crash_notice import crash_notice
 from quantkit.ir import Array, Model
 from quantkit.ir.running import run_with
@@ -41,11 +44,22 @@ def calibrate(
     """
     if not len(dataset):
         raise QuantkitError("There are no samples to calibrate on. Give some with --data.")
-    check_cluster(workers, scheduler)
+    with on_cluster(workers, scheduler):
+        return journal.step(
+            lambda: ("calibration", fingerprint(model), dataset.fingerprint(), storable),
+            partial(_calibrate, model, dataset, checkpoint, storable),
+            encode_with_peaks,
+            decode,
+        )
+
+
+def _calibrate(
+    model: Model, dataset: Dataset, checkpoint: str | PathLike[str] | None, storable: bool
+) -> Statistics:
     digest = fingerprint(model) if storable else ""
     saved = Checkpoint(None if checkpoint is None else Path(checkpoint), model, digest, dataset)
-    if workers or scheduler:
-        pieces = calibrate_on_cluster(model, digest, dataset, saved.done.copy(), workers, scheduler)
+    if isinstance(crew := current_crew(), Cluster):
+        pieces = calibrate_on_cluster(crew, model, digest, dataset, saved.done.copy())
     else:
         pieces = _calibrate_here(model, digest, dataset, saved)
     progress.report(_STAGE, saved.statistics.sample_count, len(dataset))

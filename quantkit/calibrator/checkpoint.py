@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.calibrator.statistics.archive import read_archive, write_archive
+from quantkit.archive import read_archive, write_archive
 from quantkit.calibrator.statistics.model import Statistics, decode, encode
 from quantkit.data import Dataset
 from quantkit.errors import QuantkitError

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.exporter import export
 from quantkit.ir import Array, Graph, Model, Node, Tensor
 from quantkit.ir.pins import only_rounds
 
@@ -28,6 +29,11 @@ def fingerprint(model: Model) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def file_digest(model: Model) -> str:
+    """Covers all that its file holds, with the scales."""
+    return hashlib.sha256(export(model).to_bytes()).hexdigest()
+
+
 def _node(node: Node, numbers: dict[Graph, int]) -> list[Any]:
     return [
         [node.op, node.options, node.custom_code, node.carried.get("custom_options")],
@@ -46,10 +52,10 @@ def _tensor(tensor: Tensor) -> list[Any]:
         ]
     if tensor.data is None:
         return [tensor.name, tensor.dtype]
-    return [tensor.dtype, tensor.shape, _digest(tensor.data)]
+    return [tensor.dtype, tensor.shape, array_digest(tensor.data)]
 
 
-def _digest(data: Array) -> str:
+def array_digest(data: Array) -> str:
     return hashlib.sha256(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data).hexdigest()
 
 

@@ -135,14 +135,14 @@ def _checked_job(
     from quantkit.api.decoders.routing import goes_as_decoder, is_bundle, refuse_bundle
     from quantkit.api.outputs import check_outputs, paths_in
 
-    model, tokenizer = given["model"], given["tokenizer"]
+    model, tokenizer, checkpoint = given["model"], given["tokenizer"], paths_in(given["checkpoint"])
     if goes_as_decoder(model, tokenizer, given["context"]):
         from quantkit.api.decoders.options import output_paths
         from quantkit.api.decoders.quantization import quantize_decoder
         from quantkit.api.decoders.source import files_read
 
         paths = output_paths(output, report, c_source, plan)
-        check_outputs(paths, files_read(model, tokenizer, given["data"]))
+        check_outputs([*paths, *checkpoint], files_read(model, tokenizer, given["data"]))
         return partial(quantize_decoder, bundled=is_bundle(output))
 
     from quantkit.api import quantization
@@ -153,7 +153,8 @@ def _checked_job(
         given["target"], given["accelerator"], given["constants"], given["reset_signature"]
     )
     written = delivery.paths(output, c_source, report, plan)
-    check_outputs(written, _paths_among(given) + paths_in(given["recipe"]))
+    inputs = _paths_among(given | {"checkpoint": None}) + paths_in(given["recipe"])
+    check_outputs([*written, *checkpoint], inputs)
     return quantization.quantize
 
 

@@ -73,12 +73,6 @@ def _data(required: bool) -> HeadedOption:
 JSON = _option("--json as_json", "Print the result as JSON.", is_flag=True)
 TARGET = _choice("--target", TARGET_NAMES, "Where the model will run.", "cpu")
 REPORT = _option("--report", "Write a report, as one offline page.", "FILE.html", type=PATH)
-CHECKPOINT = _option(
-    "--checkpoint",
-    "Progress is saved here, and an interrupted run resumes from it.  [default: STATS.checkpoint]",
-    "FILE",
-    type=PATH,
-)
 RECIPE = (
     _option(
         "--recipe",
@@ -196,10 +190,17 @@ READING = _group(
     _pairs("--data-name names", "What the data calls an input, or the label.", "INPUT=NAME"),
     _option("--max-samples", "Use at most this many samples.", "N", type=int),
 )
-CLUSTER = _group(
-    "Calibrating with Dask",
-    _option("--workers", "Use this many local processes.", "N", type=int),
-    _option("--scheduler", "Use an existing cluster.", "ADDRESS"),
+LONG_RUN = _group(
+    "Long runs",
+    _option("--workers", "Share the work out to this many local Dask workers.", "N", type=int),
+    _option("--scheduler", "Share it out to an existing Dask cluster.", "ADDRESS"),
+    _option(
+        "--checkpoint",
+        "Progress is saved here, and an interrupted run resumes from it.  "
+        "[default for calibrate: STATS.checkpoint]",
+        "FILE",
+        type=PATH,
+    ),
 )
 
 QUANTIZE = (
@@ -216,18 +217,17 @@ QUANTIZE = (
     *IMPORT,
     *RUN,
     *READING,
-    *CLUSTER,
+    *LONG_RUN,
 )
 CALIBRATE = (
     _output("STATS"),
     _data(required=True),
     TARGET,
-    CHECKPOINT,
     JSON,
     *IMPORT,
     *RUN,
     *READING,
-    *CLUSTER,
+    *LONG_RUN,
 )
 COMPARE = (_data(required=True), TARGET, REPORT, JSON, *IMPORT, *RUN, *READING)
 INSPECT = (JSON, *IMPORT, *(x for x in READING if x.name in ("preset", "mean", "std", "bgr")))

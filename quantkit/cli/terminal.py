@@ -2,10 +2,8 @@
 
 import io
 import os
-import shutil
 import signal
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
@@ -13,12 +11,10 @@ from typing import Any, NoReturn
 import click
 
 from quantkit import progress
+from quantkit.cli.display import ProgressDisplay
 from quantkit.errors import QuantkitError
 from quantkit.escaping import printable
 
-_REDRAW_S = 0.1
-# In a log, a long stage shows that it is alive this often.
-_LOG_S = 30.0
 # Those that ask a process to end. A closed terminal sends SIGHUP, and Windows has SIGBREAK.
 _ENDING_SIGNALS = [
     getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)
@@ -107,7 +103,7 @@ def say(text: str) -> None:
 @contextmanager
 def working() -> Iterator[None]:
     """Show progress, and keep what libraries print out of standard output."""
-    display = _ProgressDisplay(live=sys.stderr.isatty())
+    display = ProgressDisplay(live=sys.stderr.isatty())
     with _stdout_to_stderr(), closing(display), progress.listen(display):
         yield
 
@@ -126,37 +122,3 @@ def _stdout_to_stderr() -> Iterator[None]:
             sys.stdout.flush()
         os.dup2(original, 1)
         os.close(original)
-
-
-class _ProgressDisplay:
-    """On a terminal, one line that is redrawn. Elsewhere, a line for each stage."""
-
-    def __init__(self, live: bool) -> None:
-        self._live = live
-        self._stages: set[str] = set()
-        self._line = ""
-        self._shown_at = 0.0
-
-    def __call__(self, stage: str, done: int | None, total: int | None) -> None:
-        new = not self._line.startswith(stage) if self._live else stage not in self._stages
-        if not new and time.monotonic() - self._shown_at < (_REDRAW_S if self._live else _LOG_S):
-            return
-        self._stages.add(stage)
-        self._shown_at = time.monotonic()
-        counted = done is not None and total and (self._live or not new)
-        self._line = f"{stage} {done}/{total}" if counted else stage
-        if self._live:
-            self._redraw(self._line)
-        else:
-            say(self._line)
-
-    def close(self) -> None:
-        if self._live and self._line:
-            # After a hangup the terminal is gone.
-            with suppress(OSError):
-                self._redraw("")
-
-    def _redraw(self, text: str) -> None:
-        # Erased with spaces, since not every Windows console reads escape codes.
-        width = shutil.get_terminal_size().columns - 1
-        click.echo(f"\r{' ' * width}\r{printable(text)[:width]}", err=True, nl=False)

@@ -31,7 +31,7 @@ class Program:
     def __init__(self, runtime: Runtime = LITERT, threads: int = 1, timeout_s: float = 600) -> None:
         if runtime.extra:
             runtime.extra.require()
-        self.runtime, self._threads = runtime, threads
+        self.runtime, self.threads = runtime, threads
         self._timeout_s = self._loop_timeout_s = timeout_s
         self.slowest_run_s = 0.0
         self._worker: Worker | None = None
@@ -144,7 +144,7 @@ class Program:
 
     def _open(self, path: Path, arena: int | None) -> None:
         libraries = self._like.custom_op_libraries if self._like else ()
-        self._call("load", self.runtime.name, path, self._threads, libraries, arena)
+        self._call("load", self.runtime.name, path, self.threads, libraries, arena)
 
     def _run(self, signature: str, feed: Mapping[str, Array]) -> dict[str, Array]:
         return dict(self._call("run", signature, dict(feed)))

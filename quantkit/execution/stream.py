@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Protocol
 
-from quantkit.ir import Array
+from quantkit.ir import Array, Model
 
 if TYPE_CHECKING:
     from quantkit.data import Sample
@@ -15,6 +15,18 @@ class Runner(Protocol):
     def reset(self) -> None: ...
 
     def zeros(self, signature: str) -> dict[str, Array]: ...
+
+
+class Streamer(Protocol):
+    """Runs one model after another over samples, as a `Program` does."""
+
+    def load(self, model: Model, name: str) -> None: ...
+
+    def limit_loops(self, float_run_s: float) -> None: ...
+
+    def stream(
+        self, samples: Iterable["Sample"]
+    ) -> Iterator[tuple["Sample", dict[str, Array]]]: ...
 
 
 def run_stream(

@@ -66,7 +66,7 @@ def make_plan(
     samples = data.tuning_on(effort.tuning) if data and (half or (rounds and not settled)) else None
     for_search, given = stats, stats is not None
     if samples and stats is None:
-        for_search, stats = _calibrate(prepared.model, request, samples, apart=searches)
+        for_search, stats = _calibrate(prepared.model, samples, apart=searches)
     extremes = extreme_samples(samples.seen, None if given else stats) if samples else []
     evidence = Evidence(prepared.model, samples, stats, for_search, extremes)
     if request.integer_only:
@@ -101,14 +101,12 @@ def make_plan(
     return plan
 
 
-def _calibrate(
-    model: Model, request: Request, samples: Splits, apart: bool
-) -> tuple[Statistics, Statistics]:
+def _calibrate(model: Model, samples: Splits, apart: bool) -> tuple[Statistics, Statistics]:
     """Statistics without the tuning samples if those are kept `apart`, and with them."""
     stateful = model.has_state()
     apart = apart and samples.tune is not samples.fit
     first = samples.fit if apart and not stateful else samples.seen
-    stats = calibrate(model, first, request.workers, request.scheduler, storable=False)
+    stats = calibrate(model, first, storable=False)
     if first is samples.seen:
         # A stream cut in two would start its second half from a state that it never had.
         return stats, stats

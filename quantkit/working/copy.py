@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,6 +51,8 @@ class WorkingCopy:
         self.warnings: list[str] = []
         # By method and reason, the layers that it left alone.
         self.asides: dict[tuple[str, str], list[Node]] = {}
+        # The weights as the planner has rounded them without samples, which all its views share.
+        self.roundings: dict[Hashable, Any] = {}
 
     def with_layers(self, layers: dict[Node, Layer]) -> "WorkingCopy":
         """A view of the same model with other precisions."""

@@ -47,9 +47,6 @@ class Request:
     integer_only: bool = False
     # Each weight tensor gets one scale.
     per_tensor: bool = False
-    # Where to calibrate, if not in this process.
-    workers: int | None = None
-    scheduler: str | None = None
     budget: Budget | None = None
     # No recipe was named, and a mixture of precisions may take the place of `precision`.
     chooses: bool = False

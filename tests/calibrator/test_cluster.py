@@ -6,18 +6,28 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 from distributed import Client
 
+import quantkit
 from quantkit import progress
-from quantkit.calibrator import checkpoint, cluster
+from quantkit.calibrator import checkpoint
 from quantkit.calibrator.shards import shards
 from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
+from quantkit.execution import Program, cluster
+from quantkit.execution.stepping.segment import Segment
+from quantkit.exporter import export
+from quantkit.planner.weights import replay
 from tests.calibrator import models
 from tests.calibrator.models import normal, statistics
+from tests.decoders.checkpoints import write_checkpoint
+from tests.decoders.texts import prose
+from tests.planner.kit import Net
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -42,11 +52,11 @@ class Cluster(ExitStack):
             time.sleep(0.05)
         self.address = json.loads(file.read_text())["address"]
 
-    def start_workers(self, count):
+    def start_workers(self, count, beside=0):
         options = ["--no-nanny", "--nthreads", "1", "--local-directory", str(self.folder)]
         self.workers = [self.start("worker", self.address, *options) for _ in range(count)]
         with Client(self.address) as client:
-            client.wait_for_workers(count, timeout=120)
+            client.wait_for_workers(count + beside, timeout=120)
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +117,62 @@ def test_a_checkpoint_from_the_cluster_resumes_in_one_process(dask, tmp_path, mo
         statistics(model, x, scheduler=dask.address, checkpoint=path)
     assert path.exists()
     assert statistics(model, x, checkpoint=path) == statistics(model, x)
+
+
+@pytest.fixture
+def convolutions(tmp_path):
+    """With enough work for its replay to be cut into shards."""
+    net = Net()
+    x = net.conv(net.input("x", (1, 32, 32, 32)), 48, 3, "first", "RELU")
+    x = net.conv(net.conv(x, 48, 3, "second", "RELU"), 8, name="third")
+    export(net.model(x)).write(tmp_path / "model.tflite")
+    return partial(quantkit.quantize, tmp_path / "model.tflite", normal(30, 32, 32, 32))
+
+
+def test_trials_and_rounding_run_on_the_workers_and_give_the_same_file(
+    dask, convolutions, monkeypatch
+):
+    alone = convolutions(recipe="w4a8")
+    assert any("compensated-rounding" in layer.methods for layer in alone.report.layers)
+    # The workers have their own.
+    monkeypatch.setattr(Segment, "run", lambda *_: pytest.fail("It ran in this process."))
+    monkeypatch.setattr(replay, "record", in_this_process(replay.record, monkeypatch))
+    loaded, load = [], Program.load
+    monkeypatch.setattr(Program, "load", lambda *a: loaded.append(a[2]) or load(*a))
+    assert convolutions(recipe="w4a8", scheduler=dask.address).to_bytes() == alone.to_bytes()
+    assert set(loaded) == {"float.tflite"}
+    with Client(dask.address) as client:
+        assert not any(client.run(lambda: psutil.Process().children()).values())
+
+
+def in_this_process(function, monkeypatch, run=Segment.run):
+    def allowed(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(Segment, "run", run)
+            return function(*arguments)
+
+    return allowed
+
+
+def test_a_decoder_gives_the_same_file(dask, tmp_path):
+    write_checkpoint(tmp_path / "model")
+    job = partial(quantkit.quantize, tmp_path / "model", [prose(600)], recipe="dynamic-int4")
+    shared = job(context=96, scheduler=dask.address)
+    assert not any("No Dask cluster" in note for note in shared.report.notes)
+    assert shared.to_bytes() == job(context=96).to_bytes()
+
+
+def test_a_worker_that_dies_while_weights_are_rounded_costs_only_time(dask, convolutions):
+    def listener(stage, done, total):
+        if (stage, done) == ("Rounding weights", 1):
+            doomed.kill()
+
+    doomed = dask.workers[0]
+    with progress.listen(listener):
+        shared = convolutions(recipe="w4a8", scheduler=dask.address)
+    assert doomed.wait(timeout=30) != 0
+    dask.start_workers(1, beside=1)
+    assert shared.to_bytes() == convolutions(recipe="w4a8").to_bytes()
 
 
 def test_ending_a_worker_loses_no_sample_and_counts_none_twice(dask, tmp_path):

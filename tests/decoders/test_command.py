@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,11 @@ import pytest
 from click.testing import CliRunner
 
 import quantkit
+from quantkit import progress
 from quantkit.api.decoders import bundling, quantization
 from quantkit.cli import main
 from quantkit.decoders.bundle import ChatProgram
+from quantkit.decoders.compression import pipeline
 from quantkit.decoders.decoder import Slot
 from quantkit.decoders.text import open_tokenizer
 from quantkit.execution import RuntimeFailure
@@ -282,3 +285,19 @@ def test_a_checkpoint_can_be_inspected():
     assert found.keys() == run("inspect other.tflite --json").json.keys()
     assert found["ops"] == {"FULLY_CONNECTED": 14, "EMBEDDING_LOOKUP": 1}
     assert "blocks/1/down" in run("inspect model").stdout
+
+
+def test_an_interrupted_run_rounds_no_block_twice(monkeypatch):
+    def listener(stage, done, total):
+        if (stage, done) == ("Rounding weights", 1):
+            raise KeyboardInterrupt
+
+    job = partial(quantkit.quantize, "model", "calib.txt", recipe="dynamic-int4", context=96)
+    whole, slots, rounding = job(), [], pipeline.candidates_for
+    monkeypatch.setattr(pipeline, "candidates_for", lambda *a: slots.append(a[0]) or rounding(*a))
+    with progress.listen(listener), pytest.raises(KeyboardInterrupt):
+        job(checkpoint="saved")
+    assert slots
+    assert job(checkpoint="saved").to_bytes() == whole.to_bytes()
+    assert len(slots) == len(set(slots))
+    assert not Path("saved").exists()

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import quantkit
 from quantkit.execution import MICRO, Program
+from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir.tables import DECODE
@@ -117,6 +119,16 @@ def test_a_budget_spends_its_bytes_where_they_matter_and_its_plan_replays(run):
     assert json.loads(Path("plan.json").read_text())["recipe"] == "w3a8"
     run("quantize model.tflite --data data.npz --target micro -o again.tflite --plan plan.json")
     assert Path("again.tflite").read_bytes() == Path("q.tflite").read_bytes()
+
+
+def test_a_callback_that_runs_litert_can_score_a_budget_with_tables(folder):
+    def evaluate(path):
+        outputs = LiteRTSession(path).run("serving_default", {"x": np.ones((1, 128), np.float32)})
+        return float(np.isfinite(outputs["y"]).all())
+
+    options = {"target": "micro", "effort": "fast", "max_drop": 0, "evaluate": evaluate}
+    quantkit.quantize("model.tflite", "data.npz", max_size=18_000, **options).save("q.tflite")
+    assert decode_count() > 0
 
 
 def test_tables_make_room_for_the_layer_that_accuracy_needs_in_8_bits(run):

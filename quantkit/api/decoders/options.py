@@ -33,7 +33,8 @@ def refuse_others(options: Mapping[str, object]) -> None:
     if flags := list(_given(options)):
         raise QuantkitError(
             f"A language model does not take {', '.join(flags)}. Its options are --data, --recipe, "
-            "--context, --max-size, --effort, --tokenizer, --require, --report and --json."
+            "--context, --max-size, --effort, --tokenizer, --require, --report, --json, "
+            "--workers, --scheduler and --checkpoint."
         )
 
 

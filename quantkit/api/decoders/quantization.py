@@ -1,5 +1,6 @@
 """A decoder's job: load, read text, compress, export, verify, pack."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,19 @@ from quantkit.api.decoders.bundling import Bundling
 from quantkit.api.decoders.options import context_within, precision_named, refuse_others
 from quantkit.api.decoders.result import DecoderResult
 from quantkit.api.decoders.source import files_read, open_decoder, text_paths
+from quantkit.api.long_run import LongRun
 from quantkit.api.option_values import EFFORTS, REQUIREMENTS
 from quantkit.api.requirement import check_requirement
 from quantkit.api.source import PathArgument
+from quantkit.calibrator.fingerprint import array_digest
 from quantkit.decoders.compression import compress
+from quantkit.decoders.decoder import Decoder
 from quantkit.decoders.proof import score, split_text
 from quantkit.decoders.report import DecoderFindings, DecoderInvocation, DecoderReport
 from quantkit.errors import check_choice
 from quantkit.exporter import Exported, export
 from quantkit.files import needing_room, scratch_folder
-from quantkit.ir import Model
+from quantkit.ir import Array, Model
 
 
 def quantize_decoder(
@@ -32,6 +36,9 @@ def quantize_decoder(
     max_size: int | None,
     context: int | None,
     tokenizer: PathArgument | None,
+    workers: int | None,
+    scheduler: str | None,
+    checkpoint: PathArgument | None,
     bundled: bool | None = None,
     **others: Any,
 ) -> DecoderResult:
@@ -48,16 +55,18 @@ def quantize_decoder(
     max_size = max_size and int(max_size)
 
     source = Path(model)
+    inputs = files_read(source, tokenizer, data)
+    long_run = LongRun.of(workers, scheduler, checkpoint, inputs)
     decoder, codec = open_decoder(source, tokenizer)
     context = context_within(decoder.architecture, context, source)
     bundling = Bundling(codec, context, max_size, bundled)
     progress.report("Reading samples")
     text = split_text(data, codec, context, effort)
 
-    compressed = bundling.leaving_room(
-        partial(compress, decoder, text.fit, precision=precision, effort=effort, context=context)
-    )
-    layers, notes = compressed.layers, compressed.notes
+    job = partial(compress, decoder, text.fit, precision=precision, effort=effort, context=context)
+    with long_run.working(partial(_identity, decoder, text.fit)):
+        compressed = bundling.leaving_room(job)
+    layers, notes = compressed.layers, compressed.notes + long_run.notes
     with scratch_folder() as folder:
         path = folder / "quantized.tflite"
         exported = _written(compressed.model, path)
@@ -91,8 +100,15 @@ def quantize_decoder(
         more_warnings=bundling.warnings(),
     )
     report = DecoderReport(findings)
+    long_run.finish()
     check_requirement(report, require)
-    return DecoderResult(report, exported, bundling, files_read(source, tokenizer, data))
+    return DecoderResult(report, exported, bundling, inputs)
+
+
+def _identity(decoder: Decoder, runs: Sequence[Array]) -> dict[str, str]:
+    weights = (array_digest(decoder.read(slot)) for slot in decoder.shapes)
+    model = repr(decoder.architecture) + "".join(weights)
+    return {"model": model, "data": "".join(map(array_digest, runs))}
 
 
 def _written(model: Model, path: Path) -> Exported:

@@ -8,8 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from quantkit.archive import read_archive, write_archive
 from quantkit.calibrator.fingerprint import fingerprint
-from quantkit.calibrator.statistics.archive import read_archive, write_archive
 from quantkit.calibrator.statistics.tensor import TensorStatistics, flatten, unflatten
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
@@ -206,6 +206,11 @@ def encode(stats: Statistics) -> dict[str, Any]:
     }
 
 
+def encode_with_peaks(stats: Statistics) -> dict[str, Any]:
+    """For a checkpoint, which is tied to the data."""
+    return encode(stats) | {"peaks": [[name, *peak] for name, peak in stats._peaks.items()]}
+
+
 def decode(content: dict[str, Any]) -> Statistics:
     def named(entries: list[Any]) -> Tensors:
         return {str(name): unflatten(facts, arrays) for name, facts, arrays in entries}
@@ -218,4 +223,5 @@ def decode(content: dict[str, Any]) -> Statistics:
     }
     model, samples = str(content["model"]), int(content["samples"])
     taken = frozenset(map(int, content["arms_taken"]))
-    return Statistics(model, samples, named(content["tensors"]), taken, trials)
+    peaks = {name: Peak(float(size), int(at)) for name, size, at in content.get("peaks", ())}
+    return Statistics(model, samples, named(content["tensors"]), taken, trials, peaks)

@@ -1,9 +1,11 @@
 """Round one matrix in each format that it could be stored in, and measure the harm."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
@@ -36,9 +38,12 @@ class Candidate:
     def size(self) -> int:
         return stored_bytes(self.shape, self.format)
 
-    def tensor(self) -> Tensor:
+    def rounded(self) -> Rounded:
         with np.load(self.path) as stored:
-            return integer_tensor(Rounded(stored["integers"], stored["scale"]), self.format)
+            return Rounded(stored["integers"], stored["scale"])
+
+    def tensor(self) -> Tensor:
+        return integer_tensor(self.rounded(), self.format)
 
 
 def stored_bytes(shape: tuple[int, ...], form: WeightFormat) -> int:
@@ -76,10 +81,36 @@ def candidates_for(
             methods += (COMPENSATED_ROUNDING.name,)
         else:
             rounded = round_to_nearest(matrix, Grid(form), search_scales=True)
-        path = folder / f"{slot.block}-{slot.role}-{form.bits}-{form.block}.npz"
-        with needing_room():
-            np.savez(path, integers=rounded.integers, scale=rounded.scale)
-        yield Candidate(form, matrix.shape, _harm(matrix, rounded, inputs, outputs), methods, path)
+        yield _stored(folder, form, rounded, _harm(matrix, rounded, inputs, outputs), methods)
+
+
+def encoded(options: Mapping[Slot, list[Candidate]]) -> list[Any]:
+    """For the journal."""
+
+    def entry(candidate: Candidate) -> list[Any]:
+        rounded, number = candidate.rounded(), list(DECODE_TIME).index(candidate.format)
+        return [number, rounded.integers, rounded.scale, candidate.harm, candidate.methods]
+
+    return [[slot, list(map(entry, candidates))] for slot, candidates in options.items()]
+
+
+def decoded(folder: Path, entries: list[Any]) -> dict[Slot, list[Candidate]]:
+    return {
+        Slot(*slot): [
+            _stored(folder, list(DECODE_TIME)[number], Rounded(integers, scale), harm, methods)
+            for number, integers, scale, harm, methods in candidates
+        ]
+        for slot, candidates in entries
+    }
+
+
+def _stored(
+    folder: Path, form: WeightFormat, rounded: Rounded, harm: float, methods: Iterable[str]
+) -> Candidate:
+    path = folder / f"{uuid4().hex}.npz"
+    with needing_room():
+        np.savez(path, integers=rounded.integers, scale=rounded.scale)
+    return Candidate(form, rounded.integers.shape, harm, tuple(methods), path)
 
 
 def _harm(matrix: Array, rounded: Rounded, inputs: Array, outputs: Array) -> float:

@@ -8,13 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit import numerics, progress
+from quantkit import journal, numerics, progress
 from quantkit.cores import side_by_side
 from quantkit.decoders.compression.allocation import allocate
 from quantkit.decoders.compression.candidates import (
     EIGHT_BITS,
     Candidate,
     candidates_for,
+    decoded,
+    encoded,
     formats_for,
     integer_tensor,
     stored_bytes,
@@ -161,8 +163,18 @@ def _options(
     stages: Iterable[Mapping[Slot, Sensitivity]] = (
         sensitivities(decoder, recording, full=effort != "fast") if recording else presumed(decoder)
     )
-    for stage in progress.track(stages, "Rounding weights", len(decoder.architecture.blocks) + 1):
-        options |= zip(stage, side_by_side(rounded, list(stage.items())), strict=True)
+    numbered, count = enumerate(stages), len(decoder.architecture.blocks) + 1
+
+    def round_stage(number: int) -> dict[Slot, list[Candidate]]:
+        # Its gradients come through the stages before it, also those that a checkpoint held.
+        stage = next(stage for place, stage in numbered if place == number)
+        return dict(zip(stage, side_by_side(rounded, list(stage.items())), strict=True))
+
+    for number in progress.track(range(count), "Rounding weights", count):
+        causes = partial(tuple, ("candidates", effort, number))
+        options |= journal.step(
+            causes, partial(round_stage, number), encoded, partial(decoded, folder)
+        )
     return options
 
 

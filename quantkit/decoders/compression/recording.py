@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
 
 from quantkit import progress
-from quantkit.cores import side_by_side
 from quantkit.decoders.block import Block, Trace
 from quantkit.decoders.decoder import READERS, Decoder, Slot
 from quantkit.decoders.forward import block_of, embedded
+from quantkit.execution.crew import current_crew
 from quantkit.files import needing_room
 from quantkit.ir import Array
 
@@ -25,11 +26,13 @@ class Recording:
         self.token_count = sum(map(len, runs))
         # The mean square of each input channel, by the first slot that reads it.
         self.input_power: dict[Slot, Array] = {}
-        count = len(decoder.architecture.blocks)
+        count, crew = len(decoder.architecture.blocks), current_crew()
         streams = list(map(partial(embedded, decoder, decoder.weights_of(None)), runs))
         for index in progress.track(range(count), "Calibrating", count):
             self._keep(index, streams)
-            results = side_by_side(partial(_step, block_of(decoder, index)), streams)
+            step, parts = partial(_steps, block_of(decoder, index)), crew.size()
+            ends = np.linspace(0, len(streams), min(parts, len(streams)) + 1).astype(int)
+            results = list(chain(*crew.map(step, [streams[a:b] for a, b in pairwise(ends)])))
             streams = [stream for stream, _ in results]
             for role in READERS:
                 total = np.sum([squares[role] for _, squares in results], axis=0)
@@ -42,19 +45,23 @@ class Recording:
         ends = np.cumsum([len(run) for run in self.runs])
         return np.split(np.load(self._folder / f"stream-{block}.npy"), ends[:-1])
 
-    def batches(self) -> Iterator[range]:
-        """The numbers of a few runs at a time."""
+    def batches(self) -> Iterator[slice]:
+        """A few runs at a time."""
         start = size = 0
         for end, run in enumerate(self.runs, 1):
             size += len(run)
             if size >= _TOKENS_AT_ONCE or end == len(self.runs):
-                yield range(start, end)
+                yield slice(start, end)
                 start, size = end, 0
 
     def _keep(self, block: int, streams: Sequence[Array]) -> None:
         if self._folder:
             with needing_room():
                 np.save(self._folder / f"stream-{block}.npy", np.concatenate(streams))
+
+
+def _steps(block: Block, streams: Sequence[Array]) -> list[tuple[Array, dict[str, Array]]]:
+    return [_step(block, stream) for stream in streams]
 
 
 def _step(block: Block, stream: Array) -> tuple[Array, dict[str, Array]]:

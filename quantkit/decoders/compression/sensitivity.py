@@ -10,11 +10,11 @@ from functools import partial
 
 import numpy as np
 
-from quantkit.cores import side_by_side
 from quantkit.decoders.block import Block, Trace, rms_norm_gradient
 from quantkit.decoders.compression.recording import Recording
 from quantkit.decoders.decoder import HEAD, PROJECTIONS, TABLE, Decoder, Slot
 from quantkit.decoders.forward import block_of, head_input
+from quantkit.execution.crew import current_crew
 from quantkit.ir import Array
 from quantkit.mathematics.rotation import mixed
 
@@ -43,19 +43,18 @@ def sensitivities(
     """For each block from the last, then for the table and the head. Diagonals unless `full`."""
     architecture, count = decoder.architecture, recording.token_count
     head = _Head(decoder, recording, full)
-    gradients = head.gradients
+    gradients, crew, batches = head.gradients, current_crew(), list(recording.batches())
     for index in reversed(range(len(architecture.blocks))):
         sums = {role: _Sums(role, full) for role in PROJECTIONS}
-        trace_run = partial(
-            _trace, block_of(decoder, index), recording.streams_before(index), gradients
-        )
-        for batch in recording.batches():
-            traces = side_by_side(trace_run, batch)
-            for role in PROJECTIONS:
-                sums[role].add(
-                    np.concatenate([trace.inputs[role] for trace in traces]),
-                    np.concatenate([trace.gradients[role] for trace in traces]),
-                )
+        through = partial(_back_through, block_of(decoder, index), full)
+        streams, at_once = recording.streams_before(index), crew.size()
+        for start in range(0, len(batches), at_once):
+            some = batches[start : start + at_once]
+            results = crew.map(through, [streams[x] for x in some], [gradients[x] for x in some])
+            for batch, (earlier, more) in zip(some, results, strict=True):
+                gradients[batch] = earlier
+                for role in PROJECTIONS:
+                    sums[role].merge(more[role])
         yield {Slot(index, role): sums.pop(role).result(count) for role in PROJECTIONS}
 
     rows = np.concatenate(gradients) * architecture.embedding_scale
@@ -137,18 +136,32 @@ class _Sums:
         self._weight += float(weights.sum())
         self._effect += float(effects.sum())
 
+    def merge(self, other: "_Sums") -> None:
+        self._inputs, self._outputs = self._inputs + other._inputs, self._outputs + other._outputs
+        self._weight += other._weight
+        self._effect += other._effect
+
     def result(self, count: int) -> Sensitivity:
         outputs = self._outputs * (self._effect / count / self._weight)
         return Sensitivity(self._inputs / self._weight, outputs, count)
 
 
-def _trace(block: Block, streams: Sequence[Array], gradients: list[Array], run: int) -> Trace:
-    """Also moves the run's gradient to before the block."""
-    trace = Trace()
-    block.forward(streams[run], trace)
-    gradients[run] = block.backward(gradients[run], trace)
-    trace.kept.clear()
-    return trace
+def _back_through(
+    block: Block, full: bool, streams: Sequence[Array], gradients: Sequence[Array]
+) -> tuple[list[Array], dict[str, _Sums]]:
+    """The gradients of some runs before the block, and their sums for each of its projections."""
+    traces, earlier = [Trace() for _ in streams], []
+    for stream, gradient, trace in zip(streams, gradients, traces, strict=True):
+        block.forward(stream, trace)
+        earlier.append(block.backward(gradient, trace))
+        trace.kept.clear()
+    sums = {role: _Sums(role, full) for role in PROJECTIONS}
+    for role in PROJECTIONS:
+        sums[role].add(
+            np.concatenate([trace.inputs[role] for trace in traces]),
+            np.concatenate([trace.gradients[role] for trace in traces]),
+        )
+    return earlier, sums
 
 
 def _moment(rows: Array, full: bool, weights: Array | None = None) -> Array:

@@ -4,11 +4,15 @@ import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from quantkit import journal
+from quantkit.calibrator.fingerprint import file_digest
 from quantkit.data import BoundedSamples, Dataset, Sample
 from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure
+from quantkit.execution.crew import current_crew
 from quantkit.execution.failure import HostFailure
 from quantkit.execution.threads import threads_for
 from quantkit.fidelity import LIMIT_DB, Fidelity, Tally, decibels
@@ -40,6 +44,9 @@ class Trial:
 
     def __init__(self, program: Program, model: Model, data: Dataset, as_delivered: bool) -> None:
         self._program, self._as_delivered = program, as_delivered
+        self._streamer = current_crew().streamer(program)
+        # The latest candidate, which is loaded only once it has to run.
+        self._candidate, self._is_loaded = model, False
         self._before_softmax = set() if as_delivered else _softmax_outputs(model)
         self._parts = all_parts(model)
         for key, name in self._before_softmax:
@@ -68,17 +75,20 @@ class Trial:
 
         `with_fitted` counts the samples of `recheck` too, for candidates that gain alike by them.
         """
-        self.runs += 1
+        # It is tried in int8, where a convolution needs no other form.
+        plan = plan if self._as_delivered else replace(plan, as_dense=set())
+        self._take(self._as_tried(rewrite(plan)))
+        sets = [self._calls, *[self._fitted] * with_fitted]
+        return journal.step(lambda: ("score", self._causes(*sets)), partial(self._score, sets))
+
+    def _score(self, sets: list[list[_Call]]) -> float:
         searching = not self._as_delivered
         tally = Tally(self._parts, softened_divergence if searching else None, searching)
         for sums in tally.parts:
             # Logits share one scale by their nature, and a vocabulary's columns take long.
             sums.by_column &= sums.part.kind != "logits"
-        # It is tried in int8, where a convolution needs no other form.
-        plan = replace(plan, as_dense=set()) if searching else plan
         with _unless_it_fails():
-            self._program.load(self._as_tried(rewrite(plan)), "candidate.tflite")
-            for calls in [self._calls, *[self._fitted] * with_fitted]:
+            for calls in sets:
                 for sample, expected, actual in self._run(calls):
                     tally.add(sample.signature, expected, actual)
             score = self._steady_db(tally) if searching else tally.worst_db()
@@ -87,10 +97,9 @@ class Trial:
 
     def fidelity(self, plan: Plan) -> list[Fidelity]:
         """As the verdict would find it on these samples. Empty if the candidate does not run."""
-        self.runs += 1
+        self._take(rewrite(plan))
         grouped = GroupedTally(self._parts, len(self._calls), plan.model.has_state())
         with _unless_it_fails():
-            self._program.load(rewrite(plan), "candidate.tflite")
             for sample, expected, actual in self._run(self._calls):
                 grouped.add(sample.signature, expected, actual)
             fitted = Tally(self._parts)
@@ -103,6 +112,11 @@ class Trial:
 
     def standouts_db(self) -> float:
         """For the candidate that was scored last: how it fares on the extremes that matter."""
+        return journal.step(
+            lambda: ("standouts", self._causes(self._calls, self._extremes)), self._standouts_db
+        )
+
+    def _standouts_db(self) -> float:
         extremes = Extremes(self._usual)
         with _unless_it_fails():
             for sample, *outputs in self._run(self._extremes):
@@ -110,8 +124,20 @@ class Trial:
             return extremes.worst_db
         return -math.inf
 
+    def _take(self, candidate: Model) -> None:
+        self.runs += 1
+        self._candidate, self._is_loaded = candidate, False
+
+    def _causes(self, *sets: list[_Call]) -> object:
+        indices = [[sample.index for sample, _ in calls] for calls in sets]
+        how = self._program.runtime.name, self._as_delivered, self._candidate.output_kinds
+        return file_digest(self._candidate), how, indices
+
     def _run(self, calls: list[_Call]) -> Iterator[tuple[Sample, _Outputs, _Outputs]]:
-        found = self._program.stream(sample for sample, _ in calls)
+        if not self._is_loaded:
+            self._streamer.load(self._candidate, "candidate.tflite")
+            self._is_loaded = True
+        found = self._streamer.stream(sample for sample, _ in calls)
         for (sample, expected), (_, actual) in zip(calls, found, strict=True):
             yield sample, expected, actual
 
@@ -124,7 +150,8 @@ class Trial:
             for sample, expected in litert.stream(samples.first_pass()):
                 calls.append((sample, expected))
                 samples.spend(sample, expected.values())
-            self._program.limit_loops(litert.slowest_run_s)
+            self._streamer.limit_loops(litert.slowest_run_s)
+        self._is_loaded = False
         return calls
 
     def _as_returned(self, sample: Sample, outputs: _Outputs) -> _Outputs:

@@ -14,7 +14,7 @@ from quantkit.exporter.releases.history import KNOWN
 from quantkit.ir import Model
 from quantkit.ir.edges import Edges, Normalization
 from quantkit.mathematics.ranges import MIN_MAX, RANGE_METHODS
-from quantkit.methods import METHODS
+from quantkit.methods import METHODS, methods_named
 from quantkit.plan import Plan
 from quantkit.planner.choices import Choices, LayerKey
 from quantkit.planner.prepare import FUSION_NAMES
@@ -83,11 +83,15 @@ class SavedPlan:
         models = imported, planned
         layers = {node.name for model in models for node in model.nodes()}
         tensors = {tensor.name for model in models for tensor in model.tensors()}
+        fitting = (m.name for m in methods_named(self.choices.methods) if m.vary or m.refine)
         ignored = {
             "keys that quantkit does not know": set(self.unread_keys),
             "tensor_ranges for no tensor": self.choices.tensor_ranges.keys() - tensors,
             "wide_layers that are no layer": self.choices.wide_layers - layers,
             "for_speed entries for no layer": self.for_speed.keys() - layers,
+            "methods that need compensated-rounding": set(
+                () if self.choices.needs_samples else fitting
+            ),
             "rules for no layer": self.rules.keys() - layers,
         }
         return [

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from quantkit import numerics
+from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.ir import Array, Node, Quantization
 from quantkit.ir.parameters import Parameter
 from quantkit.mathematics.rounding import Grid, Rounded, round_to_nearest
@@ -56,11 +57,16 @@ class WeightEncoder:
         return Grid(stored.format, np.max(floors, axis=0), self.work.request.per_tensor)
 
     def without_samples(self, stored: Stored) -> Fitted:
-        matrix, grid = self.readers[stored][0].matrix, self.grid(stored)
-        for method in self._methods:
-            if method.round_weights and (rounded := method.round_weights(matrix, grid)):
-                return Fitted(rounded, method.name)
-        return Fitted(round_to_nearest(matrix, grid))
+        """Candidates share a rounding, unless a floor that their activations set has bound it."""
+        grid, rounders = self.grid(stored), [m for m in self._methods if m.round_weights]
+        floor, key = np.reshape(grid.smallest_scale, (-1, 1)), (stored, *rounders)
+        known: Fitted | None = self.work.roundings.get(key)
+        if known and np.all(known.rounded.scale > 2 * floor):
+            return known
+        fitted = _rounded_by(rounders, self.readers[stored][0].matrix, grid)
+        if not stored.format.table and np.all(fitted.rounded.scale > 2 * floor):
+            self.work.roundings[key] = fitted
+        return fitted
 
     def can_reuse(self, stored: Stored, fitted: Fitted) -> bool:
         """Whether weights fitted beside other activation scales are legal beside these."""
@@ -77,6 +83,32 @@ class WeightEncoder:
             if fitted.method:
                 self.work.credit(node, fitted.method)
             self._store_bias(layer, self._corrected_bias(layer, fitted), encoding)
+
+    def causes(self) -> object:
+        """For the journal: all that a fit of these weights depends on, but for the samples."""
+        plan, request = self.plan, self.work.request
+        encodings = (x for x in (*plan.written.values(), *plan.read.values()) if x.quantization)
+        return (
+            fingerprint(plan.model),
+            [(x.dtype, x.quantization and x.quantization.key()) for x in encodings],
+            [(layer.name, layer.precision.name) for layer in plan.layers.values()],
+            [stored.format for stored in self.readers],
+            [method.name for method in self._methods],
+            (request.effort, request.per_tensor, request.target.name),
+        )
+
+    def encoded(self, stored: Stored, fitted: Fitted) -> list[Any]:
+        """For the journal."""
+        corrections = [fitted.corrections.get(layer.node) for layer in self.readers[stored]]
+        rounded, number = fitted.rounded, list(self.readers).index(stored)
+        return [number, rounded.integers, rounded.scale, fitted.method, corrections]
+
+    def decoded(self, entry: list[Any]) -> tuple[Stored, Fitted]:
+        number, integers, scale, method, corrections = entry
+        stored = list(self.readers)[number]
+        pairs = zip(self.readers[stored], corrections, strict=True)
+        known = {layer.node: correction for layer, correction in pairs if correction is not None}
+        return stored, Fitted(Rounded(integers, scale), method, known)
 
     def _corrected_bias(self, layer: WeightLayer, fitted: Fitted) -> Array:
         if layer.node in fitted.corrections:
@@ -148,3 +180,10 @@ class WeightEncoder:
             quantization = Quantization.of_rows(scale, form.block, stored.axis)
         values = layers[0].from_matrix(rounded.integers)
         return Encoding(form.dtype, quantization, values, form.bits if form.table else 0)
+
+
+def _rounded_by(methods: Sequence[Method], matrix: Array, grid: Grid) -> Fitted:
+    for method in methods:
+        if method.round_weights and (rounded := method.round_weights(matrix, grid)):
+            return Fitted(rounded, method.name)
+    return Fitted(round_to_nearest(matrix, grid))

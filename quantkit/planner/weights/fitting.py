@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
-from quantkit import progress
+from quantkit import journal, progress
 from quantkit.data import Dataset
 from quantkit.ir import Array, Graph, Node
 from quantkit.mathematics.moments import Moments
@@ -60,13 +61,7 @@ class WeightFitter:
 
     def run(self) -> dict[Stored, Fitted]:
         """Stores the weights of each layer that the samples reach, and returns them."""
-        graphs = Partition[Graph]()
-        for graph in self._encoder.plan.model.graphs:
-            graphs.find(graph)
-        for layers in self._encoder.readers.values():
-            graphs.join(layer.node.graph for layer in layers if layer.node in self._stored)
-        for sharing in graphs.sets():
-            self._fit_together(sharing)
+        journal.step(self._causes, self._fit_all, lambda _: self._encoded(), self._recall)
         progress.report("Rounding weights", self._total, self._total)
         for stored, layers in self._encoder.readers.items():
             multiplying = [layer for layer in layers if layer.spec.source is not None]
@@ -76,6 +71,26 @@ class WeightFitter:
         if fused := [n for n in work.layers if n.op in RECURRENT_OPS and work.precision(n).static]:
             work.step_aside(self._method.name, fused, "it is a fused recurrent op")
         return self._fitted
+
+    def _fit_all(self) -> None:
+        graphs = Partition[Graph]()
+        for graph in self._encoder.plan.model.graphs:
+            graphs.find(graph)
+        for layers in self._encoder.readers.values():
+            graphs.join(layer.node.graph for layer in layers if layer.node in self._stored)
+        for sharing in graphs.sets():
+            self._fit_together(sharing)
+
+    def _causes(self) -> object:
+        how = self._method.name, self._varier and self._varier.name, self._independently
+        return "fit", how, self._encoder.causes(), self._data.fingerprint()
+
+    def _encoded(self) -> list[Any]:
+        return [self._encoder.encoded(stored, fitted) for stored, fitted in self._fitted.items()]
+
+    def _recall(self, entries: list[Any]) -> None:
+        for entry in entries:
+            self._store(*self._encoder.decoded(entry))
 
     def _fit_together(self, graphs: list[Graph]) -> None:
         """Graphs that share weights advance in step, each waiting at a layer for its other uses.
@@ -141,13 +156,18 @@ class WeightFitter:
                     fit(moments, encoder.grid(stored), self._thorough), self._method.name
                 )
         if fitted is None:
-            self._step_aside(stored, obstacle or "its inputs were too few, constant or not finite")
             fitted = encoder.without_samples(stored)
         if usable:
             fitted = replace(fitted, corrections=self._corrections(stored, moments, fitted))
-        self._fitted[stored] = fitted
+        self._store(stored, fitted)
+
+    def _store(self, stored: Stored, fitted: Fitted) -> None:
+        self._fitted[stored], encoder = fitted, self._encoder
         encoder.store(stored, fitted)
-        if self._varier and fitted.method == self._method.name:
+        if fitted.method != self._method.name:
+            obstacle = self._obstacle(stored)
+            self._step_aside(stored, obstacle or "its inputs were too few, constant or not finite")
+        elif self._varier:
             for layer in encoder.readers[stored]:
                 encoder.work.credit(layer.node, self._varier.name)
 

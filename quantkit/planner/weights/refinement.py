@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from quantkit import numerics
+from quantkit import journal, numerics
+from quantkit.calibrator.fingerprint import file_digest, fingerprint
 from quantkit.data import Dataset, Splits
 from quantkit.execution.failure import HostFailure, RuntimeFailure
-from quantkit.gradients.lesson import Lesson, Trainable
+from quantkit.gradients.lesson import Lesson, Refined, Trainable
 from quantkit.ir import Array, Graph, Node, Tensor
 from quantkit.mathematics.rounding import Rounded
 from quantkit.mathematics.variation import varied
@@ -22,6 +24,7 @@ from quantkit.plan import Plan
 from quantkit.planner.notes import aside_notes
 from quantkit.planner.weights.encoder import Fitted, Stored, WeightEncoder
 from quantkit.planner.weights.replay import record
+from quantkit.rewriter import rewrite
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.weight_layers import WeightLayer
 
@@ -48,8 +51,14 @@ def refined(
     work = work.with_layers(layers)
     encoder = WeightEncoder(plan, work, ())
     chosen = _in_one_graph(encoder, fitted, method)
+    refine = partial(method.refine, partial(_lesson, encoder, chosen, samples))
+
+    def causes() -> object:
+        data = samples.fit.fingerprint(), samples.tune.fingerprint()
+        return method.name, fingerprint(plan.model), file_digest(rewrite(plan)), data
+
     try:
-        results = method.refine(partial(_lesson, encoder, chosen, samples)) if chosen else None
+        results = journal.step(causes, refine, _encoded, _decoded) if chosen else None
     except HostFailure:
         raise
     except (_Unsuited, RuntimeFailure) as reason:
@@ -63,6 +72,14 @@ def refined(
         encoder.store(stored, Fitted(rounded, method.name, corrections))
     plan.notes += aside_notes(work, only=method.name)
     return plan
+
+
+def _encoded(results: list[Refined] | None) -> list[Any]:
+    return [[rounded.integers, rounded.scale, biases] for rounded, biases in results or ()]
+
+
+def _decoded(entries: list[Any]) -> list[Refined] | None:
+    return [Refined(Rounded(integers, scale), biases) for integers, scale, biases in entries]
 
 
 def _in_one_graph(

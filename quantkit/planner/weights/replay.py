@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from quantkit.cores import side_by_side
 from quantkit.data import Dataset
 from quantkit.data.splits import spread
+from quantkit.execution.crew import current_crew
 from quantkit.execution.stepping import Probe
 from quantkit.execution.threads import is_heavy
 from quantkit.ir import Array, Graph, Node, Tensor
@@ -49,7 +49,7 @@ class Replay:
 
         `vary` makes more calls out of the graph's inputs.
         """
-        self._plan, self._float_only = plan, float_only
+        self._plan, self._float_only, self._crew = plan, float_only, current_crew()
         self._nodes, self._sources = _ancestors(graph, set(wanted))
         self._live = _live_before(self._nodes, self._sources, set(wanted))
         self._room = _calls_that_fit(list(self._live.values()), memory)
@@ -70,18 +70,18 @@ class Replay:
 
     def __iter__(self) -> Iterator[Node]:
         """Yields each wanted node once its inputs are ready, and runs it after the caller."""
-        start = 0
+        start, keep = 0, self._crew.keep
         for (end, live), room in zip(self._live.items(), self._room, strict=True):
-            self._shards = side_by_side(self._stretch(start, end, live).passed, self._shards)
+            self._shards = keep(self._stretch(start, end, live).passed, self._shards)
             if self._waiting and room >= self.calls + len(self._waiting):
                 late = self._admit(len(self._waiting))
-                self._shards = side_by_side(self._stretch(0, end, live).joined, self._shards, late)
+                self._shards = keep(self._stretch(0, end, live).joined, self._shards, late)
             yield self._nodes[end]
             start = end
 
     def rows(self, sampler: RowSampler) -> list[Rows]:
         """For each shard, at the node that was yielded last."""
-        return side_by_side(sampler.rows, self._shards, range(self._count))
+        return self._crew.map(sampler.rows, self._shards, range(self._count))
 
     def _stretch(self, start: int, end: int, live: list[Tensor]) -> Stretch:
         return Stretch(self._plan, self._nodes[start:end], live, self._float_only, self._count)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.cores import one_blas_thread
 from quantkit.ir import Array
 from quantkit.mathematics.moments import Moments
 from quantkit.plan import Plan
@@ -60,8 +59,7 @@ class RowSampler:
                 positions, held = positions + count, held + exact.size
             if held >= _VALUES_AT_ONCE or (held and call == calls.count - 1):
                 exact, noisy = map(by_group, zip(*batch, strict=True))
-                with one_blas_thread():
-                    moments.add(exact, noisy, self._use)
+                moments.add(exact, noisy, self._use)
                 batch, held = [], 0
         return Rows(moments, by_group(means), positions)
 
@@ -70,7 +68,7 @@ class RowSampler:
         if self._layer.spec.kind == "dense":
             return np.arange(1, math.prod(shape) // self._layer.input_channels + 1)[:, None]
         pixels = np.arange(1, math.prod(shape[:-1]) + 1).reshape(*shape[:-1], 1)
-        return self._layer.patches(pixels, output_shape and np.array(output_shape))
+        return self._layer.patches(pixels, np.array(output_shape) if output_shape else None)
 
     def _output_shape(self, calls: Calls, call: int) -> tuple[int, ...] | None:
         """What a transposed convolution is asked for."""

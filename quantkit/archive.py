@@ -1,11 +1,12 @@
-"""The file that holds statistics: an uncompressed zip of a JSON header and raw arrays."""
+"""How statistics and checkpoints are stored: an uncompressed zip of JSON and raw arrays."""
 
+import io
 import json
 import math
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from quantkit.files import atomic_output
 
 _VERSION = 1
 _HEADER, _ARRAYS = "header.json", "arrays.bin"
-_DTYPES = ("<u2", "<i8", "<f4")
+_DTYPES = ("<u2", "<i8", "<f4", "<f8", "|i1")
 # What the zip and JSON readers, or a decoder given the wrong structure, raise on a bad file.
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -31,7 +32,12 @@ T = TypeVar("T")
 
 
 def write_archive(path: Path, kind: str, content: Any) -> None:
-    """Store JSON data in which arrays may appear. Equal content gives equal bytes."""
+    with atomic_output(path) as temporary:
+        temporary.write_bytes(pack(kind, content))
+
+
+def pack(kind: str, content: Any) -> bytes:
+    """JSON data in which arrays may appear. Equal content gives equal bytes."""
     raw = bytearray()
 
     def reference(array: Any) -> dict[str, Any]:
@@ -40,10 +46,11 @@ def write_archive(path: Path, kind: str, content: Any) -> None:
         return {"array_at": offset, "dtype": dtype.str, "shape": array.shape}
 
     header = {"format": f"quantkit {kind}", "version": _VERSION, "content": content}
-    text = json.dumps(header, default=reference)
-    with atomic_output(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+    text, packed = json.dumps(header, default=reference), io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), text)
         archive.writestr(zipfile.ZipInfo(_ARRAYS), raw)
+    return packed.getvalue()
 
 
 def read_archive(path: Path, kind: str, decode: Callable[[Any], T], remedy: str) -> T:
@@ -51,8 +58,14 @@ def read_archive(path: Path, kind: str, decode: Callable[[Any], T], remedy: str)
         file = path.open("rb")
     except OSError as error:
         raise QuantkitError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
+    with file:
+        return unpack(file, path, kind, decode, remedy)
+
+
+def unpack(file: IO[bytes], path: Path, kind: str, decode: Callable[[Any], T], remedy: str) -> T:
+    """`path` is what errors call it."""
     try:
-        with file, zipfile.ZipFile(file) as archive:
+        with zipfile.ZipFile(file) as archive:
             header = json.loads(_member(archive, _HEADER))
             if header["format"] != f"quantkit {kind}":
                 raise ValueError(header["format"])
