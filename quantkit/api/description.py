@@ -108,6 +108,10 @@ def _tensor(tensor: Tensor) -> dict[str, Any]:
     }
 
 
+def _weights(tensor: Tensor) -> dict[str, Any]:
+    return _tensor(tensor) | {"dtype": _stored_type(tensor)}
+
+
 def _layer(node: Node, names: list[str]) -> dict[str, Any]:
     weights = [tensor for tensor in node.operands if _is_weight(tensor)]
     largest = max(weights, key=lambda tensor: math.prod(tensor.shape or ()), default=None)
@@ -117,5 +121,5 @@ def _layer(node: Node, names: list[str]) -> dict[str, Any]:
         "op": node.custom_code or node.op,
         "graph": node.graph.name,
         "output": _tensor(node.outputs[0]) if node.outputs else None,
-        "weights": _tensor(largest) if largest else None,
+        "weights": _weights(largest) if largest else None,
     }

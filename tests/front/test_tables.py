@@ -67,6 +67,8 @@ def test_the_report_accounts_for_the_file(bits, run):
     described = run("inspect q.tflite --json").json
     assert described["parameters"][f"{bits}-bit table-coded"] == 4 * 8192
     assert described["ops"][DECODE] == 4
+    stored = [layer["weights"]["dtype"] for layer in described["layers"] if layer["weights"]]
+    assert stored.count(f"{bits}-bit table-coded") == 4
 
 
 def test_the_summary_and_the_c_source_register_the_op(run):
