@@ -18,6 +18,7 @@ SECTIONS = {
     "tflite": speed.from_tflite,
     "saved-model": speed.from_saved_model,
     "samples": scale.more_samples,
+    "dense": scale.dense_layers,
     "workers": scale.workers,
     "large": scale.large_model,
     "limits": scale.false_sizes,

@@ -1,4 +1,4 @@
-"""How quantkit copes with many samples, several workers, a large model and false sizes."""
+"""How quantkit copes with many samples, layers or workers, a large model and false sizes."""
 
 import struct
 import zipfile
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from processes import THREADS, job, measure, quantkit
+from processes import THREADS, Command, job, measure, quantkit
 from speed import calibrate_command, quantize_command
 from table import Figure
 from workbench import Workbench
@@ -20,6 +20,7 @@ _CAP_GIB = 2
 _MOST_SECONDS_TO_REFUSE = 5
 # Float results differ only by the order of additions.
 _LEAST_FLOAT_DB = 80
+_WIDE_SECONDS, _WIDE_BYTES = 10, 1 << 30
 
 
 def more_samples(bench: Workbench) -> Iterator[Figure]:
@@ -45,6 +46,30 @@ def more_samples(bench: Workbench) -> Iterator[Figure]:
         yield Figure(
             f"{what}, peak memory", _mib(high), beside, f"{ratio:.2f}", "at most 1.2", ratio <= 1.2
         )
+
+
+def dense_layers(bench: Workbench) -> Iterator[Figure]:
+    depth, width = bench.size.depth, bench.size.width
+    shallow, deep = (measure(_dense_command(bench, f"deep:{n}")) for n in (depth, 10 * depth))
+    ratio, beside = deep.seconds / shallow.seconds, f"{depth} layers: {shallow.seconds:.1f} s"
+    what = f"The default on {10 * depth} dense layers"
+    yield Figure(what, f"{deep.seconds:.1f} s", beside, f"{ratio:.2f}", "at most 12", ratio <= 12)
+    wide = measure(_dense_command(bench, f"wide:{width}"), watch_memory=True)
+    peak = max(memory.resident for memory in wide.memory)
+    yield Figure(
+        f"The default on one dense layer of {width:,} inputs",
+        f"{wide.seconds:.1f} s, {_mib(peak)}",
+        "",
+        "",
+        f"{_WIDE_SECONDS} s, {_mib(_WIDE_BYTES)}",
+        wide.seconds <= _WIDE_SECONDS and peak <= _WIDE_BYTES,
+    )
+
+
+def _dense_command(bench: Workbench, shape: str) -> Command:
+    model, samples = bench.scratch / "dense.tflite", bench.scratch / "dense.npz"
+    measure(job("build_dense.py", shape, bench.size.samples, model, samples))
+    return quantkit("quantize", model, "--data", samples, "-o", bench.scratch / "out.tflite")
 
 
 def workers(bench: Workbench) -> Iterator[Figure]:

@@ -22,12 +22,14 @@ _SIDE = 224
 class Size:
     samples: int
     repeats: int
+    depth: int
+    width: int
     large_layers: int
     large_width: int
 
 
-FULL = Size(samples=200, repeats=2, large_layers=48, large_width=4096)
-SMALL = Size(samples=6, repeats=1, large_layers=4, large_width=1024)
+FULL = Size(samples=200, repeats=2, depth=30, width=8192, large_layers=48, large_width=4096)
+SMALL = Size(samples=6, repeats=1, depth=2, width=256, large_layers=4, large_width=1024)
 
 
 @dataclass(frozen=True)
