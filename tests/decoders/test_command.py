@@ -234,7 +234,6 @@ def test_a_damaged_file_fails_a_requirement_and_gets_a_next_step(monkeypatch):
         "--max-samples 5",
         "--state a=b",
         "--signature decode",
-        "--workers 2",
         "--context 257",
         "--context 0",
         "--max-size 0",

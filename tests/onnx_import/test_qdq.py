@@ -66,7 +66,8 @@ def network(dtype=np.int8, between="", last=None):
 def dense(weights, scale, zero, attributes="axis=1", edges=None):
     first, last = (pinned("a", "x"), pinned("y", "out")) if edges else ("a = Identity(x)", "")
     proto = build(
-        f"""(float[1,64] x) => (float[1,{weights.shape[1]}] {"y" if edges else "out"}) {{ {first}
+        f"""(float[1,{len(weights)}] x) => (float[1,{weights.shape[1]}] {"y" if edges else "out"})
+            {{ {first}
             w = DequantizeLinear<{attributes}>(weights, scale, zero) out = MatMul(a, w) {last}
         }}""",
         opset=21,
@@ -343,7 +344,7 @@ def test_compare_does_not_take_the_implied_relu_for_an_error(tmp_path):
 
 @pytest.mark.parametrize(("high", "stored"), [(3, "table"), (7, "int4"), (100, "int8")])
 def test_a_table_recipe_keeps_pinned_weights_in_the_bits_that_they_need(tmp_path, high, stored):
-    weights = integers(64, 64, low=-high, high=high)
+    weights = integers(512, 32, low=-high, high=high)
     proto = dense(weights, np.float32(0.01), np.int8(0), edges=EDGES)
     model = quantized(proto, tmp_path, recipe="w3a8", target="micro")[0]
     found = layer(with_tables_looked_up(model), "FULLY_CONNECTED").input(1)

@@ -16,6 +16,7 @@ from quantkit.plan import Plan
 from quantkit.planner import make_plan
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
+from quantkit.planner.widths.harm import TOO_HARMFUL
 from quantkit.precision import PRECISIONS
 from quantkit.rewriter import rewrite
 from quantkit.targets import target_named
@@ -141,6 +142,14 @@ class Quantized:
         """The (activation, weight) types of the matrix ops."""
         return {(node.input(0).dtype, node.input(1).dtype) for node in self.nodes(*MATRIX_OPS)}
 
+    @property
+    def unspared_types(self):
+        """The same, without the layers that keep 8 bits for the harm that fewer would do."""
+        layers = (x for node, x in self.plan.layers.items() if node.op in MATRIX_OPS)
+        pairs = zip(self.nodes(*MATRIX_OPS), layers, strict=True)
+        nodes = (node for node, layer in pairs if layer.reason != TOO_HARMFUL)
+        return {(node.input(0).dtype, node.input(1).dtype) for node in nodes}
+
     def sqnr(self, data=None, session=None):
         """Of the worst output, by default on noise that calibration did not see."""
         data = noise(self.original, 48, seed=2) if data is None else data
@@ -176,13 +185,13 @@ def quantized(
     return Quantized(model, plan, export(rewrite(plan)).to_bytes())
 
 
-def quantized_with(method, model, data, wide=(), **options):
-    """With one method and no search to drop it. The islands of the `wide` tensors are widened."""
+def quantized_with(method, model, data, wide=(), beside=(), **options):
+    """With these methods and no search. The islands of the `wide` tensors are widened."""
     dataset = open_dataset(data, model)
     stats = calibrate(model, dataset, storable=False)
     builder = PlanBuilder(model, request_for(**options), stats, Splits.of(dataset))
     islands = [x.name for x in builder.islands.values() if x.tensors.intersection(wide)]
-    plan = builder.plan(Choices(frozenset([method]), widened=frozenset(islands)))
+    plan = builder.plan(Choices(frozenset([method, *beside]), widened=frozenset(islands)))
     return Quantized(model, plan, export(rewrite(plan)).to_bytes())
 
 

@@ -296,7 +296,7 @@ def test_max_effort_tries_more_and_is_no_worse(monkeypatch):
         sweeps.append(0)
         results.append(quantized(model, "w4a8", data, effort))
     assert sweeps[1] >= 3 * sweeps[0] > 0
-    assert results[1].matrix_types == {("int8", "int4")}
+    assert results[1].unspared_types == {("int8", "int4")}
     assert results[1].sqnr(test) > results[0].sqnr(test) - 0.3
     usual, most = (Effort(model, request_for(effort=effort)) for effort in ("standard", "max"))
     assert most.refinements(50) == 4 * usual.refinements(50)

@@ -29,7 +29,7 @@ from tests.planner.kit import Net, f32, i32, mlp, noise, quantized, small_cnn
 )
 def test_recipe(recipe, types, least_db, effort):
     result = quantized(mlp(), recipe, effort=effort)
-    assert result.matrix_types == {types}
+    assert result.unspared_types == {types}
     assert result.sqnr() > least_db
     if recipe in ("fp16", "weights-int8"):
         stored = {node.input(0).dtype for node in result.nodes("DEQUANTIZE")}

@@ -21,11 +21,11 @@ def few_steps(monkeypatch):
     monkeypatch.setattr(refinement, "_MOST_STEPS", 360)
 
 
-def network():
+def network(width=48):
     net = Net()
-    x = net.dense(net.input("x", (1, 8, 6)), 48, "first", "RELU")
-    x = net.op("ADD", net.dense(net.dense(x, 48, "second", "RELU"), 48, "third"), x)
-    x = net.dense(net.dense(x, 48, "fourth", "RELU"), 4, "head")
+    x = net.dense(net.input("x", (1, 8, 6)), width, "first", "RELU")
+    x = net.op("ADD", net.dense(net.dense(x, width, "second", "RELU"), width, "third"), x)
+    x = net.dense(net.dense(x, width, "fourth", "RELU"), 4, "head")
     # TensorFlow is not asked to follow SIN, so its input is where the lesson ends.
     return net.model(net.op("SIN", net.op("MUL", x, 0.1)))
 
@@ -42,9 +42,10 @@ def built(builder, choices):
     return Quantized(builder.model, plan, export(rewrite(plan)).to_bytes())
 
 
-@pytest.mark.parametrize("recipe, target", [("w4a8", "cpu"), ("w2a8", "micro")])
-def test_it_gains_on_unseen_samples_and_keeps_the_format(recipe, target):
-    builder = builder_for(network(), recipe, target)
+# A narrower layer would get no table.
+@pytest.mark.parametrize("recipe, target, width", [("w4a8", "cpu", 48), ("w2a8", "micro", 80)])
+def test_it_gains_on_unseen_samples_and_keeps_the_format(recipe, target, width):
+    builder = builder_for(network(width), recipe, target)
     # The search may build another finalist in between.
     other = ROUNDED.using("equalization")
     rounded, _, refined = (built(builder, choices) for choices in (ROUNDED, other, REFINED))

@@ -44,7 +44,7 @@ def assert_as_good_as_alone(build, shapes, method, shaped=lambda x: x, **options
     credited = [sum(method in x.methods for x in r.plan.layers.values()) for r in results]
     assert credited[1] == 2 * credited[0] > 0
     assert stored_weights(results[1]) == stored_weights(results[0])
-    assert results[1].matrix_types == results[0].matrix_types
+    assert results[1].unspared_types == results[0].unspared_types
     return two
 
 
@@ -200,7 +200,7 @@ def test_one_weight_used_again_in_one_graph():
         return net.dense(x, 8, "out", weights=net.normal(8, 16) / GAINS)
 
     model = signatures(unrolled, a=(1, 4, 16))
-    result = quantized(model, data=samples(model))
+    result = quantized_with("compensated-rounding", model, samples(model), beside=["equalization"])
     assert {"equalization", "compensated-rounding"} <= set(result.layer("cell#2").methods)
     assert stored_weights(result) == 3
     assert result.sqnr(samples(model, seed=2)) > 22

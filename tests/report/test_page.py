@@ -240,9 +240,9 @@ def test_each_layer_of_a_budget_has_its_noise_and_its_price(show, budgeted):
         if name != "x"
     ]
     assert sum(shares) == pytest.approx(100, abs=2) and sum(shares[1:3]) > 95
-    # 64 by 32 weights, and 8 by 32, take one more byte each.
-    assert re.search(r"Against int8, fp16 costs 2.05 kB and \d+% of the latency", why["touchy"])
-    assert "fp16 would cost 256 B" in why["head"]
+    # 64 by 32 weights, and 8 by 32, take one more byte each, and no scales.
+    assert re.search(r"Against int8, fp16 costs 1.79 kB and \d+% of the latency", why["touchy"])
+    assert "fp16 would cost 192 B" in why["head"]
 
 
 def test_a_size_limit_with_no_samples_still_lists_its_plans(show, quantized):
