@@ -8,6 +8,7 @@ from quantkit.exporter import export
 from quantkit.mathematics import moments
 from quantkit.mathematics.variation import sides, varied
 from quantkit.planner.weights import fitting, replay
+from quantkit.planner.widths.harm import Harm
 from quantkit.working.weight_layers import WeightLayer
 from tests.planner.kit import Net, f32, i32, noise, quantized, quantized_with, small_cnn
 
@@ -160,3 +161,13 @@ def test_the_layer_that_harms_the_outputs_keeps_8_bits():
     assert searched.matrix_types == {("int8", "int4"), ("int8", "int8")}
     assert len(searched.content) < 1.05 * len(fast.content)
     assert searched.sqnr() > fast.sqnr() + 0.5
+
+
+@pytest.mark.parametrize("inner_harm, spared", [(1.5, "last"), (2.5, "inner")])
+def test_harm_that_no_later_layer_can_undo_counts_double(inner_harm, spared, monkeypatch):
+    monkeypatch.setattr(Harm, "of", lambda _, nodes: inner_harm if nodes[0].name == "inner" else 1)
+    net = Net()
+    x = net.dense(net.dense(net.input("x", (1, 256)), 256, "first", "RELU"), 64, "second", "RELU")
+    result = quantized(net.model(net.dense(net.dense(x, 48, "inner"), 64, "last")), "w4a8")
+    wide = [x.name for x in result.plan.layers.values() if x.precision.weights.dtype == "int8"]
+    assert wide == [spared]

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 
 from quantkit import progress
+from quantkit.ir.flow import Dependencies
 from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
 from quantkit.planner.packing import cheapest_exactly
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 _GROWTH = 0.045
 # The ops that come with a narrow layer can outweigh this many of its weights' bytes.
 _MOST_BYTES_OF_OPS = 2000
+# Harm is measured on a layer alone. In the file, the rounding of later layers undoes about half.
+_LEFT_BY_LATER_LAYERS = 0.5
 
 
 def spare_harmful_layers(
@@ -48,8 +51,11 @@ def spare_harmful_layers(
     few = choices.setting(at(work, others, eight_bits), "")
     harm = Harm(builder, work, few, few.setting(at(work, measured, eight_bits), ""), trial)
     least, (noise, size) = exported(harm.plan(measured)).size, np.zeros((2, len(candidates), 2))
+    sources = (layer.source for tied in tied_layers(work) for layer in tied.layers)
+    followed = Dependencies(work.model.nodes()).before(sources)
     for row, tied in enumerate(progress.track(candidates, "Measuring each layer", len(candidates))):
-        noise[row, 0] = harm.of(tied.nodes)
+        is_followed = all(layer.output in followed for layer in tied.layers)
+        noise[row, 0] = harm.of(tied.nodes) * (_LEFT_BY_LATER_LAYERS if is_followed else 1)
         size[row, 1] = max(exported(harm.plan(measured - {*tied.nodes})).size - least, 0)
     log.debug("Noise %s, and bytes %s of %d", noise[:, 0], size[:, 1], room)
     if not np.isfinite(noise).all():
