@@ -8,7 +8,7 @@ import hashlib
 import io
 import struct
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -94,7 +94,9 @@ def step(
     if (journal := _current.get()) is None:
         return compute()
     if (key := _digest(causes())) in journal.places:
-        return journal.read(key, decode)
+        # A power cut can leave a step of the right length, and with nothing in it.
+        with suppress(QuantkitError):
+            return journal.read(key, decode)
     result = compute()
     journal.append(key, encode(result))
     return result

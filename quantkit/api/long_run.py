@@ -50,8 +50,9 @@ class LongRun:
         if cluster and not cluster.was_used:
             self.notes.append("No Dask cluster was used, since there was nothing to share out.")
 
-    def finish(self) -> None:
-        if self.checkpoint:
+    def finish(self, saved: Iterable[Path]) -> None:
+        """Only a result that is saved makes the checkpoint needless."""
+        if self.checkpoint and self.checkpoint.resolve() not in map(Path.resolve, saved):
             self.checkpoint.unlink(missing_ok=True)
 
 

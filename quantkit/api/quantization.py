@@ -242,13 +242,21 @@ def quantize(
             notes=notes + tokenizer_hints(model),
             warnings=[*warnings, *limits.warnings()],
         )
-    long_run.finish()
     check_requirement(report, require)
     inputs.append(loaded.source.path)
     testable = delivery.target.c_source and verification.sample_count
     for_c = candidates(opened or verification.samples) if testable else []
     return GraphResult(
-        report, exported, decided, verification, npu, delivery, inputs, loaded.mapped, for_c
+        report,
+        exported,
+        decided,
+        verification,
+        npu,
+        delivery,
+        inputs,
+        loaded.mapped,
+        for_c,
+        long_run,
     )
 
 

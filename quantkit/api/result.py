@@ -8,6 +8,7 @@ from pathlib import Path
 
 from quantkit.api.decoders.routing import refuse_bundle
 from quantkit.api.delivery import Delivery
+from quantkit.api.long_run import LongRun
 from quantkit.api.mapped_files import MappedFiles
 from quantkit.api.outputs import check_outputs
 from quantkit.api.source import PathArgument
@@ -67,6 +68,7 @@ class GraphResult(Result):
     _mapped: MappedFiles
     # What the C source's test calls are chosen from.
     _test_samples: Sequence[Sample]
+    _long_run: LongRun
 
     def save(
         self,
@@ -95,6 +97,7 @@ class GraphResult(Result):
             if plan:
                 save_plan(self._plan, outputs.enter_context(atomic_output(plan)))
             self._exported.save(path)
+        self._long_run.finish(paths)
         return list(paths)
 
     def _c_sources(self, path: Path) -> dict[Path, str]:

@@ -1,7 +1,7 @@
 """Latency estimates from shapes alone, so that a search makes the same choices on every run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from quantkit.ir import Node, Tensor
@@ -21,6 +21,8 @@ _CONVOLUTIONS = {"CONV_3D", *(op for op in MULTIPLYING if WEIGHTS[op].kind != "d
 _BYTES_OF_AN_OP, _WORTH_PATCHES = 135, NOTICEABLE / 10
 # For one image. The runtime holds them about twice over.
 _MOST_PATCH_VALUES = 64 << 20
+# Which convolutions may be written as dense layers. A 1x1 with no stride needs no more ops.
+DENSE_FORMS = "all", "1x1", "none"
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Costs:
     declined: Mapping[str, float] = field(default_factory=dict)
     # For the precisions in which a CONV_2D may be written as a FULLY_CONNECTED.
     patches: Mapping[Precision, Patches] = field(default_factory=dict)
+    # Which of those are, out of `DENSE_FORMS`.
+    dense_form: str = "all"
 
     def price(self, node: Node, precision: Precision) -> float:
         """Of one of its multiply-accumulates."""
@@ -72,6 +76,8 @@ class Costs:
     def saved_as_dense(self, node: Node, precision: Precision) -> float:
         """By writing a convolution as a FULLY_CONNECTED. 0 for a node that keeps its form."""
         if node.op != "CONV_2D" or precision not in self.patches or not _suits_dense(node):
+            return 0.0
+        if self.dense_form not in ("all", dense_form_of([node])):
             return 0.0
         prices, products = self.patches[precision], multiply_accumulates(node)
         units, _, _, depth = node.input(1).allocated_shape
@@ -129,6 +135,11 @@ class Costs:
     def of_parting(self, tensor: Tensor) -> float:
         """Of keeping the op that writes a tensor from merging with the op that reads it."""
         return math.prod(tensor.typical_shape[:-1]) * self.parted_pad if _is_border(tensor) else 0.0
+
+
+def dense_form_of(convolutions: Iterable[Node]) -> str:
+    """The least under which they may all be written as dense layers."""
+    return "all" if any(map(_gathers, convolutions)) else "1x1"
 
 
 def _suits_dense(node: Node) -> bool:

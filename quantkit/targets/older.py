@@ -47,8 +47,9 @@ class OlderTarget(Target):
         kept = {field.name: getattr(CPU, field.name) for field in fields(Target)}
         late = {recipe for recipe, (first, _) in _LATE_RECIPES.items() if oldest < first}
         kept["precisions"] = tuple(each for each in CPU.precisions if each not in late)
-        target = cls(**kept, oldest=oldest, per_tensor=per_tensor)
-        return target.keeping_convolutions() if oldest <= max(SLOW_INT4_DENSE) else target
+        if oldest <= max(SLOW_INT4_DENSE):
+            kept["costs"] = replace(CPU.costs, patches={})
+        return cls(**kept, oldest=oldest, per_tensor=per_tensor)
 
     @property
     def way_out(self) -> str:

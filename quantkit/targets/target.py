@@ -134,9 +134,9 @@ class Target:
             beside += shape[spec.axis] * (8 if precision.static else 4)
         return math.prod(shape) * precision.weights.stored_bits / 8 + beside
 
-    def keeping_convolutions(self) -> Self:
-        """With none written as a FULLY_CONNECTED, which is slower at 4 bits and smaller."""
-        return replace(self, costs=replace(self.costs, patches={}))
+    def with_dense_form(self, form: str) -> Self:
+        """At 4 bits, a convolution that is not written as a FULLY_CONNECTED is slow and small."""
+        return replace(self, costs=replace(self.costs, dense_form=form))
 
     def cost(self, node: Node, precision: Precision) -> float:
         """An estimate of latency from shapes alone, in int8 multiply-accumulates."""

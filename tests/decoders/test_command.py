@@ -299,4 +299,7 @@ def test_an_interrupted_run_rounds_no_block_twice(monkeypatch):
     assert slots
     assert job(checkpoint="saved").to_bytes() == whole.to_bytes()
     assert len(slots) == len(set(slots))
+    shorter = job(checkpoint="saved", context=64)
+    assert shorter.to_bytes() == job(context=64).to_bytes()
+    shorter.save("resumed.tflite")
     assert not Path("saved").exists()

@@ -57,7 +57,16 @@ def test_a_resumed_run_redoes_no_finished_step_and_gives_the_same_file(folder, w
     resumed = quantize(checkpoint="saved")
     assert not work
     assert (resumed.to_bytes(), resumed.report.notes) == (whole.to_bytes(), whole.report.notes)
+    resumed.save("q.tflite")
     assert not Path("saved").exists()
+
+
+def test_a_checkpoint_outlasts_an_unmet_requirement_and_a_damaged_step(run):
+    assert "--require" in run(f"{QUANTIZE} --checkpoint saved --require good").stderr
+    Path("saved").write_bytes(Path("saved").read_bytes()[:-50] + bytes(50))
+    resumed = quantize(checkpoint="saved")
+    resumed.save("saved")
+    assert Path("saved").read_bytes() == quantize().to_bytes()
 
 
 def test_half_a_step_is_dropped_and_other_options_take_only_what_holds(folder):

@@ -254,12 +254,26 @@ def test_a_budget_that_needs_the_bytes_keeps_the_convolutions(thin, budget, tmp_
     assert thin(plan=tmp_path / "plan.json").to_bytes() == result.to_bytes()
 
 
+def test_a_budget_for_size_still_writes_a_1x1_as_dense(tmp_path):
+    net = Net()
+    x = convolve(net, net.input("x", (1, 12, 12, 32)), units=64)
+    source = models.write(net.model(convolve(net, x, (1, 1), units=64)), tmp_path / "m.tflite")
+    job = partial(quantkit.quantize, source, images(24, 12, 12, 32), effort="fast")
+    result = job(min_sqnr=3, optimize="size")
+    layers = [
+        (n.op, n.input(1).dtype) for n in read_tflite(result.to_bytes()).nodes() if n.inputs[1:]
+    ]
+    assert layers == [("CONV_2D", "int4"), ("FULLY_CONNECTED", "int4")]
+    result.save(tmp_path / "q.tflite", plan=tmp_path / "plan.json")
+    assert job(plan=tmp_path / "plan.json").to_bytes() == result.to_bytes()
+
+
 def test_a_plan_keeps_the_form_of_its_convolutions(thin, tmp_path):
     result, path = thin(recipe="w4a8"), tmp_path / "plan.json"
     result.save(tmp_path / "q.tflite", plan=path)
     assert thin(plan=path).to_bytes() == result.to_bytes()
     plan = json.loads(path.read_text())
-    assert plan.pop("dense_convolutions") is True
+    assert plan.pop("dense_convolutions") == "all"
     path.write_text(json.dumps(plan))
     assert "FULLY_CONNECTED" not in {n.op for n in read_tflite(thin(plan=path).to_bytes()).nodes()}
 

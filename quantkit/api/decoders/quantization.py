@@ -1,6 +1,5 @@
 """A decoder's job: load, read text, compress, export, verify, pack."""
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from quantkit.decoders.report import DecoderFindings, DecoderInvocation, Decoder
 from quantkit.errors import check_choice
 from quantkit.exporter import Exported, export
 from quantkit.files import needing_room, scratch_folder
-from quantkit.ir import Array, Model
+from quantkit.ir import Model
 
 
 def quantize_decoder(
@@ -64,7 +63,7 @@ def quantize_decoder(
     text = split_text(data, codec, context, effort)
 
     job = partial(compress, decoder, text.fit, precision=precision, effort=effort, context=context)
-    with long_run.working(partial(_identity, decoder, text.fit)):
+    with long_run.working(partial(_identity, decoder)):
         compressed = bundling.leaving_room(job)
     layers, notes = compressed.layers, compressed.notes + long_run.notes
     with scratch_folder() as folder:
@@ -100,15 +99,14 @@ def quantize_decoder(
         more_warnings=bundling.warnings(),
     )
     report = DecoderReport(findings)
-    long_run.finish()
     check_requirement(report, require)
-    return DecoderResult(report, exported, bundling, inputs)
+    return DecoderResult(report, exported, bundling, inputs, long_run)
 
 
-def _identity(decoder: Decoder, runs: Sequence[Array]) -> dict[str, str]:
+def _identity(decoder: Decoder) -> dict[str, str]:
+    """Options decide which of the text is used, so that counts for each step instead."""
     weights = (array_digest(decoder.read(slot)) for slot in decoder.shapes)
-    model = repr(decoder.architecture) + "".join(weights)
-    return {"model": model, "data": "".join(map(array_digest, runs))}
+    return {"model": repr(decoder.architecture) + "".join(weights)}
 
 
 def _written(model: Model, path: Path) -> Exported:

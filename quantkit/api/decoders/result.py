@@ -8,6 +8,7 @@ from pathlib import Path
 from quantkit.api.decoders.bundling import Bundling
 from quantkit.api.decoders.options import output_paths
 from quantkit.api.decoders.routing import is_bundle
+from quantkit.api.long_run import LongRun
 from quantkit.api.outputs import check_outputs
 from quantkit.api.result import Result
 from quantkit.api.source import PathArgument
@@ -19,6 +20,7 @@ from quantkit.files import atomic_output
 class DecoderResult(Result):
     _bundling: Bundling
     _inputs: Sequence[Path]
+    _long_run: LongRun
 
     def save(
         self,
@@ -43,4 +45,5 @@ class DecoderResult(Result):
                 raise QuantkitError(f"Cannot write {path}. {self._bundling.obstacle}")
             else:
                 outputs.enter_context(atomic_output(path)).write_bytes(self._bundling.content)
+        self._long_run.finish(paths)
         return paths

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit import journal, numerics, progress
+from quantkit.calibrator.fingerprint import array_digest
 from quantkit.cores import side_by_side
 from quantkit.decoders.compression.allocation import allocate
 from quantkit.decoders.compression.candidates import (
@@ -170,8 +171,9 @@ def _options(
         stage = next(stage for place, stage in numbered if place == number)
         return dict(zip(stage, side_by_side(rounded, list(stage.items())), strict=True))
 
+    text = list(map(array_digest, recording.runs)) if recording else None
     for number in progress.track(range(count), "Rounding weights", count):
-        causes = partial(tuple, ("candidates", effort, number))
+        causes = partial(tuple, ("candidates", effort, text, number))
         options |= journal.step(
             causes, partial(round_stage, number), encoded, partial(decoded, folder)
         )

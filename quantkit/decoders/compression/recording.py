@@ -15,8 +15,6 @@ from quantkit.execution.crew import current_crew
 from quantkit.files import needing_room
 from quantkit.ir import Array
 
-_TOKENS_AT_ONCE = 2048
-
 
 class Recording:
     """With no `folder`, it keeps only `input_power`."""
@@ -45,12 +43,12 @@ class Recording:
         ends = np.cumsum([len(run) for run in self.runs])
         return np.split(np.load(self._folder / f"stream-{block}.npy"), ends[:-1])
 
-    def batches(self) -> Iterator[slice]:
-        """A few runs at a time."""
+    def batches(self, tokens: int) -> Iterator[slice]:
+        """Runs of about so many tokens at a time."""
         start = size = 0
         for end, run in enumerate(self.runs, 1):
             size += len(run)
-            if size >= _TOKENS_AT_ONCE or end == len(self.runs):
+            if size >= tokens or end == len(self.runs):
                 yield slice(start, end)
                 start, size = end, 0
 

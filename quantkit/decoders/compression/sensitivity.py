@@ -24,6 +24,8 @@ _LINKED_OUTPUTS = ("query", "key", "out", "down")
 # surprising tokens would drown the rest, and a token counts by the root of its effect.
 _IN_FULL = ("key", "value")
 _LOGITS_AT_ONCE = 1 << 24
+# Batches run side by side. Full sums are costly to merge, so theirs are larger.
+_TOKENS_AT_ONCE, _TOKENS_OF_FULL_SUMS = 512, 2048
 _TINY = 1e-30
 
 
@@ -43,7 +45,8 @@ def sensitivities(
     """For each block from the last, then for the table and the head. Diagonals unless `full`."""
     architecture, count = decoder.architecture, recording.token_count
     head = _Head(decoder, recording, full)
-    gradients, crew, batches = head.gradients, current_crew(), list(recording.batches())
+    gradients, crew = head.gradients, current_crew()
+    batches = list(recording.batches(_TOKENS_OF_FULL_SUMS if full else _TOKENS_AT_ONCE))
     for index in reversed(range(len(architecture.blocks))):
         sums = {role: _Sums(role, full) for role in PROJECTIONS}
         through = partial(_back_through, block_of(decoder, index), full)

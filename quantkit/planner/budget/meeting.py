@@ -63,15 +63,15 @@ def _smaller(model: Model, request: Request) -> Request | None:
     if coded := [precision for precision in target.precisions if precision.weights.table]:
         return replace(request, precision=max(coded, key=lambda each: each.weights.bits))
     gathers = any(target.costs.bytes_of_patches(node, W4A8) for node in model.nodes())
-    return replace(request, target=target.keeping_convolutions()) if gathers else None
+    return replace(request, target=target.with_dense_form("1x1")) if gathers else None
 
 
 def _given_up(found: Proposal, asked: Request) -> Iterator[str]:
     if found.builder.request.precision != asked.precision:
         yield "No plan of builtin ops met the budget, so the search went on to table-coded weights."
-    layers, costs = found.built().layers.items(), asked.target.costs
-    if not found.built().as_dense and any(costs.saved_as_dense(n, x.precision) for n, x in layers):
-        yield "To save bytes, 4-bit convolutions keep their own op, which is slow on a CPU."
+    plan, saved = found.built(), asked.target.costs.saved_as_dense
+    if any(saved(n, x.precision) for n, x in plan.layers.items() if n not in plan.as_dense):
+        yield "To save bytes, 4-bit convolutions over 1x1 keep their own op, which is slow."
 
 
 def _smallest_size(untried: Proposal, budget: Budget) -> int:

@@ -20,6 +20,7 @@ from quantkit.planner.choices import Choices, LayerKey
 from quantkit.planner.prepare import FUSION_NAMES
 from quantkit.planner.stored.recipes import output_kinds
 from quantkit.precision import PRECISIONS, Precision
+from quantkit.targets.costs import DENSE_FORMS, dense_form_of
 from quantkit.targets.older import OlderTarget
 from quantkit.working.request import LayerRule, Request
 
@@ -47,8 +48,8 @@ class SavedPlan:
     edges: Edges
     per_tensor: bool
     oldest_runtime: str | None
-    # Whether a 4-bit convolution may be written as a FULLY_CONNECTED.
-    dense_convolutions: bool
+    # Which 4-bit convolutions may be written as a FULLY_CONNECTED.
+    dense_convolutions: str
     unread_keys: Sequence[str] = ()
 
     def applied_to(self, model: Model, request: Request) -> Request:
@@ -64,10 +65,9 @@ class SavedPlan:
                 "Load the model with the same options and target, or make a new plan."
                 + model.correction_notice()
             )
-        target = request.target
         return replace(
             request,
-            target=target if self.dense_convolutions else target.keeping_convolutions(),
+            target=request.target.with_dense_form(self.dense_convolutions),
             precision=self.precision,
             effort=self.effort,
             integer_only=self.integer_only or request.integer_only,
@@ -162,7 +162,7 @@ def _described(edges: Edges, request: Request, plan: Plan) -> dict[str, Any]:
         "fold_normalization": edges.folded and vars(edges.folded),
         "per_tensor": request.per_tensor,
         "oldest_runtime": isinstance(target, OlderTarget) and target.oldest.name,
-        "dense_convolutions": bool(plan.as_dense),
+        "dense_convolutions": plan.as_dense and dense_form_of(plan.as_dense),
     }
     return {key: value for key, value in entries.items() if value}
 
@@ -224,7 +224,7 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         _edges(document),
         "per_tensor" in document and _field(document, "per_tensor", bool),
         None if oldest is None else _one_of(oldest, KNOWN, "oldest runtime"),
-        "dense_convolutions" in document and _field(document, "dense_convolutions", bool),
+        _one_of(document.get("dense_convolutions", "none"), DENSE_FORMS, "dense form"),
     )
     return replace(saved, unread_keys=list(_unread_keys(document)))
 
