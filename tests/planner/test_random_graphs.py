@@ -71,7 +71,9 @@ def test_random_network(seed, per_tensor):
     fused = prepare(model, request, FUSION_NAMES).model
     builder = PlanBuilder(fused, request, calibrate(fused, data), Splits.of(data))
     widened = frozenset(name for name in builder.islands if seed % 2 and recipe == "int8")
-    choices = Choices(frozenset(METHODS), widened=widened)
+    # Refinement starts TensorFlow, which takes far longer than all the rest.
+    methods = (name for name, method in METHODS.items() if seed < 2 or not method.refine)
+    choices = Choices(frozenset(methods), widened=widened)
 
     def sqnr(plan):
         return Quantized(model, plan, export(rewrite(plan)).to_bytes()).sqnr(arrays)
