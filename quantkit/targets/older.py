@@ -48,6 +48,7 @@ class OlderTarget(Target):
         late = {recipe for recipe, (first, _) in _LATE_RECIPES.items() if oldest < first}
         kept["precisions"] = tuple(each for each in CPU.precisions if each not in late)
         if oldest <= max(SLOW_INT4_DENSE):
+            # Not by `dense_form`, which a saved plan or a budget would set again.
             kept["costs"] = replace(CPU.costs, patches={})
         return cls(**kept, oldest=oldest, per_tensor=per_tensor)
 

@@ -35,9 +35,10 @@ def spare_harmful_layers(
         bits = eight_bits.weights.bits - work.precision(tied.nodes[0]).weights.stored_bits
         return tied.layers[0].weights.size * bits / 8
 
+    everything = tied_layers(work)
     narrow = [
         tied
-        for tied in tied_layers(work)
+        for tied in everything
         if all(work.precision(n).weights.narrow and not work.rule(n).precision for n in tied.nodes)
         and tied.layers[0].pinned_steps(work.model) is None
     ]
@@ -51,7 +52,7 @@ def spare_harmful_layers(
     few = choices.setting(at(work, others, eight_bits), "")
     harm = Harm(builder, work, few, few.setting(at(work, measured, eight_bits), ""), trial)
     least, (noise, size) = exported(harm.plan(measured)).size, np.zeros((2, len(candidates), 2))
-    sources = (layer.source for tied in tied_layers(work) for layer in tied.layers)
+    sources = (layer.source for tied in everything for layer in tied.layers)
     followed = Dependencies(work.model.nodes()).before(sources)
     for row, tied in enumerate(progress.track(candidates, "Measuring each layer", len(candidates))):
         is_followed = all(layer.output in followed for layer in tied.layers)
