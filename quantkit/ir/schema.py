@@ -19,6 +19,8 @@ def by_code(codes: dict[str, int]) -> dict[int, str]:
 OP_CODES = _members(fb.BuiltinOperator)
 TYPE_CODES = {name.lower(): code for name, code in _members(fb.TensorType).items()}
 OP_NAMES, TYPE_NAMES = by_code(OP_CODES), by_code(TYPE_CODES)
+# Only the runtime can read their values.
+OPAQUE_TYPES = ("resource", "variant")
 OPTION_TABLES = _members(fb.BuiltinOptions)
 OPTION_TABLES_2 = _members(fb.BuiltinOptions2)
 ENUM_OPTIONS = {

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from quantkit.execution import Program, RuntimeFailure
-from quantkit.ir import Graph, Model, Node, Tensor, schema, tensor_at
+from quantkit.ir import Graph, Model, Node, Tensor, tensor_at
 from quantkit.ir.flow import arguments
 from quantkit.ir.model import reached_graphs
+from quantkit.ir.schema import OPAQUE_TYPES, TYPE_CODES
 from quantkit.passes.evaluate import evaluate
 
 Shape = tuple[int, ...]
@@ -31,8 +32,6 @@ _SHAPE_OPERAND_ROWS = {
 }
 _SHAPE_OPERANDS = {op: at for at, ops in _SHAPE_OPERAND_ROWS.items() for op in ops.split()}
 _UNPREDICTABLE = ("CUSTOM", "READ_VARIABLE", "SKIP_GRAM")
-_INT32 = schema.TYPE_CODES["int32"]
-_OPAQUE = ("resource", "variant")
 
 
 def propagate_shapes(model: Model) -> bool:
@@ -70,7 +69,9 @@ class _Propagation:
             for tensor in (t for t in node.outputs if not _is_fixed(t)):
                 rank = -1 if tensor.shape is None else len(tensor.shape)
                 shapes[tensor] = Tensor("shape", "int32", (rank,))
-                nodes.append(Node("SHAPE", [tensor], [shapes[tensor]], {"out_type": _INT32}))
+                nodes.append(
+                    Node("SHAPE", [tensor], [shapes[tensor]], {"out_type": TYPE_CODES["int32"]})
+                )
         if not shapes:
             return {}
         probe = Graph.excerpt(graph.inputs, list(shapes.values()), nodes)
@@ -109,7 +110,7 @@ class _Propagation:
         return False
 
     def call(self, graph: Graph, operands: Sequence[Tensor]) -> bool:
-        if len(operands) != len(graph.inputs) or any(t.dtype in _OPAQUE for t in operands):
+        if len(operands) != len(graph.inputs) or any(t.dtype in OPAQUE_TYPES for t in operands):
             return False
         for parameter, operand in zip(graph.inputs, operands, strict=True):
             parameter.shape, parameter.default_shape = operand.shape, None
@@ -122,4 +123,4 @@ class _Propagation:
 
 
 def _is_fixed(tensor: Tensor) -> bool:
-    return tensor.dtype in _OPAQUE or (tensor.shape is not None and -1 not in tensor.shape)
+    return tensor.dtype in OPAQUE_TYPES or (tensor.shape is not None and -1 not in tensor.shape)

@@ -14,12 +14,7 @@ from quantkit.errors import QuantkitError
 from quantkit.importer.refusals import corrupt_error
 from quantkit.importer.tflite.options import read_options
 from quantkit.importer.tflite.storage import CorruptFileError, Storage, attachments, map_file, span
-from quantkit.importer.tflite.tensors import (
-    OPAQUE_TYPES,
-    UnsupportedFeatureError,
-    decode,
-    quantization,
-)
+from quantkit.importer.tflite.tensors import UnsupportedFeatureError, decode, quantization
 from quantkit.ir import Array, Graph, Model, Names, Node, Signature, Tensor, schema
 
 T = TypeVar("T")
@@ -151,7 +146,7 @@ class _Reader:
             tensor.data = decode(raw, tensor)
         if source.HasRank():
             self.records_rank = True
-        elif not tensor.shape and not raw.size and dtype not in OPAQUE_TYPES:
+        elif not tensor.shape and not raw.size and dtype not in schema.OPAQUE_TYPES:
             self.rankless.append(tensor)
         return tensor
 

@@ -33,7 +33,6 @@ from quantkit.ir.schema import TYPE_CODES
 
 Operand: TypeAlias = Tensor | Array | None
 _CURRENT: ContextVar["Scope"] = ContextVar("scope")
-INT32_CODE = TYPE_CODES["int32"]
 _INT32 = np.iinfo(np.int32)
 
 
@@ -209,8 +208,8 @@ class Scope:
     def _read(self, source: SizeOrigin) -> Tensor:
         vector = source.tensor
         if not source.is_element:
-            rank = len(vector.shape or ())
-            (vector,) = self.add("SHAPE", [vector], [("int32", [rank])], out_type=INT32_CODE)
+            outputs = [("int32", [len(vector.shape or ())])]
+            (vector,) = self.add("SHAPE", [vector], outputs, out_type=TYPE_CODES["int32"])
         bounds = [int32([source.index]), int32([source.index + 1]), int32([1])]
         return self.add("STRIDED_SLICE", [vector, *bounds], [("int32", [1])])[0]
 

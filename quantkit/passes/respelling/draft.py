@@ -7,12 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from quantkit.ir import Array, Node, Tensor
+from quantkit.ir.schema import TYPE_CODES
 from quantkit.ops import op_names
 from quantkit.passes.fusion.editor import ACTIVATIONS, TAKES_ACTIVATION, Editor
 from quantkit.passes.respelling.rule import Demand, Respelling, Shortfall
 
-# As options name that type.
-INT32_CODE = 2
 Shape: TypeAlias = Sequence[int]
 # A number takes the type of the op's result, and a list is of int32.
 Operand: TypeAlias = Tensor | Array | float | list[Any] | None
@@ -190,7 +189,8 @@ class Draft:
 
     def sizes(self, x: Tensor) -> Tensor:
         """Its shape at run time."""
-        return self.op("SHAPE", x, shape=(len(shape_of(x)),), dtype="int32", out_type=INT32_CODE)
+        rank = len(shape_of(x))
+        return self.op("SHAPE", x, shape=(rank,), dtype="int32", out_type=TYPE_CODES["int32"])
 
     def reshape_like(self, x: Tensor, like: Tensor) -> Tensor:
         if shape_of(like).count(-1) < 2:

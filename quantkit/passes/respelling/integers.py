@@ -4,10 +4,10 @@ import numpy as np
 
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ir.flow import Variable, variables
+from quantkit.ir.schema import TYPE_CODES
 from quantkit.ops import OPS, op_names
 from quantkit.partition import Partition
 from quantkit.passes.dead_code import prune
-from quantkit.passes.respelling.draft import INT32_CODE
 
 # Besides those that only move values. Indices and counts stay far below 2³¹ through these.
 _MODEST = op_names(
@@ -16,7 +16,6 @@ _MODEST = op_names(
 )
 _LARGEST_CONSTANT = 2**24
 _TYPE_OPTIONS = ("in_data_type", "out_data_type", "out_type", "output_type")
-_INT64_CODE = 4
 
 
 def narrow_integers(model: Model) -> None:
@@ -50,8 +49,8 @@ def _narrow(tensors: list[Tensor], nodes: set[Node]) -> None:
         tensor.dtype = "int32"
         tensor.data = None if tensor.data is None else tensor.data.astype(np.int32)
     for node in nodes:
-        wide = [key for key in _TYPE_OPTIONS if node.options.get(key) == _INT64_CODE]
-        node.options |= dict.fromkeys(wide, INT32_CODE)
+        wide = [key for key in _TYPE_OPTIONS if node.options.get(key) == TYPE_CODES["int64"]]
+        node.options |= dict.fromkeys(wide, TYPE_CODES["int32"])
 
 
 def drop_idle_counters(model: Model) -> None:
