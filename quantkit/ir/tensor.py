@@ -109,6 +109,10 @@ class Tensor:
         return self.dtype == "float32"
 
     @property
+    def has_fixed_shape(self) -> bool:
+        return self.shape is not None and -1 not in self.shape
+
+    @property
     def typical_shape(self) -> tuple[int, ...]:
         """For estimates: an unknown batch size counts as 1, and any other unknown size as 64."""
         shape = self.shape or ()

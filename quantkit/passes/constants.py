@@ -39,7 +39,7 @@ def _without_running(graph: Graph) -> dict[Tensor, Array]:
         if node.op not in ("DEQUANTIZE", "SHAPE"):
             continue
         source, result = node.input(0), node.outputs[0]
-        if node.op == "SHAPE" and source.shape is not None and -1 not in source.shape:
+        if node.op == "SHAPE" and source.has_fixed_shape:
             values[result] = np.array(source.shape, result.dtype)
         elif node.op == "DEQUANTIZE" and source.data is not None and source.dtype == "float16":
             values[result] = source.data.astype(np.float32)

@@ -123,4 +123,4 @@ class _Propagation:
 
 
 def _is_fixed(tensor: Tensor) -> bool:
-    return tensor.dtype in OPAQUE_TYPES or (tensor.shape is not None and -1 not in tensor.shape)
+    return tensor.dtype in OPAQUE_TYPES or tensor.has_fixed_shape

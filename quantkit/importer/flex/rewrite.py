@@ -24,10 +24,6 @@ def translate_flex_ops(model: Model, source: object) -> None:
     model.notes += shared.notes
 
 
-def _has_sizes(tensor: Tensor) -> bool:
-    return tensor.shape is not None and -1 not in tensor.shape
-
-
 class _GraphRewrite:
     def __init__(self, graph: Graph, shared: Translation) -> None:
         self.graph, self.scope = graph, Scope.extending(graph, shared)
@@ -55,8 +51,8 @@ class _GraphRewrite:
 
     def find_sizes(self, node: Node) -> None:
         """Sizes that --input-shape gave stop at the first Flex op. The graph so far can run."""
-        if all(map(_has_sizes, self.graph.inputs)) and not all(
-            _has_sizes(tensor) or tensor in self.split for tensor in node.operands
+        if all(tensor.has_fixed_shape for tensor in self.graph.inputs) and not all(
+            tensor.has_fixed_shape or tensor in self.split for tensor in node.operands
         ):
             with suppress(RuntimeFailure):
                 propagate_shapes(Model([Signature("so far", self.graph, {}, {})]))
