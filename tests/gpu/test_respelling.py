@@ -132,6 +132,16 @@ def test_a_dilated_convolution_is_one_op():
     assert layer.options["dilation_w_factor"] == 3
 
 
+def test_a_split_with_an_empty_part_stays_as_it_is():
+    def all_and_nothing(net, x):
+        parts = [net.tensor("part", (*VOLUME[:4], size)) for size in (6, 0)]
+        operands = [x, net.constant(i32(6, 0)), net.constant(np.int32(4))]
+        net.graph.append(Node("SPLIT_V", operands, parts, {"num_splits": 2}))
+        return parts[0]
+
+    assert for_gpu(inside(all_and_nothing), data=None).nodes("SPLIT_V")
+
+
 @pytest.mark.parametrize("recipe", ["fp16", "weights-int8", "int8"])
 def test_only_the_cast_of_int64_ids_stays_on_the_cpu(recipe, gpu):
     net = Net()

@@ -5,7 +5,6 @@ from functools import partial
 
 from quantkit.ir import Model, Names, Node, check
 from quantkit.ops import op_names
-from quantkit.passes.dead_code import prune
 from quantkit.passes.elementwise import ELEMENTWISE
 from quantkit.passes.fusion import fold, merge
 from quantkit.passes.fusion.editor import Editor
@@ -187,13 +186,6 @@ def fuse_into_volumes(model: Model, pinned: Collection[Node]) -> None:
     passes = volumes.steps_before_reshapes, fold.scales_and_offsets, fold.activations
     if Editor(model, Names.of(model), pinned).run(passes):
         check(model, after="fusing into 3-D convolutions")
-
-
-def slice_splits(model: Model, declines: Callable[[Node], bool]) -> None:
-    editor = Editor(model, Names.of(model))
-    for node in filter(declines, editor.nodes("SPLIT", "SPLIT_V", "UNPACK")):
-        ranks.split_into_slices(editor, node)
-    prune(model)
 
 
 def merge_reshapes(model: Model, pinned: Collection[Node]) -> None:

@@ -5,10 +5,7 @@ Each is written between RESHAPEs. Those between two such ops then merge, and the
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from quantkit.ir import Node, Tensor
-from quantkit.passes.fusion.editor import Editor
 from quantkit.passes.respelling.draft import (
     Draft,
     UnspellableError,
@@ -129,23 +126,3 @@ def padded_image(draft: Draft, node: Node) -> Tensor | None:
 
 def relabelling(draft: Draft, node: Node) -> Tensor:
     return draft.reshape(node.input(0), shape_of(node.outputs[0]))
-
-
-def split_into_slices(editor: Editor, node: Node) -> None:
-    """A rule writes one result, so SPLIT, SPLIT_V and UNPACK first become a slice for each."""
-    x = node.input(1 if node.op == "SPLIT" else 0)
-    given = {"SPLIT": node.input(0), "SPLIT_V": node.inputs[-1]}.get(node.op)
-    if any(t.shape is None or -1 in t.shape for t in node.tensors) or (
-        given and given.data is None
-    ):
-        return
-    shape = shape_of(x)
-    axis = (values(given).item() if given else node.options.get("axis", 0)) % len(shape)
-    begin, end, slices = [0] * len(shape), list(shape), []
-    for part in node.outputs:
-        end[axis] = begin[axis] + (shape_of(part)[axis] if given else 1)
-        bounds = (editor.constant(node, np.array(v), "int32") for v in (begin, end, [1] * len(end)))
-        options = {} if given else {"shrink_axis_mask": 1 << axis}
-        slices.append(Node("STRIDED_SLICE", [x, *bounds], [part], options))
-        begin[axis] = end[axis]
-    node.graph.replace_node(node, slices)

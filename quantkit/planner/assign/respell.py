@@ -20,13 +20,13 @@ from quantkit.passes.respelling import (
     fuse_into_volumes,
     merge_reshapes,
     segments,
-    slice_splits,
 )
 from quantkit.passes.respelling import respell as apply_rules
 from quantkit.passes.respelling.draft import Draft, UnspellableError
 from quantkit.passes.respelling.integers import drop_idle_counters, narrow_integers
 from quantkit.passes.respelling.masks import MASKED, soften_masks
 from quantkit.passes.respelling.runs import Curve
+from quantkit.passes.respelling.splits import slice_splits
 from quantkit.passes.respelling.tables import gather_in_float16
 from quantkit.planner.assign.comparisons import resize_compared_values
 from quantkit.planner.assign.float16 import fit_to_float16
