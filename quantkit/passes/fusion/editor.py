@@ -23,6 +23,11 @@ TAKES_ACTIVATION = (*WEIGHTED, "ADD", "SUB", "MUL", "AVERAGE_POOL_2D", "MAX_POOL
 Pass: TypeAlias = Callable[["Editor"], None]
 
 
+def has_plain_tensors(node: Node) -> bool:
+    """A variable can change between two reads, and a quantized op also rounds."""
+    return not any(tensor.is_variable or tensor.quantization for tensor in node.tensors)
+
+
 class Editor:
     def __init__(self, model: Model, names: Names, pinned: Collection[Node] = ()) -> None:
         self.model, self._names, self._pinned = model, names, set(pinned)
@@ -56,8 +61,7 @@ class Editor:
             node.op in ops
             and node not in self._pinned
             and (node.activation == "NONE" or (activated and node.activation in ACTIVATIONS))
-            # A variable can change between two reads, and a quantized op also rounds.
-            and not any(t.is_variable or t.quantization for t in node.tensors)
+            and has_plain_tensors(node)
         )
 
     def producer(self, tensor: Tensor | None, *ops: str, alone: bool = True) -> Node | None:

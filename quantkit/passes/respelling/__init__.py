@@ -7,7 +7,7 @@ from quantkit.ir import Model, Names, Node, check
 from quantkit.ops import op_names
 from quantkit.passes.elementwise import ELEMENTWISE
 from quantkit.passes.fusion import fold, merge
-from quantkit.passes.fusion.editor import Editor
+from quantkit.passes.fusion.editor import Editor, has_plain_tensors
 from quantkit.passes.respelling import (
     activations,
     arithmetic,
@@ -150,7 +150,7 @@ def respell(
             if rule.keeps_precision and demand.lacks_wanted(node):
                 lack = max(lack, Shortfall.STAYS_FLOAT)
             stake = demand.unquantizable(node) if rule.unquantizable else lack
-            if stake < rule.when or any(t.is_variable or t.quantization for t in node.tensors):
+            if stake < rule.when or not has_plain_tensors(node):
                 continue
             # What is left of a curve is written as segments, once its range is known.
             later = ELEMENTWISE if demand.wanted(node).static else ()

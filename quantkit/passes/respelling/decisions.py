@@ -68,11 +68,8 @@ def full_selection(draft: Draft, node: Node) -> Tensor | None:
     shape = shape_of(node.outputs[0])
 
     def spread(x: Tensor) -> Tensor:
-        if x.data is not None and x.data.size == 1:
-            return draft.reshape(x, ())
-        if x.data is not None:
-            return draft.tensor(np.broadcast_to(x.data, shape))
-        return x if x.shape == shape else draft.op("BROADCAST_TO", x, list(shape), shape=shape)
+        is_scalar = x.data is not None and x.data.size == 1
+        return draft.reshape(x, ()) if is_scalar else draft.broadcast(x, shape)
 
     choices = map(spread, node.operands[1:])
     return draft.op(node.op, node.input(0), *choices, dtype=node.outputs[0].dtype)

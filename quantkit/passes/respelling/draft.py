@@ -202,6 +202,13 @@ class Draft:
             raise UnspellableError
         return Node("RESHAPE", [x, self.tensor(list(shape))], [Tensor("", x.dtype, tuple(shape))])
 
+    def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
+        if x.data is not None:
+            return self.tensor(np.broadcast_to(x.data, shape))
+        if x.shape == tuple(shape):
+            return x
+        return self.op("BROADCAST_TO", x, list(shape), shape=shape)
+
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         shape = [shape_of(x)[axis] for axis in order]
         moved = [axis for axis in order if shape_of(x)[axis] != 1]

@@ -30,11 +30,7 @@ def product_of_stacks(draft: Draft, node: Node) -> Tensor:
     for x in node.operands:
         *own, rows, columns = known(*shape_of(x))
         if count(own) not in (1, count(batch)):
-            whole = (*batch, rows, columns)
-            if x.data is not None:
-                x = draft.tensor(np.broadcast_to(x.data, whole))
-            else:
-                x = draft.op("BROADCAST_TO", x, list(whole), shape=whole)
+            x = draft.broadcast(x, (*batch, rows, columns))
         stacks.append(draft.reshape(x, (count(shape_of(x)[:-2]), rows, columns)))
     y = draft.op(node.op, *stacks, shape=(count(batch), *shape[-2:]), **node.options)
     return draft.reshape(y, shape)

@@ -7,7 +7,7 @@ import numpy as np
 
 from quantkit.ir import Array, Node, Tensor
 from quantkit.passes.elementwise import ELEMENTWISE, evaluate_elementwise
-from quantkit.passes.fusion.editor import Editor
+from quantkit.passes.fusion.editor import Editor, has_plain_tensors
 
 _MOST_OPS = 96
 
@@ -34,7 +34,7 @@ def _scalar(data: Array) -> Array:
 
 def is_step(node: Node) -> bool:
     """Whether it treats every value alike, and keeps the shape."""
-    if node.op not in ELEMENTWISE or any(t.is_variable or t.quantization for t in node.tensors):
+    if node.op not in ELEMENTWISE or not has_plain_tensors(node):
         return False
     computed = [tensor for tensor in node.operands if tensor.data is None]
     constants = [tensor.data for tensor in node.operands if tensor.data is not None]
