@@ -1,24 +1,21 @@
 """Find the ops that an exporter spelled out: GELU, hard-swish and softmax."""
 
-import math
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from quantkit.ir import Array, Node, Tensor
-from quantkit.passes.elementwise import CONTINUOUS
+from quantkit.passes.elementwise import CONTINUOUS, ELEMENTWISE, evaluate_elementwise
 from quantkit.passes.fusion.editor import Editor
 from quantkit.passes.fusion.operands import kept_axes
 
 _FAR = np.geomspace(8, 3e38, 128)
 _POINTS = np.concatenate([-_FAR, np.linspace(-8, 8, 1025), _FAR])
-_ERF = np.array([math.erf(x / math.sqrt(2)) for x in _POINTS])
-_TANH = np.tanh(math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3))
 _CURVES: list[tuple[str, dict[str, Any], Array]] = [
-    ("GELU", {"approximate": False}, _POINTS * (1 + _ERF) / 2),
-    ("GELU", {"approximate": True}, _POINTS * (1 + _TANH) / 2),
-    ("HARD_SWISH", {}, _POINTS * np.clip(_POINTS + 3, 0, 6) / 6),
+    ("GELU", {"approximate": False}, ELEMENTWISE["GELU"](_POINTS)),
+    ("GELU", {"approximate": True}, ELEMENTWISE["GELU"](_POINTS, approximate=True)),
+    ("HARD_SWISH", {}, ELEMENTWISE["HARD_SWISH"](_POINTS)),
 ]
 # Room for constants that were rounded to float32. The two kinds of GELU differ by 100 times more.
 _TOLERANCE = 1e-6 * np.maximum(np.abs(_POINTS), 1)
@@ -98,8 +95,7 @@ def _evaluate(
             if (value := _evaluate(operand, run, values, rank)) is None:
                 return None
             operands.append(value)
-        value = CONTINUOUS[node.op](*operands)
-        values[tensor] = value if node.activation == "NONE" else CONTINUOUS[node.activation](value)
+        values[tensor] = evaluate_elementwise(node, operands)
     return values.get(tensor)
 
 
