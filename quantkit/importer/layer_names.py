@@ -2,7 +2,7 @@
 
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ir.names import joined_names
-from quantkit.ops import OPS
+from quantkit.ops import WEIGHTS
 
 
 def name_sources(model: Model) -> None:
@@ -24,6 +24,5 @@ def name_sources(model: Model) -> None:
 
 
 def _constant_weights(node: Node) -> Tensor | None:
-    spec = OPS.get(node.op)
-    weights = node.optional_input(spec.weights.input) if spec and spec.weights else None
+    weights = node.optional_input(WEIGHTS[node.op].input) if node.op in WEIGHTS else None
     return weights if weights and weights.data is not None else None

@@ -10,6 +10,7 @@ from typing import Any
 
 from quantkit.importer.lowering.job import MARKER
 from quantkit.importer.tflite import read_tflite
+from quantkit.ir.names import joined_names
 
 _FUSED_AS_ACTIVATION = frozenset({"Relu", "Relu6", "Maximum", "Minimum", "ClipByValue"})
 
@@ -17,7 +18,8 @@ _FUSED_AS_ACTIVATION = frozenset({"Relu", "Relu6", "Maximum", "Minimum", "ClipBy
 def fused_into_matmuls(content: bytes) -> set[str]:
     """The source names that may have gone into a BATCH_MATMUL of this lowered model."""
     products = (node for node in read_tflite(content).nodes() if node.op == "BATCH_MATMUL")
-    return {name for node in products for part in node.name.split(";") for name in _spellings(part)}
+    parts = (part for node in products for part in joined_names(node.name))
+    return {name for part in parts for name in _spellings(part)}
 
 
 def _spellings(lowered: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ During translation a tensor is `NODE;OP`, and fusion puts the names of absorbed 
 """
 
 from quantkit.ir import Model, Names, Node, Tensor
+from quantkit.ir.names import joined_names
 
 
 def name_after_sources(node: Node) -> None:
@@ -31,5 +32,5 @@ def name_tensors(model: Model) -> None:
 
 
 def onnx_nodes(tensor: Tensor) -> list[str]:
-    parts = tensor.name.split(";")
+    parts = joined_names(tensor.name)
     return list(dict.fromkeys(parts[:-1] or parts))

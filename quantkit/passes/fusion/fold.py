@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 
 from quantkit.ir import Array, Node
-from quantkit.ops import OPS, weight_tensor
+from quantkit.ops import WEIGHTS, weight_tensor
 from quantkit.passes.fusion.editor import ACTIVATIONS, TAKES_ACTIVATION, WEIGHTED, Editor
 from quantkit.passes.fusion.operands import ChannelStep, channel_step, is_vector, listed_axes
 
@@ -43,8 +43,8 @@ def scales_and_offsets(editor: Editor) -> None:
 
 def _layout(layer: Node) -> tuple[int, int]:
     """The weights' axis of output channels, and which input is the bias."""
-    spec = OPS[layer.op].weights
-    assert spec is not None and spec.bias is not None
+    spec = WEIGHTS[layer.op]
+    assert spec.bias is not None
     return spec.axis, spec.bias
 
 
