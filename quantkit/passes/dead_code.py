@@ -15,6 +15,13 @@ def prune(model: Model) -> bool:
     return changed
 
 
+def drop_idle_initializers(model: Model) -> None:
+    """Drop each CALL_ONCE whose graph has nothing left in it but handles."""
+    idle = {g for g in model.initializers() if all(node.op == "VAR_HANDLE" for node in g.nodes)}
+    for graph in model.graphs:
+        graph.nodes = [n for n in graph.nodes if n.op != "CALL_ONCE" or n.subgraphs[0] not in idle]
+
+
 def live_nodes(graph: Graph, keep: Container[Node] = ()) -> list[Node]:
     """In order, the nodes that an output, an effect or one of `keep` needs."""
     needed, kept = set(graph.outputs), []

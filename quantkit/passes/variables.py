@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from quantkit.ir import Model, Node
 from quantkit.ir.flow import CARRIERS, Variable, variables
+from quantkit.passes.dead_code import drop_idle_initializers
 
 
 def freeze_variables(model: Model) -> bool:
@@ -21,9 +22,7 @@ def freeze_variables(model: Model) -> bool:
                     read.graph.replace_uses({read.outputs[0]: constant})
     for graph in model.graphs:
         graph.nodes = [node for node in graph.nodes if node not in dropped]
-    idle = {graph for graph in initializers if all(n.op == "VAR_HANDLE" for n in graph.nodes)}
-    for graph in model.graphs:
-        graph.nodes = [n for n in graph.nodes if n.op != "CALL_ONCE" or n.subgraphs[0] not in idle]
+    drop_idle_initializers(model)
     return bool(dropped)
 
 

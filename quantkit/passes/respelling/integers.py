@@ -7,7 +7,7 @@ from quantkit.ir.flow import Variable, variables
 from quantkit.ir.schema import TYPE_CODES
 from quantkit.ops import OPS, op_names
 from quantkit.partition import Partition
-from quantkit.passes.dead_code import prune
+from quantkit.passes.dead_code import drop_idle_initializers, prune
 
 # Besides those that only move values. Indices and counts stay far below 2³¹ through these.
 _MODEST = op_names(
@@ -66,9 +66,7 @@ def drop_idle_counters(model: Model) -> None:
     for graph in model.graphs:
         graph.nodes = [node for node in graph.nodes if node not in dropped]
     prune(model)
-    empty = {graph for graph in model.initializers() if not graph.nodes}
-    for graph in model.graphs:
-        graph.nodes = [n for n in graph.nodes if n.op != "CALL_ONCE" or n.subgraphs[0] not in empty]
+    drop_idle_initializers(model)
 
 
 def _updates(variable: Variable) -> list[Node]:
