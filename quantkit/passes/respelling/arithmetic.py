@@ -1,22 +1,15 @@
 """Elementwise ops in terms of those that have integer kernels."""
 
 import math
-from collections.abc import Callable
 from functools import partial, reduce
-from operator import attrgetter
 
 import numpy as np
 
 from quantkit.ir import Node, Tensor
-from quantkit.ops import OPS, op_names
 from quantkit.passes.respelling.draft import Draft
 from quantkit.passes.respelling.runs import curves_ending_in
+from quantkit.passes.signs import is_never_negative
 
-_NEVER_NEGATIVE = op_names(
-    "ABS EXP LOGISTIC RELU RELU6 RELU_0_TO_1 RSQRT SOFTMAX SQRT SQUARE SQUARED_DIFFERENCE"
-)
-_KEEP_THE_SIGN = ("ADD", "ADD_N", "AVERAGE_POOL_2D", "CUMSUM", "DIV", "MEAN", "MUL", "SUM")
-_FURTHEST_PROOF = 8
 # It keeps a logarithm finite.
 _TINY = 1e-6
 _CLAMPS = {"RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
@@ -74,26 +67,6 @@ def division(draft: Draft, node: Node) -> Tensor | None:
             inverse = draft.op("MUL", sign, inverse)
     is_one = x.data is not None and x.shape == () and x.data == 1
     return inverse if is_one else draft.op("MUL", x, inverse)
-
-
-def is_never_negative(
-    tensor: Tensor,
-    producer: Callable[[Tensor], Node | None] = attrgetter("producer"),
-    depth: int = _FURTHEST_PROOF,
-) -> bool:
-    """Whether that follows from the ops that compute it, whatever the inputs."""
-    if tensor.data is not None:
-        return bool((tensor.data >= 0).all())
-    if not depth or not (node := producer(tensor)):
-        return False
-    if node.op in _NEVER_NEGATIVE or node.activation in _NEVER_NEGATIVE:
-        return True
-    if node.op == "MUL" and node.input(0) is node.input(1):
-        return True
-    proofs = (is_never_negative(x, producer, depth - 1) for x in node.operands if x.is_float)
-    if node.op == "MAXIMUM":
-        return any(proofs)
-    return (node.op in _KEEP_THE_SIGN or (node.op in OPS and OPS[node.op].selects)) and all(proofs)
 
 
 def _has_two_variables(draft: Draft, node: Node) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from quantkit.ir import Node, Tensor, check
 from quantkit.ops import MULTIPLYING, OPS, SHAPE_READERS, WEIGHTS, op_names, real_activations
-from quantkit.passes.respelling.arithmetic import is_never_negative
+from quantkit.passes.signs import is_never_negative
 from quantkit.planner.assign.magnitudes import LARGEST, SMALLEST, Magnitudes, degree, divisor
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.observed import Observed
