@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper
 
-from quantkit.importer.onnx.loading import OnnxModel, all_nodes, subgraphs
-from quantkit.importer.onnx.translation.walker import node_name
+from quantkit.importer.onnx.loading import OnnxModel
+from quantkit.importer.onnx.nodes import names_read, node_name
 from quantkit.ir.names import joined_names
 from quantkit.passes.cutting import unread_input_note
 from quantkit.passes.named_results import unknown_name_error
@@ -23,7 +23,7 @@ def cut_onnx_at(source: OnnxModel, names: Sequence[str]) -> list[str]:
         if needed.isdisjoint(node.output):
             del graph.node[index]
         else:
-            needed |= _read_by(node)
+            needed |= names_read(node)
     for entries in (graph.input, graph.initializer):
         for index in reversed(range(len(entries))):
             if entries[index].name not in needed:
@@ -43,16 +43,9 @@ def _values_named(graph: onnx.GraphProto, name: str) -> list[str]:
     if not parts <= nodes.keys():
         raise unknown_name_error(name, [*values, *nodes])
     node = [node for label, node in nodes.items() if label in parts][-1]
-    read = {info.name for info in graph.output}.union(*map(_read_by, graph.node))
+    read = {info.name for info in graph.output}.union(*map(names_read, graph.node))
     results = [value for value in node.output if value in read] or node.output[:1]
     if len(results) > 1:
         return results
     graph.node.append(helper.make_node("Identity", results, [name]))
     return [name]
-
-
-def _read_by(node: onnx.NodeProto) -> set[str]:
-    """With what its bodies take from around them."""
-    nodes = [node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))]
-    returned = (info.name for each in nodes for graph in subgraphs(each) for info in graph.output)
-    return {*returned, *(name for each in nodes for name in each.input)} - {""}

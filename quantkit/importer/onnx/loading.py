@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.execution.failure import one_line
+from quantkit.importer.onnx.nodes import all_nodes, subgraphs
 from quantkit.ir import Array
 
 OLDEST_OPSET = 11
@@ -96,17 +97,6 @@ def prepare(proto: onnx.ModelProto, path: Path) -> OnnxModel:
 def opset_of(proto: onnx.ModelProto | onnx.FunctionProto) -> int:
     versions = [entry.version for entry in proto.opset_import if entry.domain in DEFAULT_DOMAINS]
     return max(versions, default=OLDEST_OPSET)
-
-
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def all_nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for inner in subgraphs(node):
-            yield from all_nodes(inner)
 
 
 def _inlined_size(proto: onnx.ModelProto) -> int:

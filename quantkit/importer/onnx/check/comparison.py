@@ -11,7 +11,7 @@ from quantkit.fidelity import decibels, energy
 from quantkit.importer.onnx.check.reference import NoReference, Reference, reference_run
 from quantkit.importer.onnx.conversion import Conversion
 from quantkit.importer.onnx.loading import OnnxModel
-from quantkit.importer.onnx.translation.walker import node_name
+from quantkit.importer.onnx.nodes import node_name
 from quantkit.importer.values.value import Layout, laid_out
 from quantkit.ir import Array, Graph, Model, Signature
 from quantkit.ir.pins import pins_among

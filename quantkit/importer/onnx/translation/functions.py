@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from quantkit.importer.onnx.loading import all_nodes, subgraphs
+from quantkit.importer.onnx.nodes import all_nodes, subgraphs
 from quantkit.importer.onnx.ops.table import OnnxCall
 from quantkit.importer.values.sizes import Symbolic
 from quantkit.importer.values.value import Unsupported, Value, check_foldable, known

@@ -12,7 +12,8 @@ from onnx import helper, numpy_helper
 from quantkit.errors import QuantkitError
 from quantkit.escaping import printable
 from quantkit.importer.onnx import ops
-from quantkit.importer.onnx.loading import DEFAULT_DOMAINS, OnnxModel, opset_of, subgraphs
+from quantkit.importer.onnx.loading import DEFAULT_DOMAINS, OnnxModel, opset_of
+from quantkit.importer.onnx.nodes import names_read, node_name
 from quantkit.importer.onnx.ops.contributed import CONTRIBUTED
 from quantkit.importer.onnx.ops.quantization import PACKED_TYPES
 from quantkit.importer.onnx.ops.table import OnnxCall, tensor_type
@@ -160,10 +161,6 @@ class Walker:
         return "\n".join(lines)
 
 
-def node_name(node: onnx.NodeProto) -> str:
-    return str(node.name or next(filter(None, node.output), node.op_type))
-
-
 def _qualified(node: onnx.NodeProto) -> str:
     name = node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
     return printable(name)
@@ -200,7 +197,7 @@ def _needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onn
     for node in reversed(nodes):
         if wanted.intersection(node.output):
             kept.append(_without_unused_outputs(node, wanted))
-            wanted.update(filter(None, _reads(node)))
+            wanted |= names_read(node)
     return kept[::-1]
 
 
@@ -211,11 +208,3 @@ def _without_unused_outputs(node: onnx.NodeProto, wanted: set[str]) -> onnx.Node
     copy.CopyFrom(node)
     copy.output[:] = [name if name in wanted else "" for name in node.output]
     return copy
-
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    names = list(node.input)
-    for graph in subgraphs(node):
-        names += [info.name for info in graph.output]
-        names += [name for inner in graph.node for name in _reads(inner)]
-    return names
