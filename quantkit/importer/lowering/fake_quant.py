@@ -6,6 +6,7 @@ With a marker on its range, such an op comes out whole, as a Flex op.
 
 from typing import Any
 
+from quantkit.importer.lowering.graph_def import node_lists
 from quantkit.importer.lowering.job import MARKER
 
 _FLOAT = 1
@@ -17,7 +18,7 @@ _WITH_INPUTS = {
 
 
 def hide_ranges(graph_def: Any) -> None:
-    for nodes in graph_def.node, *(function.node_def for function in graph_def.library.function):
+    for nodes in node_lists(graph_def):
         in_function = nodes is not graph_def.node
         for node in list(nodes):
             if node.op in _WITH_INPUTS:

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
 from quantkit.errors import QuantkitError
-from quantkit.importer.lowering.graph_def import ancestors, node_name, refuse_host_ops
+from quantkit.importer.lowering.graph_def import ancestors, node_lists, node_name, refuse_host_ops
 
 _VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 # Exporters leave these behind unread.
@@ -20,7 +20,7 @@ _NEVER_OUTPUTS = ("Const", "Placeholder", "Summary")
 def save_frozen_graph(path: Path, folder: Path) -> None:
     """The inputs are its placeholders, and the outputs the results of ops that nothing reads."""
     graph_def = _parse(path)
-    refuse_host_ops(chain(graph_def.node, *(f.node_def for f in graph_def.library.function)), path)
+    refuse_host_ops(chain(*node_lists(graph_def)), path)
     with tf.Graph().as_default() as graph:
         tf.graph_util.import_graph_def(graph_def, name="")
     read = {node_name(name) for node in graph_def.node for name in node.input}

@@ -15,6 +15,11 @@ def node_name(tensor_name: str) -> str:
     return tensor_name.removeprefix("^").partition(":")[0]
 
 
+def node_lists(graph_def: Any) -> list[Any]:
+    """The graph's own nodes, then those of each function."""
+    return [graph_def.node, *(function.node_def for function in graph_def.library.function)]
+
+
 def ancestors(graph_def: Any, tensor_names: Iterable[str]) -> list[Any]:
     """The nodes outside functions that these tensors depend on."""
     unseen = {node.name: node for node in graph_def.node}

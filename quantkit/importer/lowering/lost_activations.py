@@ -8,6 +8,7 @@ converted again, with a marker between the two that nothing can be fused across.
 from collections.abc import Iterator, Set
 from typing import Any
 
+from quantkit.importer.lowering.graph_def import node_lists
 from quantkit.importer.lowering.job import MARKER
 from quantkit.importer.tflite import read_tflite
 from quantkit.ir.names import joined_names
@@ -34,10 +35,9 @@ def _spellings(lowered: str) -> Iterator[str]:
 
 def activations_named(graph_def: Any, names: Set[str]) -> list[tuple[Any, Any]]:
     """Each with the list of nodes that holds it."""
-    lists = graph_def.node, *(function.node_def for function in graph_def.library.function)
     return [
         (node, nodes)
-        for nodes in lists
+        for nodes in node_lists(graph_def)
         for node in nodes
         if node.op in _FUSED_AS_ACTIVATION and node.name in names
     ]

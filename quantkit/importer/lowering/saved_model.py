@@ -17,7 +17,12 @@ from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.importer.input_shapes import Shape, Shapes
 from quantkit.importer.lowering.fake_quant import hide_ranges
-from quantkit.importer.lowering.graph_def import called_functions, node_name, refuse_host_ops
+from quantkit.importer.lowering.graph_def import (
+    called_functions,
+    node_lists,
+    node_name,
+    refuse_host_ops,
+)
 from quantkit.importer.lowering.half_precision import widen
 from quantkit.importer.lowering.job import MARKER
 from quantkit.importer.lowering.lost_activations import keep_apart
@@ -165,8 +170,7 @@ def _set_shape(info: Any, placeholder: Any, shape: Sequence[int]) -> None:
 
 def _set_loop_batch(graph: Any, batch: int) -> None:
     """Keras bakes the unknown batch size into the element shape of a loop's arrays, as -1."""
-    functions = graph.graph_def.library.function
-    for nodes in (graph.graph_def.node, *(function.node_def for function in functions)):
+    for nodes in node_lists(graph.graph_def):
         readers = (node for node in nodes if node.op.startswith("TensorList"))
         operands = {node_name(name) for node in readers for name in node.input}
         for node in nodes:
