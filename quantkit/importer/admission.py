@@ -7,7 +7,7 @@ from quantkit.importer.refusals import already_quantized_error
 from quantkit.ir import Model, Node, Tensor, check_wiring
 from quantkit.ir.check import MalformedModelError
 from quantkit.ir.flow import arguments
-from quantkit.ir.pins import is_part_of_pin, only_rounds
+from quantkit.ir.pins import only_rounds
 from quantkit.ops import MULTIPLYING, WEIGHTS
 from quantkit.passes.variables import unwritten_variables
 
@@ -45,16 +45,6 @@ def check_float(model: Model, source: object) -> None:
     if quantized := [t for t in model.tensors() if _is_quantized(t) and not only_rounds(t)]:
         evidence = f"tensor {quantized[0].name!r} is {quantized[0].dtype}"
         raise already_quantized_error(source, evidence)
-
-
-def needs_translation(node: Node) -> bool:
-    """A Flex op, simulated quantization, or an FFT whose length is no power of two."""
-    if node.op == "FAKE_QUANT" or (node.op == "DEQUANTIZE" and is_part_of_pin(node)):
-        return True
-    lengths = node.optional_input(1) if node.op == "RFFT2D" else None
-    if lengths and lengths.data is not None and lengths.dtype == "int32":
-        return bool((lengths.data & (lengths.data - 1)).any())
-    return node.tensorflow_op is not None
 
 
 def _is_quantized(tensor: Tensor) -> bool:

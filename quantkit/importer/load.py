@@ -7,7 +7,7 @@ from pathlib import Path
 from quantkit.errors import QuantkitError
 from quantkit.execution import RuntimeFailure
 from quantkit.importer import admission
-from quantkit.importer.flex import translate_flex_ops
+from quantkit.importer.flex import needs_translation, translate_flex_ops
 from quantkit.importer.formats import identify
 from quantkit.importer.input_shapes import choose_signatures, resolve
 from quantkit.importer.layer_names import name_sources
@@ -102,7 +102,7 @@ def _cut(model: Model, outputs: Sequence[str], path: Path) -> None:
 
 
 def _use_builtin_ops(model: Model, path: Path) -> None:
-    if not any(map(admission.needs_translation, model.nodes())):
+    if not any(map(needs_translation, model.nodes())):
         return
     # Translators need lengths and axes as constants.
     fold_constants(model)

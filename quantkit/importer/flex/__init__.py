@@ -12,6 +12,6 @@ from quantkit.importer.flex import (  # noqa: F401
     images,
     resize,
 )
-from quantkit.importer.flex.rewrite import translate_flex_ops
+from quantkit.importer.flex.rewrite import needs_translation, translate_flex_ops
 
-__all__ = ["translate_flex_ops"]
+__all__ = ["needs_translation", "translate_flex_ops"]

@@ -3,16 +3,26 @@
 from contextlib import suppress
 
 from quantkit.execution import RuntimeFailure
-from quantkit.importer.admission import needs_translation
 from quantkit.importer.flex.table import TRANSLATORS, Complex, FlexCall
 from quantkit.importer.refusals import LackingOp, tensorflow_ops_error
 from quantkit.importer.values.layout import arrange
 from quantkit.importer.values.scope import Scope, Translation, current, vector
 from quantkit.importer.values.value import Unsupported, Value
 from quantkit.ir import Graph, Model, Names, Node, Signature, Tensor
+from quantkit.ir.pins import is_part_of_pin
 from quantkit.passes import propagate_shapes
 
 _LEAVES_GRAPH = "its complex result is returned; return tf.math.real and tf.math.imag of it"
+
+
+def needs_translation(node: Node) -> bool:
+    """A Flex op, simulated quantization, or an FFT whose length is no power of two."""
+    if node.op == "FAKE_QUANT" or (node.op == "DEQUANTIZE" and is_part_of_pin(node)):
+        return True
+    lengths = node.optional_input(1) if node.op == "RFFT2D" else None
+    if lengths and lengths.data is not None and lengths.dtype == "int32":
+        return bool((lengths.data & (lengths.data - 1)).any())
+    return node.tensorflow_op is not None
 
 
 def translate_flex_ops(model: Model, source: object) -> None:
