@@ -7,8 +7,7 @@ from typing import Any
 
 from ai_edge_litert import schema_py_generated as fb
 
-from quantkit.importer.tflite.storage import CorruptFileError
-from quantkit.importer.tflite.tensors import UnsupportedFeatureError
+from quantkit.importer.tflite.errors import CorruptFileError, UnsupportedFeatureError
 from quantkit.ir import Node, schema
 
 _TABLE_NAMES = schema.by_code(schema.OPTION_TABLES), schema.by_code(schema.OPTION_TABLES_2)

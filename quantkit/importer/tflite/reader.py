@@ -12,9 +12,10 @@ from ai_edge_litert import schema_py_generated as fb
 from quantkit import limits
 from quantkit.errors import QuantkitError
 from quantkit.importer.refusals import corrupt_error
+from quantkit.importer.tflite.errors import CorruptFileError, UnsupportedFeatureError
 from quantkit.importer.tflite.options import read_options
-from quantkit.importer.tflite.storage import CorruptFileError, Storage, attachments, map_file, span
-from quantkit.importer.tflite.tensors import UnsupportedFeatureError, decode, quantization
+from quantkit.importer.tflite.storage import Storage, attachments, map_file, span
+from quantkit.importer.tflite.tensors import decode, quantization
 from quantkit.ir import Array, Graph, Model, Names, Node, Signature, Tensor, schema
 
 T = TypeVar("T")

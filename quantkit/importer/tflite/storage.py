@@ -10,11 +10,8 @@ import numpy as np
 
 from quantkit import limits
 from quantkit.errors import QuantkitError
+from quantkit.importer.tflite.errors import CorruptFileError
 from quantkit.ir import Array
-
-
-class CorruptFileError(ValueError):
-    """The file contradicts itself. The reader adds the file's name."""
 
 
 class _NamedMapping(mmap.mmap):

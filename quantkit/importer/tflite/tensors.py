@@ -6,17 +6,13 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as fb
 
-from quantkit.importer.tflite.storage import CorruptFileError
+from quantkit.importer.tflite.errors import CorruptFileError, UnsupportedFeatureError
 from quantkit.ir import Array, Quantization, Tensor
 from quantkit.ir.packing import PACKED_BITS, unpack
 from quantkit.ir.schema import OPAQUE_TYPES
 
 # Types that numpy lacks, by their width in bits.
 _RAW_BITS = {**PACKED_BITS, "uint4": 4, "bfloat16": 16, "float8_e4m3fn": 8, "float8_e5m2": 8}
-
-
-class UnsupportedFeatureError(ValueError):
-    """The file is sound, but writing it back would lose something. The reader adds its name."""
 
 
 def decode(raw: Array, tensor: Tensor) -> Array:
