@@ -5,7 +5,8 @@ Each version added one ability, so a node needs the highest version among the ab
 
 from collections.abc import Callable, Iterable
 
-from quantkit.ir import Node, Tensor
+from quantkit.exporter.usage import Usage, scale_count
+from quantkit.ir import Node
 
 # Ops, and the version that added each type of their data input.
 _TYPE_ROWS = {
@@ -73,7 +74,6 @@ _DATA_INPUT = dict.fromkeys(
     ("EMBEDDING_LOOKUP", "FILL", "SELECT", "SELECT_V2", "SPLIT", "TRANSPOSE_CONV"), 1
 ) | {"SPARSE_TO_DENSE": 2}
 _OUTPUT_TYPE_COUNTS = ("CAST", "QUANTIZE")
-_ABSENT = Tensor("", "none", ())
 # Each op, then the release that added its version 1, its version 2, and so on.
 _RELEASE_ROWS = """
 ABS 1.13 2.4 2.5 2.6 2.12; ADD 1.5 1.14 2.4 2.6 2.13 2.23; ADD_N 1.14; ARG_MAX 1.9 1.14 2.9;
@@ -132,48 +132,6 @@ RELEASES = {op: releases for op, *releases in map(str.split, _RELEASE_ROWS.split
 _FIRST_RELEASE = (1, 5, 0)
 
 
-class Usage:
-    """Questions about a node, which have an answer even where operands are missing."""
-
-    def __init__(self, node: Node) -> None:
-        self.node, self.option = node, node.options.get
-        self.output = node.outputs[0] if node.outputs else _ABSENT
-        self.rank = max((len(tensor.shape or ()) for tensor in node.operands), default=0)
-
-    def __getitem__(self, index: int) -> Tensor:
-        return self.node.optional_input(index) or _ABSENT
-
-    def hybrid(self, weight: int = 1) -> bool:
-        return self[0].is_float and self[weight].dtype in ("int8", "int4")
-
-    def asymmetric(self, weight: int = 1) -> bool:
-        return self.hybrid(weight) and bool(self.option("asymmetric_quantize_inputs"))
-
-    def plain_int16(self) -> bool:
-        return self[0].dtype == "int16" and self[0].quantization is None
-
-    def names_bias_type(self) -> bool:
-        return self.output.dtype == "int16" and bool(self.option("quantized_bias_type"))
-
-    def broadcasts_past_4d(self) -> bool:
-        return self.rank > 4 and self[0].shape != self[1].shape
-
-    def grouped(self) -> bool:
-        channels = [(self[index].shape or (-1,))[-1] for index in (0, 1)]
-        return channels[0] > 0 and channels[0] != channels[1]
-
-    def dilated(self) -> bool:
-        return any(self.option(f"dilation_{axis}_factor", 1) != 1 for axis in "hw")
-
-    def amplifies(self) -> bool:
-        a, b, out = (tensor.quantization for tensor in (self[0], self[1], self.output))
-        return bool(a and b and out and a.scale.max() * b.scale.max() >= out.scale.max())
-
-
-def _per_channel(tensor: Tensor) -> bool:
-    return tensor.quantization is not None and tensor.quantization.scale.size > 1
-
-
 def _fully_connected(n: Usage) -> dict[int, object]:
     # XNNPACK recognises sparse weights by version 8, so that outranks 9 and 10.
     sparse = "sparsity" in n[1].carried
@@ -186,7 +144,7 @@ def _fully_connected(n: Usage) -> dict[int, object]:
         9: n.asymmetric() and not sparse,
         10: n[1].dtype == "int4" and not sparse,
         11: n.names_bias_type(),
-        12: n.hybrid() and _per_channel(n[1]),
+        12: n.hybrid() and scale_count(n[1]) > 1,
         13: n[0].dtype == "int16" and n[1].dtype == "int4",
         14: n[1].dtype == "int2",
     }
@@ -202,7 +160,7 @@ _FEATURE_ROWS: dict[str, Callable[[Usage], dict[int, object]]] = {
     "BROADCAST_TO": lambda n: {2: True},
     "CONV_2D": lambda n: {
         2: n.hybrid(),
-        5: n.hybrid() and _per_channel(n[1]),
+        5: n.hybrid() and scale_count(n[1]) > 1,
         6: n.grouped(),
         7: n[1].dtype == "int4",
         8: n.names_bias_type(),
@@ -210,16 +168,16 @@ _FEATURE_ROWS: dict[str, Callable[[Usage], dict[int, object]]] = {
     "DEPTHWISE_CONV_2D": lambda n: {
         2: n.dilated(),
         4: n.hybrid(),
-        6: n.hybrid() and _per_channel(n[1]),
+        6: n.hybrid() and scale_count(n[1]) > 1,
         7: n[1].dtype == "int4",
     },
-    "DEQUANTIZE": lambda n: {5: _per_channel(n[0])},
+    "DEQUANTIZE": lambda n: {5: scale_count(n[0]) > 1},
     "DIV": lambda n: {2: n.broadcasts_past_4d()},
     "DYNAMIC_UPDATE_SLICE": lambda n: {2: n[2].dtype == "int64"},
     "EMBEDDING_LOOKUP": lambda n: {
         2: n.output.is_float and n[1].dtype == "uint8",
         3: n.output.is_float and n[1].dtype == "int8",
-        4: _per_channel(n[1]),
+        4: scale_count(n[1]) > 1,
     },
     "FAKE_QUANT": lambda n: {2: n.option("narrow_range")},
     "FULLY_CONNECTED": _fully_connected,
@@ -235,7 +193,7 @@ _FEATURE_ROWS: dict[str, Callable[[Usage], dict[int, object]]] = {
     "MAXIMUM MINIMUM": lambda n: {3: n.broadcasts_past_4d()},
     "MUL": lambda n: {3: n.amplifies(), 7: n.plain_int16()},
     "PAD PADV2": lambda n: {4: n.rank > 4},
-    "QUANTIZE": lambda n: {3: _per_channel(n.output)},
+    "QUANTIZE": lambda n: {3: scale_count(n.output) > 1},
     "RESIZE_BILINEAR": lambda n: {3: n.option("half_pixel_centers")},
     "RESIZE_NEAREST_NEIGHBOR": lambda n: {
         3: n.option("half_pixel_centers") or n.option("align_corners")
@@ -259,7 +217,7 @@ _FEATURE_ROWS: dict[str, Callable[[Usage], dict[int, object]]] = {
     "TOPK_V2": lambda n: {3: any(t.dtype == "int16" for t in (n[1], *n.node.outputs))},
     "TRANSPOSE": lambda n: {4: n.rank > 4, 6: n.rank > 5, 8: n.rank > 6},
     "TRANSPOSE_CONV": lambda n: {
-        3: n[3] is not _ABSENT,
+        3: n.node.optional_input(3),
         4: n.node.activation != "NONE",
         5: n.names_bias_type(),
     },

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from quantkit.exporter.op_versions import Usage
 from quantkit.exporter.releases.history import KNOWN, OLDEST, Release
+from quantkit.exporter.usage import Usage, scale_count
 from quantkit.ir import Tensor
 
 
@@ -28,10 +28,6 @@ def _stored_type(tensor: Tensor) -> str:
     writer = tensor.producer
     source = writer.optional_input(0) if writer and writer.op == "DEQUANTIZE" else tensor
     return source.dtype if source and source.data is not None else ""
-
-
-def _scales(tensor: Tensor) -> int:
-    return tensor.quantization.scale.size if tensor.quantization else 0
 
 
 def _has_equal_scales(tensor: Tensor) -> bool:
@@ -113,7 +109,7 @@ FAULTS = (
     Fault(
         "FULLY_CONNECTED",
         "does not load int4 weights with a scale for each channel",
-        lambda n: n[0].dtype == "int8" and n[1].dtype == "int4" and _scales(n[1]) > 1,
+        lambda n: n[0].dtype == "int8" and n[1].dtype == "int4" and scale_count(n[1]) > 1,
         "litert-1.1",
     ),
     Fault(
@@ -126,7 +122,7 @@ FAULTS = (
     Fault(
         "FULLY_CONNECTED",
         "gets int16 wrong unless the result has two axes",
-        lambda n: n[0].dtype == "int16" and _scales(n[1]) > 1 and _rank(n.output) != 2,
+        lambda n: n[0].dtype == "int16" and scale_count(n[1]) > 1 and _rank(n.output) != 2,
         "litert-1.1",
     ),
     Fault(
@@ -146,7 +142,7 @@ FAULTS = (
     Fault(
         "TRANSPOSE_CONV",
         "has no dynamic kernel for weights with one scale",
-        lambda n: n[2].is_float and n[1].dtype == "int8" and _scales(n[1]) == 1,
+        lambda n: n[2].is_float and n[1].dtype == "int8" and scale_count(n[1]) == 1,
         "litert-1.1",
     ),
     Fault(

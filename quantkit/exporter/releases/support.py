@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from quantkit.exporter.op_versions import Usage, op_version
+from quantkit.exporter.op_versions import op_version
 from quantkit.exporter.releases.faults import FAULTS_BY_OP, Fault
 from quantkit.exporter.releases.history import KNOWN, NEWEST, OLDEST, Release, first_to_load
+from quantkit.exporter.usage import Usage
 from quantkit.ir import Model, Node
 
 
