@@ -9,7 +9,7 @@ __all__ = ["load_model"]
 
 
 def __getattr__(name: str) -> Any:
-    # The process that runs TensorFlow lives in this package, and starts faster without the IR.
+    # The process that runs TensorFlow lives in this package, and starts faster without the passes.
     if name == "load_model":
         from quantkit.importer.load import load_model
 

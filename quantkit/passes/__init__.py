@@ -1,4 +1,4 @@
-"""Float-to-float graph passes. Each edits a model and returns whether it changed anything."""
+"""Float-to-float graph passes. Each edits a model in place."""
 
 from quantkit.passes.constants import fold_constants
 from quantkit.passes.dead_code import prune

@@ -41,15 +41,14 @@ class _Inseparable(Exception):
     """There is a join, and this is why its parts cannot be returned."""
 
 
-def split_outputs(model: Model, whole: Collection[str] = ()) -> bool:
+def split_outputs(model: Model, whole: Collection[str]) -> None:
     """A joined float output NAME becomes NAME_0, NAME_1, ..., unless it is one of `whole`."""
-    names, count = Names.of(model), sum(len(s.outputs) for s in model.signatures)
+    names = Names.of(model)
     notes = [note for s in model.signatures for note in _split_signature(s, whole, names)]
     model.notes += dict.fromkeys(
         notes or ["--split-outputs changed nothing: no float output ends in a concatenation."]
     )
     prune(model)
-    return count != sum(len(s.outputs) for s in model.signatures)
 
 
 def _split_signature(signature: Signature, whole: Collection[str], names: Names) -> list[str]:

@@ -1,4 +1,4 @@
-"""Get a SavedModel or Keras file lowered, from the cache or by a child process."""
+"""Get a TensorFlow or Keras model lowered, from the cache or by a child process."""
 
 import json
 import subprocess
