@@ -75,14 +75,23 @@ def resolve(
     return shapes, notes
 
 
+def check_within_limits(label: str, sizes: Sequence[int]) -> None:
+    option = _option_for(label)
+    limits.enforce(option, "axes", len(sizes), limits.MAX_RANK)
+    limits.enforce(option, "values", abs(math.prod(sizes)), limits.MAX_TENSOR_ELEMENTS)
+
+
+def _option_for(label: str) -> str:
+    return f"--input-shape for {label!r}"
+
+
 def _merge(label: str, declared: Shape, sizes: tuple[int, ...]) -> Shape:
-    option = f"--input-shape for {label!r}"
+    option = _option_for(label)
     if any(size < 1 and size != -1 for size in sizes):
         raise QuantkitError(
             f"{option} is {list(sizes)}. Sizes must be positive, or -1 for unknown."
         )
-    limits.enforce(option, "axes", len(sizes), limits.MAX_RANK)
-    limits.enforce(option, "values", abs(math.prod(sizes)), limits.MAX_TENSOR_ELEMENTS)
+    check_within_limits(label, sizes)
     if declared is None:
         return sizes
     pairs = list(zip(declared, sizes, strict=False))

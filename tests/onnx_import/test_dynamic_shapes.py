@@ -70,6 +70,7 @@ def test_a_target_with_fixed_shapes_gets_a_batch_of_one_and_asks_for_the_rest():
         ({"ids": [1, 2]}, "names 'ids', but the inputs of test.onnx are 'x', 'mask'"),
         ({"x": [1, 9]}, r"declares \['B', 'S', 16\]"),
         ({"x": [1, 9, 17]}, r"declares \['B', 'S', 16\]"),
+        ({"x": [10**7, 10**7, 16]}, "--input-shape for 'x'.* values"),
     ],
 )
 def test_a_wrong_input_shape_is_refused(shapes, message):

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from quantkit.errors import QuantkitError
-from quantkit.importer.input_shapes import require_static
+from quantkit.importer.input_shapes import check_within_limits, require_static
 from quantkit.importer.onnx.loading import OnnxModel
 from quantkit.importer.onnx.ops.table import tensor_type
 from quantkit.importer.values.layout import arrange, channels_last
@@ -93,6 +93,7 @@ def _given_shape(
     name: str, declared: Sequence[int | str], layout: Layout, given: Sequence[int]
 ) -> list[int]:
     """A shape from the command line, which may be in the file's order or in the result's."""
+    check_within_limits(name, given)
     expected = _numbers(declared)
     if len(given) == len(expected):
         for shape in (list(given), [given[layout.index(axis)] for axis in range(len(given))]):
