@@ -47,7 +47,6 @@ class Target:
     wide: Precision
     placements: tuple[str, ...] = ("inline",)
     default_io: str = "float32"
-    variable_dtypes: tuple[str, ...] = ("int8", "int16", "float32")
     # No size may change at run time.
     fixed_shapes: bool = False
     several_signatures: bool = True

@@ -79,10 +79,7 @@ def _link_type(
         )
     if at_edges:
         return at_edges.pop()
-    dtype = _BY_WIDTH[min(widths)]
-    if link.is_variable and dtype not in work.request.target.variable_dtypes:
-        return "float32"
-    return dtype if _calibrated(work, link) else "float32"
+    return _BY_WIDTH[min(widths)] if _calibrated(work, link) else "float32"
 
 
 def _calibrated(work: WorkingCopy, link: Link) -> bool:
