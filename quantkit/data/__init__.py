@@ -3,13 +3,11 @@
 from quantkit.data.dataset import Dataset, Sample
 from quantkit.data.mistakes import data_warnings
 from quantkit.data.opening import open_dataset
-from quantkit.data.options import CROPS, PRESETS, DataOptions
+from quantkit.data.options import DataOptions
 from quantkit.data.splits import BoundedSamples, Share, Splits
 from quantkit.data.synthetic import synthetic_dataset
 
 __all__ = [
-    "CROPS",
-    "PRESETS",
     "BoundedSamples",
     "DataOptions",
     "Dataset",

@@ -117,7 +117,7 @@ class Input:
 
     def fit(self, found: Shape, loose: bool) -> "AxisFit | None":
         """How one sample of that shape becomes this input, if it can."""
-        way = fit_axes(found, self.shape, loose)
+        way = _fit_axes(found, self.shape, loose)
         if way is None or 0 not in found:
             return way
         empty = [axis for axis, size in enumerate(way.shape) if not size]
@@ -183,7 +183,7 @@ class AxisFit(NamedTuple):
         return np.moveaxis(x, *self.move) if self.move else x
 
 
-def fit_axes(found: Shape, expected: Shape | None, loose: bool) -> AxisFit | None:
+def _fit_axes(found: Shape, expected: Shape | None, loose: bool) -> AxisFit | None:
     """How one sample becomes the input. `loose` lets a last axis of size 1 be missing or extra."""
     if expected is None:
         return AxisFit(found)

@@ -68,7 +68,7 @@ def layer_rows(
                 node.name,
                 _label(node.sources or [node.name]) or node.op,
                 node.op,
-                layer.precision.name if layer else precision_of(other),
+                layer.precision.name if layer else _precision_of(other),
                 layer.reason if layer else "",
                 list(layer.methods) if layer else [],
                 sum(map(stored_bytes, own)),
@@ -79,7 +79,7 @@ def layer_rows(
     return rows
 
 
-def precision_of(node: Node | None) -> str:
+def _precision_of(node: Node | None) -> str:
     """The recipe that would give this op, judged by its types."""
     if node is None:
         return "unknown"

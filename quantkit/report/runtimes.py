@@ -13,7 +13,7 @@ from quantkit.verifier import Verification
 from quantkit.verifier.guest import known_cause
 
 
-def oldest_release(measured: Verification) -> tuple[Release, str] | None:
+def _oldest_release(measured: Verification) -> tuple[Release, str] | None:
     """From which on all are known to run the file, and what is wrong with the one before."""
     if measured.runtime != LITERT:
         return None
@@ -29,7 +29,7 @@ def oldest_release(measured: Verification) -> tuple[Release, str] | None:
 
 
 def runtime_sentences(measured: Verification) -> list[str]:
-    if not (found := oldest_release(measured)):
+    if not (found := _oldest_release(measured)):
         return []
     release, cause = found
     sentences = [f"{release} and later are known to run it"]
@@ -64,7 +64,7 @@ def guest_warning(measured: Verification) -> str | None:
 
 
 def runtime_entries(measured: Verification) -> dict[str, Any]:
-    found, run = oldest_release(measured), measured.guest_run
+    found, run = _oldest_release(measured), measured.guest_run
     return {
         "oldest_runtime": found and found[0].name,
         "runtime_python": run

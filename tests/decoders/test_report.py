@@ -3,7 +3,8 @@
 import pytest
 
 from quantkit.decoders.compression import StoredLayer
-from quantkit.decoders.proof import Answers, TextFidelity, TextScores
+from quantkit.decoders.proof import Answers, TextScores
+from quantkit.decoders.proof.grades import TextFidelity
 from quantkit.decoders.report import DecoderFindings, DecoderInvocation, DecoderReport
 from tests.report.test_page import BROWSER, browser, show  # noqa: F401
 

@@ -13,7 +13,7 @@ import pytest
 import quantkit
 from quantkit.api import option_values
 from quantkit.cli import commands, options, values
-from quantkit.data import CROPS, PRESETS
+from quantkit.data.options import CROPS, PRESETS
 from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import PLACEMENTS
 from quantkit.importer.tflite import read_tflite

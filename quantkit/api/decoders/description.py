@@ -6,12 +6,10 @@ from typing import Any
 
 from quantkit.decoders.checkpoint import checkpoint_files, read_checkpoint
 from quantkit.decoders.decoder import TABLE
-from quantkit.extras import LLM
 
 
 def describe_checkpoint(folder: Path) -> dict[str, Any]:
     """It has no graph yet, so its layers are its matrices."""
-    LLM.require()
     decoder = read_checkpoint(folder)
     found = decoder.architecture
     layers = [

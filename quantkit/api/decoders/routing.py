@@ -30,7 +30,7 @@ def goes_as_decoder(model: object, tokenizer: object, context: object) -> bool:
         return True
     for option, value in (("--tokenizer", tokenizer), ("--context", context)):
         if value is not None:
-            raise only_for_decoders(option, model)
+            raise _only_for_decoders(option, model)
     return False
 
 
@@ -54,10 +54,10 @@ def refuse_checkpoint(path: Path) -> None:
 def refuse_bundle(output: Path, model: object) -> None:
     """For any model that does not go as a decoder."""
     if is_bundle(output):
-        raise only_for_decoders("A .litertlm file", model)
+        raise _only_for_decoders("A .litertlm file", model)
 
 
-def only_for_decoders(what: str, model: object) -> QuantkitError:
+def _only_for_decoders(what: str, model: object) -> QuantkitError:
     if hints := tokenizer_hints(model):
         return QuantkitError(f"{what} needs --tokenizer. {hints[0]}")
     if path := _path_of(model):

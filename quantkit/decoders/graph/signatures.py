@@ -12,14 +12,14 @@ from quantkit.ir import Model, Names, Signature, Tensor
 _LONGEST_PREFILL = 128
 
 
-def prefill_length(context: int) -> int:
+def _prefill_length(context: int) -> int:
     """LiteRT-LM refuses a prompt unless the cache has room for a whole prefill after its start."""
     return min(max(context // 4, 2), _LONGEST_PREFILL)
 
 
 def build_model(architecture: Architecture, weights: Mapping[Slot, Tensor], context: int) -> Model:
     """Each weight is a finished constant: float32, float16, or integers with their scales."""
-    names, length = Names(), prefill_length(context)
+    names, length = Names(), _prefill_length(context)
     decode, prefill = (
         _signature(LayerWriter(key, names, weights, architecture.epsilon), architecture, n, context)
         for key, n in (("decode", 1), (f"prefill_{length}", length))

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from quantkit.ir import Array, Node, Tensor
+from quantkit.ir import Node, Tensor
 from quantkit.passes.respelling.masks import MASKED, scores
 from quantkit.working.copy import WorkingCopy
 
@@ -43,10 +43,6 @@ def divisor(node: Node) -> Tensor | None:
     return tensor if tensor and tensor.is_float and tensor.data is None else None
 
 
-def peak_of(data: Array) -> float:
-    return float(max(data.max(initial=0), -data.min(initial=0)))
-
-
 class Magnitudes:
     """Of the model before any rescaling."""
 
@@ -75,7 +71,7 @@ class Magnitudes:
     def peak(self, tensor: Tensor) -> float:
         """0 if it is not known."""
         if tensor.data is not None:
-            peak = peak_of(tensor.data)
+            peak = float(max(tensor.data.max(initial=0), -tensor.data.min(initial=0)))
             return peak if math.isfinite(peak) else 0.0
         low, high = self._intervals.get(tensor.name, (0.0, 0.0))
         return max(high, min(-low, MASKED) if tensor in self._scores else -low)

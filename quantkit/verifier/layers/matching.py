@@ -12,7 +12,7 @@ from quantkit.ir.names import joined_names
 from quantkit.ir.tensor import same_shape
 from quantkit.passes import FUSIONS, fuse
 
-CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
+_CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
 # The pairs of ops that a tool may write one for the other.
 _ALIKE = ({"GATHER", "EMBEDDING_LOOKUP"}, {"CONV_2D", "FULLY_CONNECTED"})
 
@@ -49,7 +49,7 @@ def nearest_form(float_model: Model, quantized: Model) -> Model:
 
 def origin(tensor: Tensor) -> Tensor:
     """The tensor before any conversions."""
-    while tensor.producer and tensor.producer.op in CONVERSIONS:
+    while tensor.producer and tensor.producer.op in _CONVERSIONS:
         tensor = tensor.producer.input(0)
     return tensor
 
@@ -65,7 +65,7 @@ def constants(node: Node) -> list[Tensor]:
 def _readers(tensor: Tensor) -> Iterator[Node]:
     """Seen through conversions."""
     for node in tensor.readers:
-        yield from _readers(node.outputs[0]) if node.op in CONVERSIONS else [node]
+        yield from _readers(node.outputs[0]) if node.op in _CONVERSIONS else [node]
 
 
 def _as_read(tensor: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def _as_read(tensor: Tensor) -> Tensor:
 
 class _Matcher:
     def __init__(self, float_model: Model) -> None:
-        self.nodes = [node for node in float_model.nodes() if node.op not in CONVERSIONS]
+        self.nodes = [node for node in float_model.nodes() if node.op not in _CONVERSIONS]
         self.pairs: dict[Tensor, Tensor] = {}
         self.taken: set[Tensor] = set()
         self.joined: set[Node] = set()
