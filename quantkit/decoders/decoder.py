@@ -47,6 +47,7 @@ READERS = {
     "down": ("down",),
 }
 PROJECTIONS = tuple(role for roles in READERS.values() for role in roles)
+GateActivation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Architecture:
     # What the product of a query and a key is multiplied by.
     attention_scale: float
     epsilon: float
-    activation: Literal["silu", "gelu_tanh"]
+    activation: GateActivation
     # The most positions that the model is meant for.
     max_context: int
     embedding_scale: float = 1.0
@@ -89,6 +90,11 @@ class Decoder:
     @property
     def vocabulary(self) -> int:
         return self.shapes[TABLE][0]
+
+    @property
+    def head(self) -> Slot:
+        """The matrix that gives the logits."""
+        return HEAD if HEAD in self.shapes else TABLE
 
     @property
     def matrices(self) -> list[Slot]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from quantkit.decoders.block import Block, Past, rms_norm
-from quantkit.decoders.decoder import HEAD, TABLE, Decoder
+from quantkit.decoders.decoder import TABLE, Decoder
 from quantkit.ir import Array
 from quantkit.mathematics.rotation import mixed
 
@@ -30,7 +30,7 @@ def head_input(decoder: Decoder, ends: Mapping[str, Array], stream: Array) -> Ar
 
 
 def head_matrix(decoder: Decoder) -> Array:
-    return decoder.read(HEAD if HEAD in decoder.shapes else TABLE)
+    return decoder.read(decoder.head)
 
 
 def hidden_states(decoder: Decoder, runs: Sequence[Array]) -> list[Array]:
@@ -47,7 +47,7 @@ def greedy_reply(
 ) -> list[int]:
     """Without the token that stopped it."""
     architecture, ends = decoder.architecture, decoder.weights_of(None)
-    head = ends.get(HEAD.role, ends[TABLE.role])
+    head = ends[decoder.head.role]
     nothing = np.zeros((architecture.kv_heads, 0, architecture.head_size), np.float32)
     pasts = [Past(nothing, nothing) for _ in architecture.blocks]
     kept = list(_blocks(decoder)) if decoder.weight_count <= _WORTH_KEEPING else None

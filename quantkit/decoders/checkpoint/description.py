@@ -3,16 +3,22 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from quantkit.decoders.checkpoint.families import FAMILIES, MULTIMODAL_FAMILIES, CheckpointFamily
 from quantkit.decoders.checkpoint.rope import rope_frequencies
 from quantkit.decoders.checkpoint.settings import JsonSettings
-from quantkit.decoders.decoder import HEAD, TABLE, Architecture, BlockAttention, Slot
+from quantkit.decoders.decoder import (
+    HEAD,
+    TABLE,
+    Architecture,
+    BlockAttention,
+    GateActivation,
+    Slot,
+)
 
 _MOST_BLOCKS, _LARGEST_HEAD = 1024, 4096
 _LAYER_TYPES = ("full_attention", "sliding_attention")
-_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
+_ACTIVATIONS: dict[str, GateActivation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",

@@ -17,11 +17,13 @@ from quantkit.mathematics.compensation import WeightedRounding
 from quantkit.mathematics.rounding import Grid, Rounded, round_to_nearest, row_chunks
 from quantkit.methods.compensated_rounding import COMPENSATED_ROUNDING
 from quantkit.methods.scale_search import SCALE_SEARCH
-from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, WeightFormat
+from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT4_PER_CHANNEL, DYNAMIC_INT8, WeightFormat
 
 EIGHT_BITS = DYNAMIC_INT8.weights
 # What a weight costs XNNPACK to decode a token, over int8's cost, with AVX2.
-DECODE_TIME = {WeightFormat(4): 0.52, DYNAMIC_INT4.weights: 0.99, EIGHT_BITS: 1.0}
+DECODE_TIME = {DYNAMIC_INT4_PER_CHANNEL.weights: 0.52, DYNAMIC_INT4.weights: 0.99, EIGHT_BITS: 1.0}
+# A checkpoint knows each by its place here.
+_FORMATS = list(DECODE_TIME)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def stored_bytes(shape: tuple[int, ...], form: WeightFormat) -> int:
 
 def formats_for(shape: tuple[int, ...]) -> list[WeightFormat]:
     """A row must fill whole blocks and whole bytes."""
-    return [form for form in DECODE_TIME if shape[1] % (form.block or 8 // form.bits) == 0]
+    return [form for form in _FORMATS if shape[1] % (form.block or 8 // form.bits) == 0]
 
 
 def integer_tensor(rounded: Rounded, form: WeightFormat) -> Tensor:
@@ -88,7 +90,7 @@ def encoded(options: Mapping[Slot, list[Candidate]]) -> list[Any]:
     """For the journal."""
 
     def entry(candidate: Candidate) -> list[Any]:
-        rounded, number = candidate.rounded(), list(DECODE_TIME).index(candidate.format)
+        rounded, number = candidate.rounded(), _FORMATS.index(candidate.format)
         return [number, rounded.integers, rounded.scale, candidate.harm, candidate.methods]
 
     return [[slot, list(map(entry, candidates))] for slot, candidates in options.items()]
@@ -97,7 +99,7 @@ def encoded(options: Mapping[Slot, list[Candidate]]) -> list[Any]:
 def decoded(folder: Path, entries: list[Any]) -> dict[Slot, list[Candidate]]:
     return {
         Slot(*slot): [
-            _stored(folder, list(DECODE_TIME)[number], Rounded(integers, scale), harm, methods)
+            _stored(folder, _FORMATS[number], Rounded(integers, scale), harm, methods)
             for number, integers, scale, harm, methods in candidates
         ]
         for slot, candidates in entries

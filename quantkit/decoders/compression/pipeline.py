@@ -25,7 +25,7 @@ from quantkit.decoders.compression.candidates import (
 from quantkit.decoders.compression.recording import Recording
 from quantkit.decoders.compression.rotation import RotatedWeights
 from quantkit.decoders.compression.sensitivity import Sensitivity, presumed, sensitivities
-from quantkit.decoders.decoder import HEAD, TABLE, Decoder, Slot
+from quantkit.decoders.decoder import TABLE, Decoder, Slot
 from quantkit.decoders.graph import build_model
 from quantkit.errors import QuantkitError
 from quantkit.exporter import export
@@ -34,7 +34,7 @@ from quantkit.ir import Array, Model, Quantization, Tensor
 from quantkit.mathematics.rotation import FOR_INPUTS_BESIDE
 from quantkit.mathematics.rounding import Grid, round_to_nearest
 from quantkit.methods.rotation import ROTATION
-from quantkit.precision import Precision, WeightFormat
+from quantkit.precision import FLOAT, Precision, WeightFormat
 
 # With no limit given, `dynamic-int4` spends this much on a weight, scales included, and its
 # matrices take at most this share of their time in 8 bits.
@@ -104,7 +104,7 @@ def _in_float(decoder: Decoder, form: WeightFormat, context: int) -> Compressed:
     matrices, layers = {}, []
     for slot in decoder.matrices:
         values = decoder.read(slot)
-        held = form if form.bits == 32 or numerics.fits_float16(values) else WeightFormat(32, False)
+        held = form if form.bits == 32 or numerics.fits_float16(values) else FLOAT.weights
         matrices[slot] = Tensor.constant("weights", values.astype(held.dtype, copy=False))
         layers.append(_layer(slot, values.shape, held))
     return Compressed(_model(decoder, matrices, context), layers, [])
@@ -135,7 +135,7 @@ def _in_mixture(
     rotated = RotatedWeights(decoder, power, FOR_INPUTS_BESIDE[4]).decoder
     options = _options(rotated, recording, effort, folder)
     # A table that is not also the head is only looked up.
-    multiplied = [slot for slot in options if slot != TABLE or HEAD not in options]
+    multiplied = [slot for slot in options if slot != TABLE or slot == rotated.head]
     room = max_size or int(_BITS_A_WEIGHT * decoder.weight_count / 8)
     while True:
         chosen = allocate(options, room, multiplied, 1.0 if max_size else _MOST_TIME)

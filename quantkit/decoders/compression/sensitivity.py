@@ -4,7 +4,7 @@ To second order, that is half the mean square of its effect on the log-probabili
 from the model's own prediction. One backward pass gives that for every matrix, with no labels.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -91,7 +91,7 @@ class _Head:
 
     def __init__(self, decoder: Decoder, recording: Recording, full: bool) -> None:
         ends, generator = decoder.weights_of(None), np.random.default_rng(0)
-        self.table_mixer = ends["table_mixer"]
+        self.table_mixer, matrix = ends["table_mixer"], ends[decoder.head.role]
         streams = recording.streams_before(len(decoder.architecture.blocks))
         stream = np.concatenate(streams)
         hidden = head_input(decoder, ends, stream)
@@ -100,7 +100,7 @@ class _Head:
         self.shares = np.zeros(decoder.vocabulary)
         pulls, doubts = [], []
         for start in range(0, len(hidden), step):
-            pull, doubt = self._draw(hidden[start : start + step], ends, generator)
+            pull, doubt = self._draw(hidden[start : start + step], matrix, generator)
             pulls.append(pull)
             doubts.append(doubt)
         self.shares /= len(hidden)
@@ -110,10 +110,9 @@ class _Head:
         self.gradients = np.split(gradient, np.cumsum([len(x) for x in streams])[:-1])
 
     def _draw(
-        self, hidden: Array, ends: Mapping[str, Array], generator: np.random.Generator
+        self, hidden: Array, matrix: Array, generator: np.random.Generator
     ) -> tuple[Array, Array]:
         """The gradient of `hidden`, and the chance that two draws would differ."""
-        matrix = ends.get(HEAD.role, ends[TABLE.role])
         chances = hidden @ matrix.T
         chances -= chances.max(1, keepdims=True)
         np.exp(np.maximum(chances, -50, out=chances), out=chances)

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from quantkit.decoders.decoder import HEAD, TABLE, Architecture, Slot
+from quantkit.decoders.decoder import HEAD, TABLE, Architecture, GateActivation, Slot
 from quantkit.decoders.graph.attention import AttentionWriter
 from quantkit.decoders.graph.layers import LayerWriter
 from quantkit.ir import Model, Names, Signature, Tensor
 
+DECODE_KEY = "decode"
 _LONGEST_PREFILL = 128
 
 
@@ -22,7 +23,7 @@ def build_model(architecture: Architecture, weights: Mapping[Slot, Tensor], cont
     names, length = Names(), _prefill_length(context)
     decode, prefill = (
         _signature(LayerWriter(key, names, weights, architecture.epsilon), architecture, n, context)
-        for key, n in (("decode", 1), (f"prefill_{length}", length))
+        for key, n in ((DECODE_KEY, 1), (f"prefill_{length}", length))
     )
     return Model([prefill, decode], state_pairs={name: name for name in prefill.outputs})
 
@@ -66,7 +67,7 @@ def _embed(layers: LayerWriter, tokens: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else layers.op("MUL", [x, np.array(scale, np.float32)])
 
 
-def _mlp(layers: LayerWriter, stream: Tensor, block: int, activation: str) -> Tensor:
+def _mlp(layers: LayerWriter, stream: Tensor, block: int, activation: GateActivation) -> Tensor:
     x = layers.mix(layers.norm(stream, Slot(block, "mlp_norm")), Slot(block, "mlp_mixer"))
     gate = layers.linear(x, Slot(block, "gate"))
     if activation == "silu":

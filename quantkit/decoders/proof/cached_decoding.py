@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from quantkit.decoders.graph import DECODE_KEY
 from quantkit.execution import Program
 from quantkit.execution.header import read_header
 from quantkit.ir import Array
 
-_DECODE = "decode"
 _MASKED = np.float32(-0.7) * np.finfo(np.float32).max
 
 
@@ -20,8 +20,8 @@ class CachedDecoding:
     def __init__(self, program: Program, path: Path) -> None:
         program.load_file(path)
         self._program, self.signatures = program, read_header(path).signatures
-        self._context = self.signatures[_DECODE].inputs["mask"].shape[-1]
-        self._prefills = {self._length(key): key for key in self.signatures if key != _DECODE}
+        self._context = self.signatures[DECODE_KEY].inputs["mask"].shape[-1]
+        self._prefills = {self._length(key): key for key in self.signatures if key != DECODE_KEY}
         # The least CPU time of any call of `decode`.
         self.decode_ms = math.inf
 
@@ -34,7 +34,7 @@ class CachedDecoding:
             self._step(key, piece, at)
             at += len(piece)
         for at in range(prefilled, len(tokens)):
-            outputs, ms = self._step(_DECODE, tokens[at : at + 1], at)
+            outputs, ms = self._step(DECODE_KEY, tokens[at : at + 1], at)
             self.decode_ms = min(self.decode_ms, ms)
             yield outputs["logits"].reshape(-1)
 
@@ -45,7 +45,7 @@ class CachedDecoding:
         """The shortest that takes all of them, or else the longest. Its padding must fit too."""
         fitting = [length for length in self._prefills if at + length <= self._context]
         enough = [length for length in fitting if length >= count]
-        return self._prefills[min(enough, default=max(fitting))] if fitting else _DECODE
+        return self._prefills[min(enough, default=max(fitting))] if fitting else DECODE_KEY
 
     def _step(self, key: str, tokens: Array, at: int) -> tuple[dict[str, Array], float]:
         ports, positions = self.signatures[key].inputs, np.arange(at, at + len(tokens))

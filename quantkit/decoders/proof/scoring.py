@@ -10,6 +10,7 @@ import numpy as np
 from quantkit import progress
 from quantkit.decoders.decoder import Decoder
 from quantkit.decoders.forward import head_matrix, hidden_states
+from quantkit.decoders.graph import DECODE_KEY
 from quantkit.decoders.proof.cached_decoding import CachedDecoding
 from quantkit.decoders.proof.grades import TextFidelity
 from quantkit.decoders.proof.held_out import ScoredRun
@@ -21,7 +22,7 @@ from quantkit.fidelity.estimates import GroupedTally, estimate
 from quantkit.fidelity.parts import Part
 from quantkit.ir import Array
 
-_KEY, _LOGITS = "decode", Part("logits", "logits", "logits")
+_LOGITS = Part("logits", "logits", "logits")
 # A large vocabulary's logits take a megabyte for each token.
 _TOKENS_AT_ONCE = 32
 # Past this, a perplexity is no longer a float.
@@ -73,18 +74,18 @@ def _float_logits(decoder: Decoder, runs: Sequence[ScoredRun]) -> Iterator[Array
 def _fidelity(steps: Iterator[tuple[Array, Array, int]], count: int) -> TextFidelity:
     """Each step has float's logits, the file's, and the token that really came next."""
     # Neighbouring tokens are alike, as a stream's steps are.
-    tally, surprise = GroupedTally({_KEY: [_LOGITS]}, count, stream=True), np.zeros(2)
+    tally, surprise = GroupedTally({DECODE_KEY: [_LOGITS]}, count, stream=True), np.zeros(2)
     for expected, found, token in steps:
         if not np.isfinite(found).all():
-            return TextFidelity(_KEY, _LOGITS.label, _LOGITS.kind, None)
+            return TextFidelity(DECODE_KEY, _LOGITS.label, _LOGITS.kind, None)
         surprise -= [log_softmax(logits)[token] for logits in (found, expected)]
         # A shift of all logits changes no probability.
-        tally.add(_KEY, *({_LOGITS.output: x - x.mean()} for x in (expected, found)))
+        tally.add(DECODE_KEY, *({_LOGITS.output: x - x.mean()} for x in (expected, found)))
     (groups,) = tally.by_part()
     measured = estimate(groups)
     ours, theirs = (math.exp(min(total / count, _MOST_SURPRISE)) for total in surprise)
     return TextFidelity(
-        _KEY,
+        DECODE_KEY,
         measured.label,
         measured.kind,
         measured.sqnr_db,

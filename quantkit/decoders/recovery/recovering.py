@@ -6,10 +6,11 @@ import numpy as np
 
 from quantkit.decoders.decoder import TABLE, Decoder
 from quantkit.decoders.forward import head_matrix, hidden_states
+from quantkit.decoders.graph import DECODE_KEY
 from quantkit.decoders.proof.cached_decoding import CachedDecoding
 from quantkit.decoders.recovery.dataflow import Dataflow
 from quantkit.decoders.recovery.mismatch import MismatchError, expect
-from quantkit.decoders.recovery.signatures import DECODE, checked_context
+from quantkit.decoders.recovery.signatures import checked_context
 from quantkit.decoders.recovery.structure import find_decoder
 from quantkit.errors import QuantkitError
 from quantkit.execution import Program
@@ -31,7 +32,7 @@ def recover_decoder(path: str | Path) -> Decoder:
         context = checked_context(model)
         # A graph of another kind may answer the experiments with anything.
         with Program() as program, np.errstate(all="ignore"):
-            decoder = find_decoder(Dataflow(model.signature(DECODE), program), context)
+            decoder = find_decoder(Dataflow(model.signature(DECODE_KEY), program), context)
             _check_against_file(decoder, program, path)
     except MismatchError as mismatch:
         raise QuantkitError(

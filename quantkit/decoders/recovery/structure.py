@@ -4,19 +4,17 @@ A block is four matrices deep: query, key and value; out; gate and up; down. The
 """
 
 from collections.abc import Callable
-from typing import Literal
 
 import numpy as np
 
-from quantkit.decoders.decoder import Architecture, Decoder, Slot
+from quantkit.decoders.decoder import Architecture, Decoder, GateActivation, Slot
 from quantkit.decoders.recovery.attention import find_attention
 from quantkit.decoders.recovery.dataflow import Dataflow
 from quantkit.decoders.recovery.layers import FoundNorm, Siblings, StoredRows
 from quantkit.decoders.recovery.mismatch import MismatchError, expect
 from quantkit.ir import Array
 
-_Activation = Literal["silu", "gelu_tanh"]
-_ACTIVATIONS: dict[_Activation, Callable[[Array], Array]] = {
+_ACTIVATIONS: dict[GateActivation, Callable[[Array], Array]] = {
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
 }
@@ -88,7 +86,7 @@ def _gain(flow: Dataflow, depth: int) -> StoredRows:
     return StoredRows.whole(flow.value(Siblings(flow, depth).input, given))
 
 
-def _gated(flow: Dataflow, block: int, depth: int) -> tuple[dict[str, StoredRows], _Activation]:
+def _gated(flow: Dataflow, block: int, depth: int) -> tuple[dict[str, StoredRows], GateActivation]:
     siblings = Siblings(flow, depth)
     values = np.random.default_rng(0).uniform(-3, 3, len(siblings.rows)).astype(np.float32)
     hidden = flow.value(Siblings(flow, depth + 1).input, siblings.giving(values))
