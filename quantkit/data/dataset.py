@@ -126,7 +126,7 @@ class Dataset:
 
     def in_order_of_content(self) -> "Dataset":
         """Its samples are held in memory, since a compressed file is slow to read out of order."""
-        rows = dict(self._catalog.by_source(np.unique(self._indices)))
+        rows = self._rows_by_source()
         sources = [
             Excerpt(source, rows.get(n, [])) for n, source in enumerate(self._catalog.sources)
         ]
@@ -139,17 +139,20 @@ class Dataset:
         """Changes with the samples. A file is known by its path, size and time of change."""
         digest = hashlib.sha256(self._indices.tobytes())
         digest.update(repr((self.signatures, self.streams)).encode())
-        for number, _ in self._catalog.by_source(np.unique(self._indices)):
+        for number in self._rows_by_source():
             digest.update(self._catalog.sources[number].identity().encode(errors="replace"))
         return digest.hexdigest()
 
     def __getstate__(self) -> dict[str, Any]:
-        rows = dict(self._catalog.by_source(np.unique(self._indices)))
+        rows = self._rows_by_source()
         sources = [
             source if source.is_portable else Excerpt(source, rows.get(number, []))
             for number, source in enumerate(self._catalog.sources)
         ]
         return self._state(_Catalog(sources), self._indices)
+
+    def _rows_by_source(self) -> dict[int, list[int]]:
+        return dict(self._catalog.by_source(np.unique(self._indices)))
 
     def _state(self, catalog: _Catalog, indices: Array) -> dict[str, Any]:
         return {

@@ -10,6 +10,7 @@ from quantkit.data.dataset import Dataset, Sample
 from quantkit.data.splits import spread
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array, Graph, Model, Node, Signature, Tensor
+from quantkit.ops import WEIGHTS
 
 _FEWEST_SAMPLES = 32
 # So many are taken from the start, where neighbours repeat, and again from all over the data.
@@ -24,7 +25,7 @@ _MOVING_OPS = frozenset(
     {"ADD", "SUB", "CAST", "PAD", "PADV2", "MIRROR_PAD", "TRANSPOSE", "RESHAPE", "EXPAND_DIMS"}
     | {"SQUEEZE", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SPACE_TO_DEPTH"}
 )
-_OUTPUT_AXIS = {"CONV_2D": 0, "FULLY_CONNECTED": 0, "DEPTHWISE_CONV_2D": 3}
+_OUTPUT_AXIS = {op: spec.axis for op, spec in WEIGHTS.items() if spec.source == 0}
 
 
 @dataclass

@@ -51,6 +51,11 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell)) or cell.lower() in BOOLEANS
 
 
+def as_float(cell: str) -> float:
+    """With either decimal mark, and either minus sign."""
+    return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+
+
 def is_missing(cell: str) -> bool:
     return bool(_MISSING.fullmatch(cell))
 
@@ -179,7 +184,7 @@ def _floats(cells: list[str]) -> Array:
 
 def _float_or_nan(cell: str) -> float:
     try:
-        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+        return as_float(cell)
     except ValueError:
         return math.nan
 

@@ -13,6 +13,7 @@ import numpy as np
 from quantkit.data.readers.csv_heading import (
     BOOLEANS,
     TableLine,
+    as_float,
     filled,
     find_heading,
     is_missing,
@@ -111,7 +112,7 @@ class CsvTable:
             )
         if marks:
             self._check_mark(marks[0], cell, place)
-        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+        return as_float(cell)
 
     def _check_mark(self, mark: str, cell: str, place: str) -> None:
         """A file has one decimal mark, and the other could only be grouping thousands."""
