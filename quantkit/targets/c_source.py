@@ -83,11 +83,10 @@ def c_sources(
         "comparisons": "".join(_comparison(name, i) for i in range(len(results))),
         "op_count": max(len(methods), 1),
         "additions": "".join(f"  TF_LITE_ENSURE_STATUS(resolver.{m}());\n" for m in methods),
-        "variable_setup": c_templates.VARIABLES if header.variable_count else "",
+        "variable_setup": _variable_setup(name) if header.variable_count else "",
         "copies": "".join(_copies(name, inputs)),
         "results": ", ".join(f"interpreter.output({i})->data.data" for i in range(len(results))),
     }
-    fields["variable_setup"] = Template(str(fields["variable_setup"])).substitute(fields)
     templates = c_templates.SOURCE, c_templates.HEADER, c_templates.INTERPRETER
     return {p: Template(text).substitute(fields) for p, text in zip(paths, templates, strict=True)}
 
@@ -149,6 +148,10 @@ def _definition(name: str, edge: _Edge) -> str:
 
 def _comparison(name: str, position: int) -> str:
     return Template(c_templates.COMPARISON).substitute(name=name, NAME=name.upper(), i=position)
+
+
+def _variable_setup(name: str) -> str:
+    return Template(c_templates.VARIABLES).substitute(NAME=name.upper())
 
 
 def _copies(name: str, inputs: list[_Edge]) -> Iterator[str]:

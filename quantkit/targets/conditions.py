@@ -97,7 +97,7 @@ def _sum_fits_int32(node: Node, precision: Precision) -> str | None:
     return None
 
 
-def plain_lstm(node: Node) -> str | None:
+def plain_lstm(node: Node, _: Precision) -> str | None:
     """What a fused LSTM has, or lacks, beyond four gates and a tanh."""
     for feature, positions in _LSTM_OPTIONAL_INPUTS.items():
         if any(node.optional_input(position) for position in positions):
@@ -116,7 +116,7 @@ def _quantizable_lstm(node: Node, precision: Precision) -> str | None:
         return "its weights are computed at run time"
     if len(node.inputs) != 24:
         return "the integer kernel needs the LSTM's full form, with 24 inputs"
-    return plain_lstm(node)
+    return plain_lstm(node, precision)
 
 
 def _quantizable_svdf(node: Node, precision: Precision) -> str | None:

@@ -81,10 +81,6 @@ def _unpadded(node: Node, precision: Precision) -> str | None:
     return None
 
 
-def _plain_lstm(node: Node, _: Precision) -> str | None:
-    return plain_lstm(node)
-
-
 def _check_runs(model: Model) -> None:
     """For what no table covers: integer ops, unusual options, sizes. Its messages name the op."""
     model = model.copy()
@@ -121,7 +117,7 @@ REFERENCE_LIMITS = (
     ("REDUCE_MAX REDUCE_MIN SELECT_V2 SUM", _real_or_short),
     ("CONCATENATION", _few_inputs),
     ("SPACE_TO_BATCH_ND", _unpadded),
-    ("UNIDIRECTIONAL_SEQUENCE_LSTM", _plain_lstm),
+    ("UNIDIRECTIONAL_SEQUENCE_LSTM", plain_lstm),
 )
 # Its DEQUANTIZE and EMBEDDING_LOOKUP use the first channel's scale for every channel.
 REFERENCE_ONE_SCALE = {
