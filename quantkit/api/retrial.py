@@ -9,7 +9,7 @@ from quantkit.api.result import Result
 from quantkit.api.run_options import RunOptions
 from quantkit.errors import QuantkitError
 from quantkit.files import needing_room, scratch_folder
-from quantkit.report.advice import Reached, Suggestion
+from quantkit.report.invocation import Reached, Suggestion
 from quantkit.report.report import arena_bytes
 from quantkit.working.request import Budget
 

@@ -5,10 +5,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import NamedTuple
 
 from quantkit.errors import QuantkitError
-from quantkit.escaping import path_word, shell_word
 from quantkit.execution import LITERT
 from quantkit.exporter.releases.support import unfit_releases
 from quantkit.fidelity import Grade
@@ -17,12 +15,10 @@ from quantkit.ops import OPS
 from quantkit.planner.stored.recipes import recipe_text, rule_text
 from quantkit.precision import PRECISIONS
 from quantkit.report import wording
+from quantkit.report.invocation import Invocation, Reached, Suggestion
 from quantkit.report.layers import LayerRow
-from quantkit.targets import target_named
 from quantkit.targets.older import OlderTarget
-from quantkit.targets.target import Target
 from quantkit.verifier import Verification
-from quantkit.working.request import Request
 
 _GRADES = {str(grade): grade for grade in Grade}
 _SMALLER = {
@@ -67,72 +63,9 @@ class NextStep:
     recipe_file: str | None = None
 
 
-@dataclass(frozen=True)
-class Suggestion:
-    """Another run, as it differs from the one that was made."""
-
-    # In words, such as "int16 outputs".
-    change: str
-    # A recipe's name, or a file's path.
-    recipe: str
-    # What that file must hold, if it is not one that the user has.
-    recipe_text: str | None = None
-    output_type: str | None = None
-
-
-class Reached(NamedTuple):
-    verdict: str
-    sqnr_db: float | None
-    size: int
-
-    def __str__(self) -> str:
-        return self.verdict + (
-            "" if self.sqnr_db is None else f", {wording.sqnr_text(self.sqnr_db)}"
-        )
-
-
 def _rank(reached: Reached) -> Grade:
     """With too few samples for a grade, a file that has figures is at least not poor."""
     return _GRADES.get(reached.verdict, Grade.RUINED if reached.sqnr_db is None else Grade.FAIR)
-
-
-@dataclass(frozen=True)
-class Invocation:
-    """How the result was asked for. `request` is None for a file from elsewhere."""
-
-    request: Request | None = None
-    source: str | None = None
-    data: str | None = None
-    # Further words of the command line, which the next run needs too.
-    options: Sequence[str] = ()
-    output_type: str | None = None
-    # The path and the text of the user's recipe file.
-    recipe_file: tuple[str, str] | None = None
-    # For a file from elsewhere.
-    target_name: str = "cpu"
-    # Raises if the float model's weights can no longer be read.
-    check_source: Callable[[], None] = lambda: None
-    # Does what a suggestion's command does at --effort fast, but writes nothing.
-    retry: Callable[[Suggestion], Reached] | None = None
-
-    @property
-    def target(self) -> Target:
-        return self.request.target if self.request else target_named(self.target_name)
-
-    @property
-    def integer_only(self) -> bool:
-        return bool(self.request and self.request.integer_only)
-
-    def command(self, recipe: str, *extra: str, output_type: str | None = None) -> str:
-        words = ["quantkit", "quantize", path_word(self.source or "MODEL"), "-o", "retry.tflite"]
-        words += ["--data", self.data or "SAMPLES", "--recipe", recipe]
-        words += ["--target", self.target.name] if self.target.name != "cpu" else []
-        words += ["--integer-only"] if self.integer_only else []
-        words += ["--per-tensor"] if self.request and self.request.per_tensor else []
-        words += self.options
-        if output_type := output_type or self.output_type:
-            words += ["--output-type", output_type]
-        return " ".join(map(shell_word, [*words, *extra]))
 
 
 @dataclass(frozen=True)

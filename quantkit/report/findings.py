@@ -14,7 +14,8 @@ from quantkit.ir.tables import DECODE, has_decode_ops, with_tables_looked_up
 from quantkit.plan import Plan
 from quantkit.precision import PRECISIONS
 from quantkit.report import gpu, wording
-from quantkit.report.advice import Adviser, Invocation, NextStep
+from quantkit.report.advice import Adviser, NextStep
+from quantkit.report.invocation import Invocation
 from quantkit.report.layers import LayerRow, layer_rows
 from quantkit.report.runtimes import guest_warning
 from quantkit.report.slowness import cause_of_slowness, cure_for_slowness

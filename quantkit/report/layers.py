@@ -9,7 +9,7 @@ from quantkit.ir import Model, Node, Tensor
 from quantkit.ir.pins import is_part_of_pin
 from quantkit.plan import Layer
 from quantkit.precision import DYNAMIC_INT4_PER_CHANNEL, FLOAT, INT8, INT16X8, PRECISIONS
-from quantkit.report.explanation import rationale
+from quantkit.report.rationale import rationale
 from quantkit.report.storage import stored_bytes, stored_constants
 from quantkit.verifier import LayerError
 from quantkit.verifier.layers.matching import constants, match_tensors

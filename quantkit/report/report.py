@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from quantkit.plan import Plan
-from quantkit.report.advice import Invocation, NextStep
+from quantkit.report.advice import NextStep
 from quantkit.report.document import document
 from quantkit.report.findings import Findings
+from quantkit.report.invocation import Invocation
 from quantkit.report.layers import LayerRow
 from quantkit.report.page import page
 from quantkit.report.terminal import summary

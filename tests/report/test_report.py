@@ -13,7 +13,7 @@ from quantkit.importer.tflite import read_tflite
 from quantkit.ir import GraphBuilder, Model
 from quantkit.precision import BUILTIN, INT8
 from quantkit.report import build_report, findings
-from quantkit.report.advice import Reached
+from quantkit.report.invocation import Reached
 from quantkit.report.storage import bytes_by_kind
 from quantkit.targets import target_named
 from quantkit.targets.compiler import Compiled, CpuOp
