@@ -63,6 +63,9 @@ class NextStep:
     recipe_file: str | None = None
 
 
+NOTHING_WIDER = NextStep("There is no wider setting to try.")
+
+
 def _rank(reached: Reached) -> Grade:
     """With too few samples for a grade, a file that has figures is at least not poor."""
     return _GRADES.get(reached.verdict, Grade.RUINED if reached.sqnr_db is None else Grade.FAIR)
@@ -137,14 +140,14 @@ class Adviser:
                 break
         if not helped:
             tried = f"Nothing that was tried helps. At --effort fast: {'; '.join(failed)}."
-            return NextStep(tried if failed else "There is no wider setting to try.")
+            return NextStep(tried) if failed else NOTHING_WIDER
         best, reached = max(helped, key=lambda x: (_rank(x[1]), x[1].sqnr_db or 0))
         size = wording.size_text(reached.size)
         return self._step(f"Use {best.change}. When tried, that gave {reached}, in {size}.", best)
 
     def _untried(self, suggestions: list[Suggestion]) -> NextStep:
         if not suggestions:
-            return NextStep("There is no wider setting to try.")
+            return NOTHING_WIDER
         return self._step(f"Not tried: use {suggestions[0].change}.", suggestions[0])
 
     def _step(self, text: str, chosen: Suggestion, *flags: str) -> NextStep:

@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from quantkit.fidelity import Fidelity
 from quantkit.ir import Tensor
 from quantkit.plan import Scores, TradeOff, worse
 from quantkit.report.explanation import explanation
@@ -21,7 +22,6 @@ def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
     measured, request, npu = findings.verification, findings.how.request, findings.npu
     layers = [_layer(row) for row in findings.rows(analyzed)]
     cpu_ops = measured.cpu_ops
-    sqnrs = [part.sqnr_db for part in findings.parts if part.sqnr_db is not None]
     return {
         "version": VERSION,
         "verdict": findings.verdict,
@@ -33,8 +33,8 @@ def document(findings: Findings, analyzed: bool) -> dict[str, Any]:
         "float_size": measured.float_size,
         "latency_ms": measured.latency_ms,
         "float_latency_ms": measured.float_latency_ms,
-        "sqnr_db": min(sqnrs, default=None),
-        "fidelity": [asdict(part) | {"grade": str(part.grade)} for part in findings.parts],
+        "sqnr_db": findings.sqnr_db,
+        "fidelity": list(map(fidelity_entry, findings.parts)),
         "samples": {
             "count": measured.sample_count,
             "fitted_count": measured.fitted_count,
@@ -85,6 +85,10 @@ def _trade_off(plan: TradeOff) -> dict[str, Any]:
 
 def _scores(scores: Scores) -> dict[str, float | None]:
     return {name: _finite(figure) for name, figure in asdict(scores).items()}
+
+
+def fidelity_entry(part: Fidelity) -> dict[str, Any]:
+    return asdict(part) | {"grade": str(part.grade)}
 
 
 def budget_entry(budget: Budget) -> dict[str, Any]:

@@ -19,18 +19,13 @@ from quantkit.report.invocation import Invocation
 from quantkit.report.layers import LayerRow, layer_rows
 from quantkit.report.runtimes import guest_warning
 from quantkit.report.slowness import cause_of_slowness, cure_for_slowness
+from quantkit.report.wording import HEADLINES, NOT_MEASURED
 from quantkit.targets.compiler import Compiled
 from quantkit.targets.micro_ops import RESOLVER_METHODS
 from quantkit.verifier import Analysis, Verification, analyze_layers
+from quantkit.verifier.guest import lowest_sqnr_db
 from quantkit.verifier.layers.matching import nearest_form
 
-NOT_MEASURED = "not measured"
-HEADLINES = {
-    Grade.GOOD: "The quantized model closely follows the float one.",
-    Grade.FAIR: "The quantized model differs noticeably from float. Check it on your own metric.",
-    Grade.POOR: "The quantized model has lost much of the float one's accuracy.",
-    Grade.RUINED: "The quantized model is ruined. Do not ship it.",
-}
 # Timings of one file differ by about this much from run to run.
 _TIMING_NOISE, _TIMING_NOISE_MS = 1.2, 0.02
 _MOST_BLAMED = 3
@@ -62,6 +57,7 @@ class Findings:
         self._reference = plan.model if plan else nearest_form(verification.float_model, self._file)
         self.parts: list[Fidelity] = [] if verification.synthetic else verification.fidelity
         self.worst_part = verification.worst if self.parts else None
+        self.sqnr_db = lowest_sqnr_db(self.parts)
         poor = self.worst_part is not None and self.worst_part.grade <= Grade.POOR
         # Too little evidence can show that a file is bad, but not that it is usable.
         graded = self.worst_part if poor or not self._doubt else None

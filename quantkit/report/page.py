@@ -45,14 +45,13 @@ def drawn_by(own_script: str, data: dict[str, Any], text: str) -> str:
 def _words(findings: Findings) -> dict[str, Any]:
     """What is worded here, so that the page and the terminal agree."""
     measured, part, analysis = findings.verification, findings.worst_part, findings.analysis
-    sizes = measured.float_size, measured.size
     times = measured.float_latency_ms, measured.latency_ms
     return {
         "title": PurePath(findings.how.source or "").name or "Quantized model",
         "headline": findings.headline,
         "basis": findings.basis,
         "analysis_basis": analysis and wording.counted(analysis.sample_count, "sample"),
-        "size": [*map(wording.size_text, sizes), wording.change_text(*sizes, "smaller", "larger")],
+        "size": wording.size_texts(measured.float_size, measured.size),
         "latency": [
             *map(wording.latency_text, times),
             wording.change_text(*times, "faster", "slower"),

@@ -102,7 +102,7 @@ class GraphReport(Report):
 
     @property
     def sqnr_db(self) -> float | None:
-        return min((p.sqnr_db for p in self._findings.parts if p.sqnr_db is not None), default=None)
+        return self._findings.sqnr_db
 
     @property
     def warnings(self) -> list[str]:

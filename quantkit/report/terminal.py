@@ -21,7 +21,7 @@ _MOST_ROWS = 12
 
 def summary(findings: Findings) -> str:
     size, latency = _costs(findings)
-    peak, cpu_ops = findings.verification.peak_memory, findings.verification.cpu_ops
+    cpu_ops = findings.verification.cpu_ops
     runtimes = runtime_sentences(findings.verification)
     sections = {
         "Verdict": wrapped(f"{findings.verdict}. {findings.headline}"),
@@ -36,7 +36,7 @@ def summary(findings: Findings) -> str:
         "Runtime": [line for text in runtimes for line in wrapped(text, hang="  ")],
         "Arena": _arena(findings),
         "NPU": _npu(findings),
-        "Memory": [f"{wording.size_text(peak)} at most, to verify"] if peak else [],
+        "Memory": memory_used(findings.verification.peak_memory),
     }
     step = None if findings.verdict == "good" else findings.next_step(findings.needs_analysis)
     return laid_out(sections, findings.notes(), findings.warnings(), step)
@@ -57,12 +57,11 @@ def laid_out(
 
 def _costs(findings: Findings) -> list[str]:
     measured = findings.verification
-    sizes = measured.float_size, measured.size
     times = measured.float_latency_ms, measured.latency_ms
     runtime = measured.runtime.product
     speed = wording.change_text(*times, "faster", "slower than float")
     rows = [
-        [*map(wording.size_text, sizes), wording.change_text(*sizes, "smaller", "larger")],
+        wording.size_texts(measured.float_size, measured.size),
         [*map(wording.latency_text, times), f"{speed} ({runtime} on this host, 1 thread)".strip()],
     ]
     return table([[before, "->", after, change] for before, after, change in rows], gap=" ")
@@ -119,6 +118,10 @@ def methods_used(rows: Sequence[LayerRow]) -> list[str]:
     counts = Counter(method for row in rows for method in row.methods)
     used = (f"{method} ({wording.counted(n, 'layer')})" for method, n in counts.most_common())
     return wrapped(", ".join(used))
+
+
+def memory_used(peak: int | None) -> list[str]:
+    return [f"{wording.size_text(peak)} at most, to verify"] if peak else []
 
 
 def _arena(findings: Findings) -> list[str]:

@@ -1,10 +1,17 @@
-"""Figures and names as people read them."""
+"""Verdicts, figures and names as people read them."""
 
 from collections.abc import Sequence
 
 from quantkit.escaping import printable
-from quantkit.fidelity import LIMIT_DB, Fidelity
+from quantkit.fidelity import LIMIT_DB, Fidelity, Grade
 
+NOT_MEASURED = "not measured"
+HEADLINES = {
+    Grade.GOOD: "The quantized model closely follows the float one.",
+    Grade.FAIR: "The quantized model differs noticeably from float. Check it on your own metric.",
+    Grade.POOR: "The quantized model has lost much of the float one's accuracy.",
+    Grade.RUINED: "The quantized model is ruined. Do not ship it.",
+}
 # Below this, a KL divergence has no digits worth showing.
 LEAST_KL = 0.0001
 
@@ -43,6 +50,11 @@ def change_text(before: float | None, after: float | None, less: str, more: str)
     return (
         "about the same" if factor < 1.05 else f"{factor:.1f}x {less if after < before else more}"
     )
+
+
+def size_texts(before: int, after: int) -> list[str]:
+    """Both sizes, and the change between them."""
+    return [size_text(before), size_text(after), change_text(before, after, "smaller", "larger")]
 
 
 def sqnr_text(db: float) -> str:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from quantkit.escaping import path_word, shell_word
 from quantkit.precision import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, FP16
-from quantkit.report.advice import NextStep
-from quantkit.report.findings import NOT_MEASURED
+from quantkit.report.advice import NOTHING_WIDER, NextStep
+from quantkit.report.wording import NOT_MEASURED
 
 _WIDER = {DYNAMIC_INT8.name: FP16.name, FP16.name: FLOAT.name}
 _SMALLER = {wider: narrower for narrower, wider in _WIDER.items()}
@@ -54,7 +54,7 @@ def next_step(how: DecoderInvocation, verdict: str, size: int) -> NextStep:
         return NextStep(f"{text} For a smaller file (not tried):", smaller.command())
     change, wider = _better(how, verdict, size)
     if wider is None:
-        return NextStep("There is no wider setting to try.")
+        return NOTHING_WIDER
     return NextStep(f"Not tried: use {change}.", wider.command())
 
 

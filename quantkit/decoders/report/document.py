@@ -5,7 +5,7 @@ from typing import Any
 
 from quantkit.decoders.report.findings import DecoderFindings
 from quantkit.execution import LITERT
-from quantkit.report.document import VERSION, budget_entry
+from quantkit.report.document import VERSION, budget_entry, fidelity_entry
 from quantkit.working.request import Budget
 
 
@@ -25,7 +25,7 @@ def document(findings: DecoderFindings) -> dict[str, Any]:
         "latency_ms": scores.decode_ms,
         "float_latency_ms": None,
         "sqnr_db": fidelity.sqnr_db,
-        "fidelity": [asdict(fidelity) | {"grade": str(fidelity.grade)}],
+        "fidelity": [fidelity_entry(fidelity)],
         "samples": {
             "count": scores.runs,
             "fitted_count": 0,

@@ -13,8 +13,8 @@ from quantkit.decoders.report.advice import DecoderInvocation, next_step
 from quantkit.fidelity import Grade
 from quantkit.report import wording
 from quantkit.report.advice import NextStep
-from quantkit.report.findings import HEADLINES, NOT_MEASURED
 from quantkit.report.layers import LayerRow
+from quantkit.report.wording import HEADLINES, NOT_MEASURED
 
 _MOST_BLAMED = 3
 _SAME_SOURCE = (

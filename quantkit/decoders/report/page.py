@@ -5,21 +5,19 @@ from pathlib import Path
 
 from quantkit.decoders.report.document import document
 from quantkit.decoders.report.findings import DecoderFindings
-from quantkit.decoders.report.terminal import bits_text, model_text, summary
+from quantkit.decoders.report.terminal import model_text, size_texts, summary
 from quantkit.report import wording
 from quantkit.report.page import drawn_by
 
 
 def page(findings: DecoderFindings) -> str:
-    sizes = findings.float_size, findings.size
-    change = wording.change_text(*sizes, "smaller", "larger")
     words = {
         "title": Path(findings.how.source).absolute().name,
         "headline": findings.headline,
         "model": model_text(findings),
         "basis": findings.basis,
         "figures": findings.figures,
-        "size": [*map(wording.size_text, sizes), f"{change}, {bits_text(findings)}"],
+        "size": size_texts(findings),
         "latency": wording.latency_text(findings.scores.decode_ms),
         "warnings": findings.warnings(with_fidelity=False),
     }

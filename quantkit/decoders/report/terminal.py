@@ -4,17 +4,16 @@ from collections import Counter
 
 from quantkit.decoders.report.findings import DecoderFindings
 from quantkit.report import wording
-from quantkit.report.terminal import laid_out, methods_used, wrapped
+from quantkit.report.terminal import laid_out, memory_used, methods_used, wrapped
 
 
 def summary(findings: DecoderFindings) -> str:
-    sizes, scores = (findings.float_size, findings.size), findings.scores
-    change = wording.change_text(*sizes, "smaller", "larger")
+    scores = findings.scores
     formats = Counter(row.precision for row in findings.rows).most_common()
     sections = {
         "Verdict": wrapped(f"{findings.verdict}. {findings.headline}"),
         "Model": wrapped(model_text(findings)),
-        "Size": [f"{' -> '.join(map(wording.size_text, sizes))} {change}, {bits_text(findings)}"],
+        "Size": ["{} -> {} {}".format(*size_texts(findings))],
         "Latency": [
             f"{wording.latency_text(scores.decode_ms)} a token (LiteRT on this host, 1 thread)"
         ],
@@ -25,9 +24,7 @@ def summary(findings: DecoderFindings) -> str:
         **_answers(findings),
         "Layers": wrapped(", ".join(f"{count:,} {name}" for name, count in formats)),
         "Methods": methods_used(findings.rows),
-        "Memory": [f"{wording.size_text(peak)} at most, to verify"]
-        if (peak := scores.peak_memory)
-        else [],
+        "Memory": memory_used(scores.peak_memory),
     }
     step = None if findings.verdict == "good" else findings.next_step
     return laid_out(sections, findings.notes(), findings.warnings(), step)
@@ -41,8 +38,9 @@ def model_text(findings: DecoderFindings) -> str:
     return f"{findings.family}, {weights}, {cache}"
 
 
-def bits_text(findings: DecoderFindings) -> str:
-    return f"{8 * findings.size / findings.weight_count:.1f} bits a weight"
+def size_texts(findings: DecoderFindings) -> list[str]:
+    *sizes, change = wording.size_texts(findings.float_size, findings.size)
+    return [*sizes, f"{change}, {8 * findings.size / findings.weight_count:.1f} bits a weight"]
 
 
 def _answers(findings: DecoderFindings) -> dict[str, list[str]]:
