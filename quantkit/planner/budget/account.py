@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from quantkit.ir import Array
 from quantkit.plan import Plan, TradeOff, Weighing
 from quantkit.planner.budget.judge import Judge, Measured
-from quantkit.planner.budget.ladder import Units
+from quantkit.planner.budget.units import Units
+from quantkit.precision import FLOAT
+from quantkit.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,12 @@ class Attempt:
     measured: Measured
     cost: float
     built_in_full: bool
+
+
+def relative_cost(target: Target, plan: Plan) -> float:
+    """The target's estimate of latency, with the float model at 1."""
+    plain = sum(target.cost(node, FLOAT) for node in plan.layers)
+    return sum(target.cost(node, x.precision) for node, x in plan.layers.items()) / (plain or 1)
 
 
 def trade_offs(tried: Sequence[Attempt], chosen: Measured, judge: Judge) -> list[TradeOff]:

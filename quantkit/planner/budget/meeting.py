@@ -10,8 +10,9 @@ from quantkit.methods.smoothing import SMOOTHING
 from quantkit.plan import FOR_THE_BUDGET
 from quantkit.planner.budget.account import Attempt, trade_offs, weigh_layers
 from quantkit.planner.budget.judge import Judge
-from quantkit.planner.budget.ladder import Units, ladder
+from quantkit.planner.budget.ladder import ladder
 from quantkit.planner.budget.search import BudgetSearch
+from quantkit.planner.budget.units import Units
 from quantkit.planner.builder import encode
 from quantkit.planner.proposal import Evidence, Proposal
 from quantkit.planner.search.effort import Effort
@@ -33,7 +34,7 @@ def meet_budget(evidence: Evidence, request: Request, effort: Effort) -> Proposa
         for untried in _recipes(evidence, request, budget):
             proposal = evidence.searched(untried)
             judge = judge or Judge(proposal.builder, budget, resources)
-            if found := _within(proposal, judge, effort, tried):
+            if found := _search_from(proposal, judge, effort, tried):
                 return replace(found, notes=(*found.notes, *_given_up(found, request)))
     assert judge is not None
     raise judge.failure([attempt.measured for attempt in tried])
@@ -82,7 +83,7 @@ def _smallest_size(untried: Proposal, budget: Budget) -> int:
     return exported(plan).size
 
 
-def _within(
+def _search_from(
     proposal: Proposal, judge: Judge, effort: Effort, tried: list[Attempt]
 ) -> Proposal | None:
     # Smoothing adds ops, wide islands take memory, and equalizing across RELU6 leaves a little

@@ -15,9 +15,10 @@ from quantkit import progress
 from quantkit.execution import LITERT
 from quantkit.ir import Array
 from quantkit.plan import FOR_THE_BUDGET, Plan
-from quantkit.planner.budget.account import Attempt
+from quantkit.planner.budget.account import Attempt, relative_cost
 from quantkit.planner.budget.judge import Judge, Measured
-from quantkit.planner.budget.ladder import Units, ladder, relative_cost
+from quantkit.planner.budget.ladder import ladder
+from quantkit.planner.budget.units import Units
 from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
 from quantkit.planner.packing import cheapest, cheapest_exactly
@@ -118,10 +119,9 @@ class BudgetSearch:
 
     def bar_widening(self) -> None:
         """Beside the error of such narrow weights, wider activations gain next to nothing."""
-        wide = [precision.activations != "int8" for precision in self.units.rungs]
         for unit, nodes in enumerate(self.units.nodes):
             if all(self.work.precision(node).activations == "int8" for node in nodes):
-                self.barred[unit, wide] = np.inf
+                self.barred[unit, self.units.wide] = np.inf
 
     def fit_each_width(self) -> None:
         """Fit every layer by itself at each width, so that candidates can mix the results."""
@@ -244,7 +244,7 @@ class BudgetSearch:
     def judged(self, plan: Plan, choices: Choices, confirm: bool) -> _Candidate:
         progress.report("Searching for the budget", len(self.tried))
         measured = self.judge.measure(plan, confirm)
-        cost = relative_cost(self.work, {n: layer.precision for n, layer in plan.layers.items()})
+        cost = relative_cost(self.work.request.target, plan)
         log.debug("%s at a cost of %.2f", measured, cost)
         precisions = tuple(layer.precision for layer in plan.layers.values())
         self.tried.append(Attempt((self, precisions), measured, cost, confirm))
