@@ -18,7 +18,7 @@ from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
 from quantkit.planner.packing import cheapest
 from quantkit.planner.search.trial import Trial
-from quantkit.planner.widths.harm import TOO_HARMFUL, Harm, at
+from quantkit.planner.widths.harm import TOO_HARMFUL, Harm, with_precision
 from quantkit.precision import DYNAMIC_INT8, FLOAT
 from quantkit.working.copy import WorkingCopy
 
@@ -41,7 +41,7 @@ def mix_formats(builder: PlanBuilder, choices: Choices, trial: Trial, trials: in
         return choices
     nodes = [node for matrix in matrices for node in matrix.nodes]
     narrow, wide = (
-        choices.setting(at(work, nodes, _WIDTHS[column]), "")
+        with_precision(choices, work, nodes, _WIDTHS[column])
         for column in (_PER_CHANNEL, _EIGHT_BITS)
     )
     noise = _noise(Harm(builder, work, narrow, wide, trial), matrices, trials)
@@ -54,7 +54,7 @@ def mix_formats(builder: PlanBuilder, choices: Choices, trial: Trial, trials: in
     allowed = _SHARE_OF_TIME * time[:, _EIGHT_BITS].sum() - _time_of_mixers(work)
     columns = _mixture(noise, time / max(allowed, 1), size, room)
     for matrix, column in zip(matrices, columns, strict=True):
-        choices = choices.setting(at(work, matrix.nodes, _WIDTHS[column]), _REASONS[column])
+        choices = with_precision(choices, work, matrix.nodes, _WIDTHS[column], _REASONS[column])
     return choices
 
 

@@ -7,7 +7,7 @@ from quantkit.ir import Node
 from quantkit.methods.compensated_rounding import COMPENSATED_ROUNDING
 from quantkit.plan import Plan
 from quantkit.planner.builder import PlanBuilder, encode
-from quantkit.planner.choices import Choices, LayerKey
+from quantkit.planner.choices import Choices
 from quantkit.planner.search.trial import Trial
 from quantkit.precision import Precision
 from quantkit.working.copy import WorkingCopy
@@ -41,5 +41,8 @@ class Harm:
         return float(10 ** (-self._trial.score(self.plan(nodes)) / 10))
 
 
-def at(work: WorkingCopy, nodes: Iterable[Node], precision: Precision) -> dict[LayerKey, Precision]:
-    return {(work.layers[node].name, work.layers[node].op): precision for node in nodes}
+def with_precision(
+    choices: Choices, work: WorkingCopy, nodes: Iterable[Node], precision: Precision, why: str = ""
+) -> Choices:
+    keys = ((work.layers[node].name, work.layers[node].op) for node in nodes)
+    return choices.setting(dict.fromkeys(keys, precision), why)

@@ -10,7 +10,7 @@ from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
 from quantkit.planner.packing import cheapest_exactly
 from quantkit.planner.search.trial import Trial
-from quantkit.planner.widths.harm import TOO_HARMFUL, Harm, at
+from quantkit.planner.widths.harm import TOO_HARMFUL, Harm, with_precision
 from quantkit.rewriter import exported
 from quantkit.working.weight_layers import TiedLayers, tied_layers
 
@@ -49,8 +49,8 @@ def spare_harmful_layers(
         return choices
     measured = {node for tied in candidates for node in tied.nodes}
     others = [n for n in work.layers if work.precision(n).weights.narrow and n not in measured]
-    few = choices.setting(at(work, others, eight_bits), "")
-    harm = Harm(builder, work, few, few.setting(at(work, measured, eight_bits), ""), trial)
+    few = with_precision(choices, work, others, eight_bits)
+    harm = Harm(builder, work, few, with_precision(few, work, measured, eight_bits), trial)
     least, (noise, size) = exported(harm.plan(measured)).size, np.zeros((2, len(candidates), 2))
     sources = (layer.source for tied in everything for layer in tied.layers)
     followed = Dependencies(work.model.nodes()).before(sources)
@@ -63,4 +63,4 @@ def spare_harmful_layers(
         return choices
     columns = zip(candidates, cheapest_exactly(noise, size, room), strict=True)
     spared = (node for tied, column in columns if column for node in tied.nodes)
-    return choices.setting(at(work, spared, eight_bits), TOO_HARMFUL)
+    return with_precision(choices, work, spared, eight_bits, TOO_HARMFUL)
