@@ -126,7 +126,7 @@ def describe(
         "from_budget": from_budget,
         "from_default": request.chooses,
         "outputs": dict(model.output_kinds),
-        **_described(model.edges, request, plan),
+        **_optional_entries(model.edges, request, plan),
         "fusions": list(choices.fusions),
         "methods": [method for method in METHODS if method in choices.methods],
         "ranges": choices.ranges,
@@ -153,7 +153,7 @@ def describe(
     }
 
 
-def _described(edges: Edges, request: Request, plan: Plan) -> dict[str, Any]:
+def _optional_entries(edges: Edges, request: Request, plan: Plan) -> dict[str, Any]:
     """Only those that are set."""
     target = request.target
     entries = {
@@ -194,8 +194,8 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         )
     layers = _field(document, "layers", list)
     # A plan with no such key names the layers of the model as it is imported.
-    fusions = _field(document, "fusions", list) if "fusions" in document else []
-    for_speed = _field(document, "for_speed", dict) if "for_speed" in document else {}
+    fusions = _optional(document, "fusions", list)
+    for_speed = _optional(document, "for_speed", dict)
     choices = Choices(
         frozenset(_one_of(x, METHODS, "method") for x in _field(document, "methods", list)),
         _one_of(_field(document, "ranges", str), _RANGES, "range method"),
@@ -216,13 +216,13 @@ def _parse(path: Path, document: Any) -> SavedPlan:
         _one_of(_field(document, "effort", str), ("fast", "standard", "max"), "effort"),
         _field(document, "integer_only", bool),
         _field(document, "from_budget", bool),
-        "from_default" in document and _field(document, "from_default", bool),
+        _optional(document, "from_default", bool),
         {name: _rule(rule) for name, rule in _field(document, "rules", dict).items()},
         {name: _precision(precision) for name, precision in for_speed.items()},
         choices,
         output_kinds(document),
         _edges(document),
-        "per_tensor" in document and _field(document, "per_tensor", bool),
+        _optional(document, "per_tensor", bool),
         None if oldest is None else _one_of(oldest, KNOWN, "oldest runtime"),
         _one_of(document.get("dense_convolutions", "none"), DENSE_FORMS, "dense form"),
     )
@@ -230,8 +230,8 @@ def _parse(path: Path, document: Any) -> SavedPlan:
 
 
 def _edges(document: Any) -> Edges:
-    names = _field(document, "end_at", list) if "end_at" in document else []
-    split = "split_outputs" in document and _field(document, "split_outputs", bool)
+    names = _optional(document, "end_at", list)
+    split = _optional(document, "split_outputs", bool)
     folded = document.get("fold_normalization")
     return Edges(tuple(map(str, names)), split, None if folded is None else _normalization(folded))
 
@@ -293,6 +293,11 @@ def _field(table: Any, key: str, kind: type) -> Any:
     if not isinstance(table, dict) or not isinstance(table.get(key), kind):
         raise ValueError(f"{key!r} is missing, or is not of type {kind.__name__}")
     return table[key]
+
+
+def _optional(table: Any, key: str, kind: type) -> Any:
+    """Empty, or false, if it is left out."""
+    return _field(table, key, kind) if key in table else kind()
 
 
 def _one_of(value: Any, known: Collection[str], what: str) -> str:
