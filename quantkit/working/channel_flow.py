@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from quantkit.ir import Array, Node, Tensor
-from quantkit.ops import SHAPE_READERS
+from quantkit.ops import SHAPE_READERS, op_names
 from quantkit.partition import Partition
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.weight_layers import TiedLayers, WeightLayer
@@ -15,8 +15,10 @@ from quantkit.working.weight_layers import TiedLayers, WeightLayer
 FIXED = 0
 
 _KEEP_CHANNELS = frozenset(
-    """ABS AVERAGE_POOL_2D BATCH_TO_SPACE_ND LEAKY_RELU MAX_POOL_2D NEG PRELU RELU RELU6
-    RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SPACE_TO_BATCH_ND""".split()  # noqa: SIM905
+    op_names(
+        """ABS AVERAGE_POOL_2D BATCH_TO_SPACE_ND LEAKY_RELU MAX_POOL_2D NEG PRELU RELU RELU6
+        RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SPACE_TO_BATCH_ND"""
+    )
 )
 # These keep the channels if the last axis keeps its size.
 _KEEP_WIDTH = frozenset({"PAD", "MIRROR_PAD", "SLICE", "TILE"})

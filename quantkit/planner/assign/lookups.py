@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from quantkit.ir import Node, Tensor
+from quantkit.ir import Node, Tensor, schema
 from quantkit.ops import gathers_rows, weight_tensor
 from quantkit.plan import Layer
 from quantkit.planner.assign.precisions import settle
@@ -65,7 +65,7 @@ def _replace(work: WorkingCopy, node: Node, wanted: Precision, reason: str) -> N
         target = integers(*shape, width)
         if shape.count(-1) > 1:
             sizes = work.like(ids, "shape", shape=(len(shape),), dtype="int32")
-            add("SHAPE", [ids], sizes, out_type=2)
+            add("SHAPE", [ids], sizes, out_type=schema.TYPE_CODES["int32"])
             target = work.like(output, "shape", shape=(len(shape) + 1,), dtype="int32")
             add("CONCATENATION", [sizes, integers(width)], target)
         add("RESHAPE", [rows, target], output)
