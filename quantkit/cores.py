@@ -34,4 +34,4 @@ def one_blas_thread() -> AbstractContextManager[Any]:
 def side_by_side(function: Callable[..., R], *columns: Sequence[Any]) -> list[R]:
     """Like `map`. Much of the work is elementwise, where BLAS's own threads would idle."""
     with one_blas_thread(), ThreadPoolExecutor(usable_threads()) as pool:
-        return list(pool.map(function, *columns))
+        return list((pool.map if len(columns[0]) > 1 else map)(function, *columns))

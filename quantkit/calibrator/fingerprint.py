@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.exporter import export
 from quantkit.ir import Array, Graph, Model, Node, Tensor
 from quantkit.ir.pins import only_rounds
 
@@ -27,11 +26,6 @@ def fingerprint(model: Model) -> str:
     ]
     text = json.dumps([signatures, graphs], sort_keys=True, default=_plain)
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def file_digest(model: Model) -> str:
-    """Covers all that its file holds, with the scales."""
-    return hashlib.sha256(export(model).to_bytes()).hexdigest()
 
 
 def _node(node: Node, numbers: dict[Graph, int]) -> list[Any]:

@@ -33,6 +33,7 @@ class Program:
             runtime.extra.require()
         self.runtime, self.threads = runtime, threads
         self._timeout_s = self._loop_timeout_s = timeout_s
+        self._threads_in_use = threads
         self.slowest_run_s = 0.0
         self._worker: Worker | None = None
         self._files = ExitStack()
@@ -52,11 +53,12 @@ class Program:
         self._stop()
         self._files.close()
 
-    def load(self, model: Model, name: str = "model.tflite") -> None:
-        """`name` is what errors call it."""
+    def load(self, model: Model, name: str = "model.tflite", file: Exported | None = None) -> None:
+        """`name` is what errors call it. `file` spares exporting it again."""
         # The worker has the last file mapped until it has loaded this one.
         with self._files.pop_all():
-            self.load_file(self._files.enter_context(scratch_file(export(model), name)), model)
+            path = self._files.enter_context(scratch_file(file or export(model), name))
+            self.load_file(path, model)
 
     def load_file(self, path: Path, like: Model | None = None, arena: int | None = None) -> None:
         """The file runs `like` that model, with its state pairs and custom op libraries."""
@@ -64,7 +66,7 @@ class Program:
         self._path, self._like = Path(path).absolute(), like
         self._has_state = like is None or like.has_state()
         self._has_loop = like is None or any(node.op == "WHILE" for node in like.nodes())
-        self._open(self._path, arena)
+        self._open(self._path, arena, self.threads)
 
     def run(self, signature: str, feed: Mapping[str, Array]) -> dict[str, Array]:
         """Real values in and out, whatever the file's input and output types."""
@@ -98,7 +100,9 @@ class Program:
             self._call("reset")
 
     def latency_ms(self, signature: str, feed: Mapping[str, Array]) -> float:
-        """The least CPU time of several calls. They advance a model's state, as any call does."""
+        """The least CPU time of several calls on one thread. A model's state does not survive."""
+        if self._threads_in_use > 1 and self._path:
+            self._open(self._path, None, threads=1)
         return float(self._call("latency_ms", signature, dict(feed)))
 
     def division(self) -> Division | None:
@@ -142,9 +146,10 @@ class Program:
     def _start(self) -> Worker:
         return Worker()
 
-    def _open(self, path: Path, arena: int | None) -> None:
+    def _open(self, path: Path, arena: int | None, threads: int) -> None:
+        self._threads_in_use = threads
         libraries = self._like.custom_op_libraries if self._like else ()
-        self._call("load", self.runtime.name, path, self.threads, libraries, arena)
+        self._call("load", self.runtime.name, path, threads, libraries, arena)
 
     def _run(self, signature: str, feed: Mapping[str, Array]) -> dict[str, Array]:
         return dict(self._call("run", signature, dict(feed)))

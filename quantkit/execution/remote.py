@@ -12,6 +12,7 @@ import numpy as np
 from quantkit.execution.crew import Crew
 from quantkit.execution.program import Program
 from quantkit.execution.runtimes import Runtime
+from quantkit.exporter import Exported
 from quantkit.ir import Array, Model
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ class RemoteProgram:
         self._crew, self._kind = crew, (runtime, threads)
         self._float_run_s: float | None = None
 
-    def load(self, model: Model, name: str) -> None:
+    def load(self, model: Model, name: str, file: Exported) -> None:
+        """Each worker exports the model for itself, since a `file` cannot be pickled."""
         self._loaded, self._has_state = (uuid4(), name), model.has_state()
         (self._model,) = self._crew.keep(Model.copy, [model])
 

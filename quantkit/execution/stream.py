@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Protocol
 
+from quantkit.exporter import Exported
 from quantkit.ir import Array, Model
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ class Runner(Protocol):
 class Streamer(Protocol):
     """Runs one model after another over samples, as a `Program` does."""
 
-    def load(self, model: Model, name: str) -> None: ...
+    def load(self, model: Model, name: str, file: Exported) -> None: ...
 
     def limit_loops(self, float_run_s: float) -> None: ...
 

@@ -1,5 +1,6 @@
 """Lay a file out: the flatbuffer's tables, then the constants where they were asked for."""
 
+import hashlib
 import mmap
 import struct
 import zlib
@@ -77,6 +78,13 @@ class Exported:
     def checksum(self) -> int:
         """The CRC-32 of `to_bytes()`, without making those bytes."""
         return reduce(lambda crc, piece: zlib.crc32(piece, crc), self._model.pieces, 0)
+
+    def digest(self) -> str:
+        """Tells apart any two files that differ."""
+        digest = hashlib.sha256()
+        for piece in (*self._model.pieces, *self._weights.pieces):
+            digest.update(piece)
+        return digest.hexdigest()
 
     def write(self, path: Path) -> None:
         """Write in place, with separate constants in `weights_path(path)`."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.cores import one_blas_thread
+from quantkit.cores import one_blas_thread, side_by_side
 from quantkit.mathematics import tables
 from quantkit.mathematics.moments import Moments, damped
 from quantkit.mathematics.rounding import Grid, Rounded, choose_scales, first_tables
@@ -23,6 +23,8 @@ from quantkit.precision import WeightFormat
 
 _BLOCK = 64
 _DAMPING = 0.005
+# Under so many weights times columns, a layer can afford more scales and sweeps.
+_SMALL_LAYER = 2e8
 # Rows are rounded in so many groups when they pass their error on, and at most so many at once.
 _ROW_GROUPS, _MOST_ROWS = 8, 8192
 # Times that tables are fitted to their indices, and indices to their tables.
@@ -55,17 +57,22 @@ class _Layer:
     """The spans of one matrix, which share its scales and pass no error to each other."""
 
     def __init__(self, moments: Moments, grid: Grid, thorough: bool) -> None:
-        self._grid, self._sweeps = grid, 3 if thorough else 1
+        self._grid = grid
         target, variance = np.empty_like(moments.weights), np.empty_like(moments.weights[:, :1])
-        self._problems = []
-        for columns, aim, hessian in moments.objectives():
+
+        def problem_of(span: int) -> _Problem:
+            columns, aim, hessian = moments.objective(span)
             hessian = damped(hessian, _DAMPING, 0)
             target[..., columns] = aim
             variance[:, 0, columns] = np.diagonal(hessian, axis1=1, axis2=2)
-            self._problems.append(_Problem(aim, hessian, grid, columns))
+            return _Problem(aim, hessian, grid, columns)
+
+        self._problems = side_by_side(problem_of, range(moments.span_count))
         self._target = target.reshape(-1, target.shape[2])
         self._importance = np.broadcast_to(variance, target.shape).reshape(self._target.shape)
-        self._shares = _scale_shares(target, grid, thorough)
+        spare_time = thorough or target.size * target.shape[2] < _SMALL_LAYER
+        self._shares = _scale_shares(target, grid, spare_time)
+        self._sweeps = 3 if thorough else int(spare_time or grid.format.narrow)
 
     def round(self) -> Rounded:
         grid = self._grid
@@ -155,11 +162,10 @@ class WeightedRounding:
         return whole
 
 
-def _scale_shares(target: Array, grid: Grid, thorough: bool) -> tuple[float, ...]:
-    """Other scales to try, as shares of the first. Small layers can afford more."""
+def _scale_shares(target: Array, grid: Grid, many: bool) -> tuple[float, ...]:
+    """Other scales to try, as shares of the first."""
     if grid.format.per_tensor or grid.format.block:
         return ()
-    many = thorough or target.size * target.shape[2] < 2e8
     if not grid.format.narrow:
         return (0.99, 0.98, 1.01, 1.02) if many and target.shape[2] <= 64 else ()
     return (0.88, 0.94, 1.06, 1.12, 1.2, 1.3) if many else (1.12,)

@@ -4,14 +4,14 @@ Weights have shape (groups, outputs, columns). Columns are a window's taps, each
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 import numpy as np
 
 from quantkit.numerics import Array
 
 # A covariance has the square of this many values. A wider layer is taken in spans of its channels.
-_MOST_COLUMNS, _FEWEST_COLUMNS = 3072, 64
+LONGEST_SPAN, _SHORTEST_SPAN = 3072, 64
 # The covariances of a layer's spans hold at most so many values, or twice as many as its weights.
 _MOST_VALUES = 11_000_000
 # Each times the scarcity, which is the columns for each independent row.
@@ -39,15 +39,15 @@ class Moments:
     Each use of the weights has a bias of its own, so means are kept apart and the rest is pooled.
     """
 
-    def __init__(self, weights: Array, second_order: bool, taps: int = 1) -> None:
+    def __init__(self, weights: Array, taps: int = 1, span: int = LONGEST_SPAN) -> None:
+        """No covariance has more than `span` columns. With 0, there are only means."""
         groups, outputs, columns = weights.shape
         self.weights, self._taps = weights, taps
-        self.second_order = second_order
         self.uses: dict[Hashable, _Means] = {}
         channels = np.arange(columns).reshape(taps, -1)
-        span = min(max(_MOST_VALUES // columns, 2 * outputs, _FEWEST_COLUMNS), _MOST_COLUMNS)
-        count = min(math.ceil(columns / span), channels.shape[1])
-        self._spans = [x.ravel() for x in np.array_split(channels, count, 1)] * second_order
+        span = min(max(_MOST_VALUES // columns, 2 * outputs, _SHORTEST_SPAN), span)
+        count = min(math.ceil(columns / span), channels.shape[1]) if span else 0
+        self._spans = [x.ravel() for x in np.array_split(channels, count, 1)] if span else []
         self._grams = [np.zeros((groups, len(x), len(x)), np.float32) for x in self._spans]
         self._crosses = [np.zeros((groups, len(x), outputs), np.float32) for x in self._spans]
         # For each channel, the covariance of its taps' means over a call, times its weight.
@@ -69,7 +69,12 @@ class Moments:
             centered = inputs - self._within(means.origin, span)
             error = self._within(exact, span) - inputs
             gram += centered.mT @ centered
-            cross += centered.mT @ (error @ self._within(self.weights, span).mT)
+            weights = self._within(self.weights, span).mT
+            rows, columns, outputs = error.shape[1], *weights.shape[1:]
+            if columns * (rows + outputs) < 2 * rows * outputs:
+                cross += (centered.mT @ error) @ weights
+            else:
+                cross += centered.mT @ (error @ weights)
 
     def merge(self, other: "Moments") -> "Moments":
         """Take in the sums of other rows for the same weights, and return these moments."""
@@ -117,7 +122,7 @@ class Moments:
         """
         groups, calls, _ = means.shape
         self._redundant += max(rows - independent, 0)
-        if self._taps > 1 and self.second_order:
+        if self._taps > 1 and self._spans:
             centered = (means - means.mean(1, keepdims=True)).reshape(groups, calls, self._taps, -1)
             by_channel = centered.transpose(0, 3, 1, 2)
             self._coherent += by_channel.mT @ by_channel * ((coherence - 1) * rows / calls)
@@ -147,27 +152,31 @@ class Moments:
             inherited -= weighted * (drift.astype(np.float32) @ self.weights[..., columns].mT)
         return inputs, inherited
 
-    def objectives(self) -> Iterator[tuple[Array, Array, Array]]:
-        """Each span's columns, the weights to aim at, and H, where an error e costs e H e'.
+    @property
+    def span_count(self) -> int:
+        return len(self._spans)
+
+    def objective(self, span: int) -> tuple[Array, Array, Array]:
+        """A span's columns, the weights to aim at, and H, where an error e costs e H e'.
 
         With few rows to a column, most of a fit would be to the samples' noise. So H leans towards
         what needs few samples to be known.
         """
         scarcity = self.weights.shape[2] / max(self.count - self._redundant, 1)
-        for span, columns in enumerate(self._spans):
-            weights, (hessian, inherited) = self.weights[..., columns], self.covariances(span)
-            damping = 0.02 + _INHERITED_DAMPING * scarcity
-            aim = weights + np.linalg.solve(damped(hessian, damping, 0), inherited).mT
-            variance = np.maximum(np.diagonal(hessian, axis1=1, axis2=2), 0)
-            groups, channels = len(hessian), len(columns) // self._taps
-            by_tap = hessian.reshape(groups, self._taps, channels, self._taps, channels)
-            own = np.einsum("gacbc->gcab", by_tap)
-            coherent = self._coherent[:, columns[:channels]] / self.count
-            own += _steadied(own * min(_OWN_CHANNEL * scarcity, _MOST_OWN_CHANNEL) + coherent)
-            if self._taps == 1:
-                share = min(_FROM_WEIGHTS * scarcity, _MOST_FROM_WEIGHTS)
-                hessian += _as_weights_suggest(weights, share * variance)
-            yield columns, aim, hessian
+        columns = self._spans[span]
+        weights, (hessian, inherited) = self.weights[..., columns], self.covariances(span)
+        damping = 0.02 + _INHERITED_DAMPING * scarcity
+        aim = weights + np.linalg.solve(damped(hessian, damping, 0), inherited).mT
+        variance = np.maximum(np.diagonal(hessian, axis1=1, axis2=2), 0)
+        groups, channels = len(hessian), len(columns) // self._taps
+        by_tap = hessian.reshape(groups, self._taps, channels, self._taps, channels)
+        own = np.einsum("gacbc->gcab", by_tap)
+        coherent = self._coherent[:, columns[:channels]] / self.count
+        own += _steadied(own * min(_OWN_CHANNEL * scarcity, _MOST_OWN_CHANNEL) + coherent)
+        if self._taps == 1:
+            share = min(_FROM_WEIGHTS * scarcity, _MOST_FROM_WEIGHTS)
+            hessian += _as_weights_suggest(weights, share * variance)
+        return columns, aim, hessian
 
 
 def _steadied(blocks: Array) -> Array:

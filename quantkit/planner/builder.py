@@ -1,7 +1,7 @@
 """Build the plan that a set of choices stands for: assign, rescale, ranges, scales, weights."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from quantkit.data.splits import at_most
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, check
 from quantkit.methods import METHODS, methods_named
-from quantkit.methods.method import Price
+from quantkit.methods.method import Price, has_narrow_weights
 from quantkit.plan import Plan
 from quantkit.planner.assign.for_speed import assign_for_speed
 from quantkit.planner.assign.islands import find_islands
@@ -77,6 +77,10 @@ class PlanBuilder:
                 self._observed[node.name] = Observed(interval, self._observed[node.name].channels)
         fill_moved_ranges(model, self._observed)
 
+    @cached_property
+    def effort(self) -> Effort:
+        return Effort(self.model, self.request)
+
     @property
     def fit_to(self) -> Dataset | None:
         return self.samples.fit if self.samples else None
@@ -100,7 +104,7 @@ class PlanBuilder:
         built = next((built for built in self._fits if built.choices == start), None)
         if built is None:
             work = self.probed_copy(start)
-            built = _Built(start, work, *encode(work, start, self.fit_to))
+            built = _Built(start, work, *encode(work, start, self._to_fit(work, start)))
             if built.fitted and any(method.applies(work) for method in refiners):
                 self._fits.append(built)
         _, work, plan, fitted = built
@@ -108,6 +112,12 @@ class PlanBuilder:
             if method.name in choices.methods and self.samples:
                 plan = refined(plan, work, fitted, method, self.samples)
         return plan
+
+    def _to_fit(self, work: WorkingCopy, choices: Choices) -> Dataset | None:
+        narrow = has_narrow_weights(work.with_layers(override_precisions(work, choices)))
+        if narrow or not self.fit_to:
+            return self.fit_to
+        return at_most(self.fit_to, self.effort.for_8_bit_weights)
 
     def probed_copy(self, choices: Choices) -> WorkingCopy:
         """With the histograms that the choices need. Probing is slow, so the latest is kept."""
@@ -159,20 +169,19 @@ class PlanBuilder:
         stale = [name for name, seen in work.observed.items() if seen.histogram is None]
         stale = [name for name in stale if work.observed[name] is not self._observed.get(name)]
         if stale and self.samples:
-            for name, seen in self._measure(work, stale).items():
-                work.observed[name] = replace(work.observed[name], histogram=seen.histogram)
+            for name, seen in self._measure(work, stale, self.effort.for_histograms).items():
+                work.observed[name] = work.observed[name].spread_as(seen)
 
     def _measure_new(self, work: WorkingCopy, names: Collection[str]) -> dict[str, Observed]:
         if unknown := [name for name in names if name not in self._added]:
-            self._added |= self._measure(work, unknown)
+            self._added |= self._measure(work, unknown, self.effort.probing)
         return {name: self._added[name] for name in names if name in self._added}
 
-    def _measure(self, work: WorkingCopy, names: Collection[str]) -> dict[str, Observed]:
+    def _measure(self, work: WorkingCopy, names: Collection[str], most: int) -> dict[str, Observed]:
         if not self.samples:
             return {}
         with progress.listen(None):
-            data = at_most(self.samples.fit, Effort(self.model, self.request).probing)
-            stats = calibrate(work.model, data, storable=False)
+            stats = calibrate(work.model, at_most(self.samples.fit, most), storable=False)
         return {name: Observed.of(stats[name]) for name in names if name in stats}
 
 

@@ -1,10 +1,13 @@
 """One recipe's plan: the layers that leave it for speed, the methods, and the build."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 from quantkit.calibrator import Statistics
 from quantkit.data import Splits
 from quantkit.data.splits import with_indices
+from quantkit.execution import Runtime
 from quantkit.ir import Model
 from quantkit.mathematics.ranges import MIN_MAX, PADDED
 from quantkit.methods import METHODS
@@ -12,9 +15,9 @@ from quantkit.methods.equalization import EQUALIZATION
 from quantkit.plan import Plan
 from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
-from quantkit.planner.search.effort import Effort
 from quantkit.planner.search.methods import MethodSearch
-from quantkit.planner.search.trial import open_trial
+from quantkit.planner.search.outputs import KnownOutputs
+from quantkit.planner.search.trial import Trial, open_trial
 from quantkit.planner.speed import faster_precisions
 from quantkit.working.request import Request
 
@@ -46,6 +49,15 @@ class Evidence:
     # Without the tuning samples, where those could be kept apart.
     blind_stats: Statistics | None
     extremes: list[int]
+    known: KnownOutputs = field(default_factory=KnownOutputs)
+
+    @contextmanager
+    def trial(self, runtime: Runtime, as_delivered: bool = False) -> Iterator[Trial]:
+        """On the tuning samples, and watching the extremes."""
+        assert self.samples is not None
+        with open_trial(self.model, runtime, self.samples.tune, as_delivered, self.known) as trial:
+            trial.watch(self.model, with_indices(self.samples.seen, self.extremes))
+            yield trial
 
     def builder(self, request: Request) -> PlanBuilder:
         return PlanBuilder(self.model, request, self.stats, self.samples)
@@ -69,12 +81,10 @@ class Evidence:
         model, samples, request = self.model, self.samples, start.builder.request
         if not samples or request.effort == "fast":
             return start
-        with open_trial(model, request.target.trial_runtime, samples.tune) as trial:
-            trial.watch(model, with_indices(samples.seen, self.extremes))
+        with self.trial(request.target.trial_runtime) as trial:
             blind = PlanBuilder(model, request, self.blind_stats, samples)
-            refinements = Effort(model, request).refinements(len(trial.samples))
             unseen = samples.tune is not samples.fit
-            search = MethodSearch(blind, trial, refinements, unseen, start.choices.tensor_ranges)
+            search = MethodSearch(blind, trial, unseen, start.choices.tensor_ranges)
             search.run()
             plan, choices = search.finish(start.builder)
             notes = tuple(search.notes(choices))

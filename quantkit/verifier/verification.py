@@ -23,6 +23,7 @@ from quantkit.execution.division import Division
 from quantkit.execution.failure import HostFailure
 from quantkit.execution.guest.program import Guest, GuestProgram
 from quantkit.execution.header import read_header
+from quantkit.execution.threads import threads_for
 from quantkit.exporter import export, weights_path
 from quantkit.fidelity import Fidelity, Tally
 from quantkit.fidelity.estimates import GroupedTally, estimate, sqnr_db
@@ -41,6 +42,7 @@ _MOST_SAMPLES = 256
 _MOST_STEPS = 2048
 _MOST_DISK_BYTES = 1 << 30
 _SYNTHETIC_SAMPLES = 2
+_WORTH_TWO_LOADS = 12
 # Fitted samples make up this many with the held-out ones, within so many multiply-accumulates.
 _ENOUGH_SAMPLES, _WORK_OF_FITTED = 128, 2e10
 # A GPU may be emulated. It runs what fits in so much work, but no fewer samples than a grade takes.
@@ -122,7 +124,7 @@ def verify(
     """
     with ExitStack() as stack:
         # Workers start first, to import their modules while the files are prepared.
-        litert = stack.enter_context(Program(LITERT))
+        litert = stack.enter_context(Program(LITERT, _threads(float_model, samples)))
         program = litert if runtime == LITERT else stack.enter_context(Program(runtime))
         progress.report("Verifying")
         as_written = read_tflite(quantized_path)
@@ -169,6 +171,11 @@ def fitted_to_check(model: Model, others: int, runtime: Runtime) -> int:
     """How many fitted samples are run beside so many others, to show their rare errors."""
     more = int(min(_ENOUGH_SAMPLES - others, _WORK_OF_FITTED / _work_of_call(model, runtime)))
     return 0 if model.has_state() else max(more, 0)
+
+
+def _threads(model: Model, samples: Dataset | None) -> int:
+    """Latency is then timed on a second load, which takes as long as several calls."""
+    return threads_for(model.nodes()) if samples and len(samples) >= _WORTH_TWO_LOADS else 1
 
 
 def _work_of_call(model: Model, runtime: Runtime) -> float:

@@ -1,7 +1,7 @@
 """Statistics that follow a tensor through rescaling."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -78,6 +78,21 @@ class Observed:
         if not counts.any():
             return 1.0
         return float(sizes.max() / np.quantile(sizes, 0.5, weights=counts, method="inverted_cdf"))
+
+    def spread_as(self, part: "Observed") -> "Observed":
+        """With the histogram of a `part` of its values, stretched to reach its own extremes."""
+
+        def histogram() -> tuple[Array, Array]:
+            assert part.histogram is not None
+            (edges, counts), (low, high) = part.histogram(), self.interval
+            # Each far end gets a bin of no width, with an empty one between.
+            if low < edges[0]:
+                edges, counts = np.r_[low, low, edges], np.r_[1, 0, counts]
+            if high > edges[-1]:
+                edges, counts = np.r_[edges, high, high], np.r_[counts, 0, 1]
+            return edges, counts
+
+        return replace(self, histogram=cache(histogram))
 
     @classmethod
     def of(cls, seen: TensorStatistics) -> "Observed":

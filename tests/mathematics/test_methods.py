@@ -63,7 +63,7 @@ def test_each_side_of_weighted_rounding_lowers_the_error(grid):
 
 def fitted_error(weights, exact, noisy, grid):
     """The output errors of compensated rounding and of nearest, on rows that were not fitted."""
-    moments = Moments(weights, second_order=True)
+    moments = Moments(weights)
     for rows in (slice(0, 700), slice(700, 2000)):
         moments.add(exact[:, rows], noisy[:, rows])
     errors = []
@@ -99,7 +99,7 @@ def test_compensation_undoes_inherited_error():
 
 def test_inputs_that_never_vary_round_to_nearest():
     weights, inputs = normal(1, 4, 8), np.ones((1, 50, 8), np.float32)
-    moments = Moments(weights, second_order=True)
+    moments = Moments(weights)
     moments.add(inputs, inputs)
     assert np.abs(round_compensating(moments, Grid(WeightFormat(8))).real() - weights).max() < 0.03
 

@@ -22,7 +22,7 @@ def layer(seed=0, rows=12, columns=96):
 
 
 def compensated(weights, inputs, grid):
-    moments = Moments(weights, second_order=True)
+    moments = Moments(weights)
     moments.add(inputs[:, :3000], inputs[:, :3000])
     return round_compensating(moments, grid)
 

@@ -87,7 +87,7 @@ def test_a_layer_of_over_8192_inputs():
 
 @pytest.mark.parametrize("columns", [24_576, 150_000])
 def test_the_moments_of_a_wide_layer_do_not_grow_with_its_square(columns):
-    sums = moments.Moments(np.zeros((1, 10, columns), np.float32), second_order=True)
+    sums = moments.Moments(np.zeros((1, 10, columns), np.float32))
     assert sum(len(span) ** 2 for span in sums._spans) <= 11_000_000
     assert sorted(np.concatenate(sums._spans)) == list(range(columns))
 
@@ -98,7 +98,7 @@ def test_moments_merge_whatever_the_rows_were_centred_on(monkeypatch):
     weights, exact = net.normal(2, 3, 12), net.normal(2, 90, 12) + 5
     exact[:, 30:] *= 2
     noisy = exact + net.normal(2, 90, 12, std=0.1) + 0.2
-    whole, first, second = (moments.Moments(weights, True, taps=3) for _ in range(3))
+    whole, first, second = (moments.Moments(weights, taps=3) for _ in range(3))
     for sums, rows in (whole, slice(None)), (first, slice(30)), (second, slice(30, None)):
         sums.add(exact[:, rows], noisy[:, rows])
     first.merge(second)

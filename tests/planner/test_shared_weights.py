@@ -229,7 +229,7 @@ def test_a_budget_moves_all_the_uses_of_a_weight_together():
 def test_moments_pool_the_spread_of_their_uses_and_keep_the_means_apart():
     net = Net()
     weights, first, second = net.normal(1, 3, 4), net.normal(1, 50, 4), net.normal(1, 150, 4) + 9
-    moments = Moments(weights, second_order=True)
+    moments = Moments(weights)
     moments.add(first, first, "first")
     moments.add(second + 1, second, "second")
     expected = sum(np.cov(x[0].T, bias=True) * x.shape[1] for x in (first, second)) / 200

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
 
-from quantkit.data.splits import at_most, with_indices
+from quantkit.data.splits import at_most
 from quantkit.exporter import export
 from quantkit.ir import Node
 from quantkit.methods import METHODS
@@ -18,7 +18,7 @@ from quantkit.planner.mixture.blend import Blender
 from quantkit.planner.mixture.wording import KEPT_INT8, choice_note
 from quantkit.planner.proposal import Evidence, Proposal
 from quantkit.planner.search.effort import Effort
-from quantkit.planner.search.trial import Trial, open_trial
+from quantkit.planner.search.trial import Trial
 from quantkit.planner.speed import estimated_cost, precisions_of
 from quantkit.precision import DYNAMIC_INT8, FLOAT, FP16, WEIGHTS_INT8, Precision
 from quantkit.rewriter import rewrite
@@ -37,8 +37,7 @@ _WORTH_INTEGERS = 0.1
 def choose_default(evidence: Evidence, request: Request) -> Proposal:
     model, samples = evidence.model, evidence.samples
     assert samples is not None
-    with open_trial(model, request.target.runtime, samples.tune, as_delivered=True) as trial:
-        trial.watch(model, with_indices(samples.seen, evidence.extremes))
+    with evidence.trial(request.target.runtime, as_delivered=True) as trial:
         more = fitted_to_check(model, len(trial.samples), request.target.runtime)
         if more and samples.fit is not samples.tune:
             trial.recheck(model, at_most(samples.fit, more))

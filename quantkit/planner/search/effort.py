@@ -13,12 +13,19 @@ _WORK_OF_A_TRIAL, _WORK_OF_A_STEP = 6e10, 1e12
 # Encoding, writing and loading a weight takes about as long as this many, and an op as this many.
 _WORK_OF_A_WEIGHT, _WORK_OF_AN_OP = 1500, 3e7
 _TUNING_SHARE = 0.2
+# For the histograms of a rescaled model, and for the samples that 8-bit weights are fitted to.
+_WORK_OF_HISTOGRAMS, _FEWEST_FOR_HISTOGRAMS = 2e10, 32
+_WORK_OF_A_FIT, _FEWEST_FOR_A_FIT = 1.5e11, 64
+# For one call of a model whose 8-bit weights may be fitted twice.
+_WORK_FOR_TWO_FITS = 1e8
+MANY_REFINEMENTS = 24
 
 
 class Effort:
     def __init__(self, model: Model, request: Request) -> None:
         self._scale = 4 if request.effort == "max" else 1
         self._call = 1.0 + sum(map(work, model.nodes()))
+        self._narrow = request.precision.weights.narrow
         self._trial_call = self._call * request.target.trial_runtime.slowdown
         weights = (tensor.data for node in model.nodes() if (tensor := weight_tensor(node)))
         self._build = _WORK_OF_AN_OP * sum(1 for _ in model.nodes())
@@ -31,8 +38,24 @@ class Effort:
 
     @property
     def probing(self) -> int:
-        """How many samples may probe a rescaled model again."""
+        """How many samples may find the ranges of tensors that a method adds."""
         return 3 * self._samples(self._call)
+
+    @property
+    def for_histograms(self) -> int:
+        """How many may show how values spread within ranges that are known."""
+        affordable = int(self._scale * _WORK_OF_HISTOGRAMS / self._call)
+        return min(max(affordable, _FEWEST_FOR_HISTOGRAMS), self.probing)
+
+    @property
+    def for_8_bit_weights(self) -> int:
+        """How many they are fitted to. Unlike narrow ones, they gain little from more."""
+        return self._scale * max(int(_WORK_OF_A_FIT / self._call), _FEWEST_FOR_A_FIT)
+
+    def affords_second_look(self, samples: int) -> bool:
+        """Whether the finished plan may be built again, to settle a doubt about one method."""
+        worth_it = self._narrow or self._call < self._scale**2 * _WORK_FOR_TWO_FITS
+        return worth_it and self.refinements(samples) >= MANY_REFINEMENTS
 
     def _samples(self, call: float) -> int:
         return int(min(max(self._scale * _WORK_OF_A_TRIAL / call, 8), 512))
@@ -40,4 +63,4 @@ class Effort:
     def refinements(self, samples: int) -> int:
         """How many candidates one step may try, if each runs on this many samples."""
         each = self._trial_call * samples + self._build
-        return int(min(max(_WORK_OF_A_STEP / each, 4), 24)) * self._scale
+        return int(min(max(_WORK_OF_A_STEP / each, 4), MANY_REFINEMENTS)) * self._scale

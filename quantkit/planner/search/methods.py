@@ -20,6 +20,7 @@ from quantkit.planner.builder import PlanBuilder, encode
 from quantkit.planner.choices import Choices
 from quantkit.planner.notes import aside_notes
 from quantkit.planner.ranges import Ranges
+from quantkit.planner.search.effort import MANY_REFINEMENTS
 from quantkit.planner.search.int16_layers import int16_candidates
 from quantkit.planner.search.trial import Trial
 from quantkit.planner.widths import choose_widths
@@ -43,8 +44,10 @@ _NARROWING_LOSS_DB = 1.0
 _WORTH_INT16_BELOW_DB, _WORTH_INT16_DB = 24.0, 1.5
 # Weight layers must gain this much, times their share of the model's arithmetic.
 _WORTH_ALL_IN_INT16_DB = 8.0
-# Only a large model is allowed fewer.
-_MANY_REFINEMENTS = 24
+# After a quarter and after half of the samples, a candidate this far behind has clearly lost.
+_BEHIND_DB = 1.5, 0.75
+# If widening everything gains less than this, nothing else will make a usable model's worth it.
+_PROMISING_DB = 2.0
 # One tensor's range is a fine choice, which noise in the score must not decide.
 _TENSOR_GAIN_DB = 0.3
 # Clipping errors are rare and large, so a few samples make a percentile look better than it is.
@@ -71,29 +74,39 @@ def _is_chancy(method: Method) -> bool:
     return method.price == Price.FREE and bool(changes)
 
 
+def _bars(leader: list[float], least: float) -> list[float]:
+    """Where a candidate must be after each lap, to have a chance of ending at `least`.
+
+    The leader may have lost all that it loses on later samples, so no bar is above `least`.
+    """
+    laps = zip(leader[:-1], _BEHIND_DB, strict=False)
+    return [least - max(leader[-1] - so_far, 0.0) - behind for so_far, behind in laps]
+
+
 class _Finalist(NamedTuple):
-    score: float
+    pace: list[float]
     plan: Plan
     choices: Choices
+
+    @property
+    def score(self) -> float:
+        return self.pace[-1]
 
 
 class MethodSearch:
     """Greedy: each step starts from the best candidate so far."""
 
     def __init__(
-        self,
-        builder: PlanBuilder,
-        trial: Trial,
-        refinements: int,
-        unseen: bool,
-        pinned: Mapping[str, str],
+        self, builder: PlanBuilder, trial: Trial, unseen: bool, pinned: Mapping[str, str]
     ) -> None:
-        """`refinements` bounds the candidates of each step that looks at parts of the model.
+        """Unless the trial's samples are `unseen` by calibration, it cannot show a range too tight.
 
-        Unless the trial's samples are `unseen` by calibration, it cannot show a range too narrow.
         Nor can so few show it for the tensors that are `pinned` to a range method.
         """
-        self._builder, self._trial, self._refinements = builder, trial, refinements
+        self._builder, self._trial = builder, trial
+        # It bounds the candidates of each step that looks at parts of the model.
+        self._refinements = builder.effort.refinements(len(trial.samples))
+        self._patience = 1 if trial.has_laps else self._refinements // 4
         self._unseen, self._pinned = unseen, pinned
         self.best = Choices(ranges=MIN_MAX if unseen else PADDED, tensor_ranges=pinned)
         # The best before widening, if it may yet win once its weights are fitted.
@@ -105,7 +118,8 @@ class MethodSearch:
         self._steadied = False
         self._asides: dict[str, list[str]] = {}
         self._work = builder.working_copy(self.best)
-        self.score = self._measure(self.best, self._work)
+        self._expected_runs = self._runs_to_expect()
+        self._pace = self._measure(self.best, self._work)
         self._plain_standouts_db = trial.standouts_db()
         if self.score == -math.inf and not builder.request.integer_only:
             # A loop that runs to a tolerance may circle for ever on rounded values.
@@ -117,13 +131,17 @@ class MethodSearch:
             )
         self._plain = self.best
 
+    @property
+    def score(self) -> float:
+        return self._pace[-1]
+
     def run(self) -> None:
         self._try_methods(METHODS.values())
         if self._builder.request.precision.static and not self._builder.ranges_are_pinned:
             self._choose_ranges()
             if self.score < _GOOD_ENOUGH_DB and self._widen():
                 # The host's int16 kernels are slow, and clipping gains little beside them.
-                slow = self._builder.request.wide.static and self._refinements < _MANY_REFINEMENTS
+                slow = self._builder.request.wide.static and self._refinements < MANY_REFINEMENTS
                 self._choose_ranges(may_clip=not slow)
 
     def notes(self, final: Choices) -> list[str]:
@@ -142,11 +160,12 @@ class MethodSearch:
         ]
         self._tried.update(method.name for method in slow)
 
-        def build(choices: Choices) -> _Finalist:
+        def build(choices: Choices, rival: _Finalist | None = None) -> _Finalist:
             plan = builder.plan(choices)
-            score = self._trial.score(plan)
-            log.debug("%.2f dB in full with %s", score, choices)
-            return _Finalist(-math.inf if self._ruins_extremes() else score, plan, choices)
+            pace = self._trial.pace(plan, _bars(rival.pace, rival.score) if rival else ())
+            log.debug("%.2f dB in full with %s", pace[-1], choices)
+            usable = pace[-1] > -math.inf and not self._ruins_extremes()
+            return _Finalist(pace if usable else [-math.inf], plan, choices)
 
         def improved(best: _Finalist, methods: Iterable[Method]) -> _Finalist:
             for method in methods:
@@ -157,22 +176,24 @@ class MethodSearch:
                 best = max(best, other, key=attrgetter("score"))
             return best
 
-        def with_widths(choices: Choices) -> Choices:
-            return choose_widths(self._builder, choices, self._trial, self._refinements)
+        def fitted(choices: Choices) -> _Finalist:
+            """The likely winner goes first, so that the other can be stopped early."""
+            choices = choose_widths(self._builder, choices, self._trial, self._refinements)
+            found = build(choices.using(*(method.name for method in slow if not method.needs)))
+            return max(build(choices, found), found, key=attrgetter("score"))
 
         plain = builder.plan(self._plain)
-        plain_score = self._trial.score(plain)
-        self._plain_standouts_db = self._trial.standouts_db()
-        first = [method for method in slow if not method.needs]
-        best = improved(build(with_widths(self.best)), first)
+        self._plain_standouts_db = self._trial.standouts_db(plain)
+        best = fitted(self.best)
         if self._narrow:
             # What widening seemed to gain may have been weight error, which rounding removes too.
-            narrow = improved(build(with_widths(self._narrow)), first)
+            narrow = fitted(self._narrow)
             needed = narrow.score + self._widening_margin(narrow.score)
             if narrow.score >= _GOOD_ENOUGH_DB or best.score < needed:
                 best = narrow
         best = self._reconsidered(best, build, builder)
         best = improved(best, (method for method in slow if method.needs))
+        plain_score = self._trial.pace(plain, _bars(best.pace, best.score))[-1]
         return best[1:] if best.score >= plain_score else (plain, self._plain)
 
     def _reconsidered(
@@ -189,23 +210,36 @@ class MethodSearch:
                 best = max(best, other, key=lambda x: self._trial.score(x.plan, with_fitted=True))
         return best
 
-    def _measure(self, choices: Choices, work: WorkingCopy) -> float:
-        progress.report("Trying methods", self._trial.runs)
+    def _runs_to_expect(self) -> int:
+        """A guess, since each result decides what is tried next."""
+        methods = (m for m in METHODS.values() if m.price != Price.SLOW_TO_PLAN)
+        ranges = len(RANGE_METHODS) + self._patience + 3
+        static = self._builder.request.precision.static
+        return 1 + sum(method.applies(self._work) for method in methods) + static * ranges
+
+    def _measure(
+        self, choices: Choices, work: WorkingCopy, least: float | None = None
+    ) -> list[float]:
+        """Its pace. It is stopped once it clearly will not score `least`."""
+        if self._trial.runs >= self._expected_runs:
+            self._expected_runs += self._refinements
+        progress.report("Trying methods", self._trial.runs, self._expected_runs)
         if self._steadied:
             wider = {
                 (x.name, x.op): x.precision.without_narrow_weights for x in work.layers.values()
             }
             choices = choices.setting({**wider, **choices.precisions}, "")
-        score = self._trial.score(encode(work, choices)[0])
-        log.debug("%.2f dB with %s", score, choices)
-        return score
+        bars = () if least is None else _bars(self._pace, least)
+        pace = self._trial.pace(encode(work, choices)[0], bars)
+        log.debug("%s dB with %s", " ".join(f"{score:.2f}" for score in pace), choices)
+        return pace
 
     def _try(self, choices: Choices, work: WorkingCopy, least: float) -> bool:
-        return self._keep(choices, work, self._measure(choices, work), least)
+        return self._keep(choices, work, self._measure(choices, work, least), least)
 
-    def _keep(self, choices: Choices, work: WorkingCopy, score: float, least: float) -> bool:
-        if accepted := score > least and not self._ruins_extremes():
-            self.best, self._work, self.score = choices, work, score
+    def _keep(self, choices: Choices, work: WorkingCopy, pace: list[float], least: float) -> bool:
+        if accepted := pace[-1] > least and not self._ruins_extremes():
+            self.best, self._work, self._pace = choices, work, pace
         return accepted
 
     def _ruins_extremes(self) -> bool:
@@ -226,12 +260,13 @@ class MethodSearch:
         if not method.only_rescales or any(method.name in x.methods for x in work.layers.values()):
             self._tried.add(method.name)
             before, margin = self.score, _MARGINS_DB.get(method.price, _slowing_margin(self.score))
-            chancy, is_small = _is_chancy(method), self._refinements >= _MANY_REFINEMENTS
-            if chancy and method.rescale and not is_small:
+            chancy = _is_chancy(method)
+            second_look = self._builder.effort.affords_second_look(len(self._trial.samples))
+            if chancy and method.rescale and not second_look:
                 margin = max(margin, 0.0)
-            score = self._measure(choices, work)
-            self._keep(choices, work, score, before + margin)
-            if chancy and is_small and 0 < abs(score - before) < _CLEAR_GAIN_DB:
+            pace = self._measure(choices, work, before + margin)
+            self._keep(choices, work, pace, before + margin)
+            if chancy and second_look and 0 < abs(pace[-1] - before) < _CLEAR_GAIN_DB:
                 self._doubted.append(method)
 
     def _choose_ranges(self, may_clip: bool = True) -> None:
@@ -243,10 +278,10 @@ class MethodSearch:
             self._try_ranges(may_clip)
             return
         self._steadied = True
-        self.score = self._measure(self.best, self._work)
+        self._pace = self._measure(self.best, self._work)
         self._try_ranges(may_clip)
         self._steadied = False
-        self.score = self._measure(self.best, self._work)
+        self._pace = self._measure(self.best, self._work)
 
     def _try_ranges(self, may_clip: bool) -> None:
         start = replace(self.best, tensor_ranges=self._pinned)
@@ -261,7 +296,7 @@ class MethodSearch:
             margin = _CLIPPING_GAIN_DB.get(method, _TENSOR_GAIN_DB)
             gained = self._try(choices, self._work, self.score + margin)
             misses = 0 if gained else misses + 1
-            if misses > self._refinements // 4:
+            if misses > self._patience:
                 break
 
     def _disputed_ranges(self) -> list[tuple[str, str]]:
@@ -303,24 +338,27 @@ class MethodSearch:
         builder = self._builder
         if not builder.can_widen:
             return False
-        narrow = self.best, self._work, self.score
+        narrow, before = (self.best, self._work, self._pace), self.score
         needed = self.score + self._widening_margin(self.score)
         # Scores from before say little about methods whose effect a larger error drowned out.
         start = replace(self.best, ranges=self._plain.ranges, tensor_ranges={})
         start = start.using(*(name for name, method in METHODS.items() if method.with_wide_types))
         choices = replace(start, widened=frozenset(builder.islands))
-        self._try(choices, builder.working_copy(choices), -math.inf)
+        usable = self._trial.has_laps and before >= _POOR_DB and not self._wants_int16(before)
+        least = before + _PROMISING_DB if usable else -math.inf
+        if not self._try(choices, builder.working_copy(choices), least) and usable:
+            return False
         later = [m for m in METHODS.values() if not (m.with_wide_types or m.applies(narrow[1]))]
         self._try_methods(later)
         if not builder.request.precision.weights.narrow:
             if self._wants_int16(self.score) and self._widen_cheap_layers():
                 self._try_methods(m for m in later if m.name not in self.best.methods)
-            if max(self.score, narrow[2]) < _RUINED_DB:
+            if max(self.score, before) < _RUINED_DB:
                 self._widen_weight_layers()
         if not self.score > needed:
-            self.best, self._work, self.score = narrow
+            self.best, self._work, self._pace = narrow
             return False
-        if builder.request.precision != INT8 or self.score < narrow[2] + _BEYOND_ROUNDING_DB:
+        if builder.request.precision != INT8 or self.score < before + _BEYOND_ROUNDING_DB:
             self._narrow = narrow[0]
         if self._wants_int16(self.score):
             return True

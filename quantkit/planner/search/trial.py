@@ -1,38 +1,40 @@
 """Score a candidate plan by running it on the target's runtime, against the float model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from quantkit import journal
-from quantkit.calibrator.fingerprint import file_digest
 from quantkit.data import BoundedSamples, Dataset, Sample
 from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure
 from quantkit.execution.crew import current_crew
 from quantkit.execution.failure import HostFailure
 from quantkit.execution.threads import threads_for
+from quantkit.exporter import export
 from quantkit.fidelity import LIMIT_DB, Fidelity, Tally, decibels
 from quantkit.fidelity.classes import log_softmax, softened_divergence
 from quantkit.fidelity.estimates import GroupedTally, estimate
 from quantkit.fidelity.extremes import Extremes
 from quantkit.fidelity.parts import Part, all_parts
 from quantkit.fidelity.tally import PartTally
-from quantkit.ir import Array, Model, Tensor
+from quantkit.ir import Model, Tensor
 from quantkit.ir.packing import PACKED_BITS
+from quantkit.ops import work
 from quantkit.plan import Plan
+from quantkit.planner.search.outputs import Call, KnownOutputs, Outputs
 from quantkit.rewriter import rewrite
 
 _REFERENCE_BYTES, _EXTREME_BYTES = 256 << 20, 64 << 20
 # How far the worst column may be below the whole before it sets the score. Among many columns, some
 # are quiet by chance.
 _FEW_COLUMNS, _SLACK_OF_FEW_DB, _SLACK_OF_MANY_DB = 64, 8.0, 16.0
-
-_Outputs = dict[str, Array]
-_Call = tuple[Sample, _Outputs]
+# From so many samples and multiply-accumulates on, a trial that has lost is worth stopping.
+_SAMPLES_FOR_LAPS, _WORK_FOR_LAPS = 16, 5e9
 
 
 class Trial:
@@ -42,11 +44,13 @@ class Trial:
     closer to the task: a final softmax is left off, and logits count by KL divergence.
     """
 
-    def __init__(self, program: Program, model: Model, data: Dataset, as_delivered: bool) -> None:
-        self._program, self._as_delivered = program, as_delivered
+    def __init__(
+        self, program: Program, model: Model, data: Dataset, as_delivered: bool, known: KnownOutputs
+    ) -> None:
+        self._program, self._as_delivered, self._known = program, as_delivered, known
         self._streamer = current_crew().streamer(program)
-        # The latest candidate, which is loaded only once it has to run.
-        self._candidate, self._is_loaded = model, False
+        # A candidate is loaded only once it has to run. This is the digest of the one that is.
+        self._loaded = ""
         self._before_softmax = set() if as_delivered else _softmax_outputs(model)
         self._parts = all_parts(model)
         for key, name in self._before_softmax:
@@ -55,16 +59,25 @@ class Trial:
         self.runs = 0
         self._calls = self._record(model, data, _REFERENCE_BYTES)
         self.samples = [sample for sample, _ in self._calls]
-        self._extremes: list[_Call] = []
-        self._fitted: list[_Call] = []
+        self._laps = _laps(model, self._calls, program.runtime)
+        self._extremes: list[Call] = []
+        self._fitted: list[Call] = []
         self._usual = Tally(all_parts(model), by_column=True)
+
+    @property
+    def has_laps(self) -> bool:
+        """Whether running the samples takes so long that `pace` may stop early."""
+        return len(self._laps) > 1
 
     def watch(self, model: Model, extremes: Dataset) -> None:
         """Keep the samples that set the extremes of the ranges, for `standouts_db`."""
-        self._extremes = self._record(model, extremes, _EXTREME_BYTES)
         for sample, expected in self._calls:
             outputs = self._as_returned(sample, expected)
             self._usual.add(sample.signature, outputs, outputs)
+        calls = self._record(model, extremes, _EXTREME_BYTES)
+        standing = [call for call in calls if self._standouts_of([(*call, call[1])]) < math.inf]
+        # A step of a stream needs those before it.
+        self._extremes = calls if standing and model.has_state() else standing
 
     def recheck(self, model: Model, fitted: Dataset) -> None:
         """Keep samples that candidates are fitted to, which may lower their `fidelity`."""
@@ -75,32 +88,44 @@ class Trial:
 
         `with_fitted` counts the samples of `recheck` too, for candidates that gain alike by them.
         """
-        # It is tried in int8, where a convolution needs no other form.
-        plan = plan if self._as_delivered else replace(plan, as_dense=set())
-        self._take(self._as_tried(rewrite(plan)))
-        sets = [self._calls, *[self._fitted] * with_fitted]
-        return journal.step(lambda: ("score", self._causes(*sets)), partial(self._score, sets))
+        return self._scores(plan, [*self._laps, *[self._fitted] * with_fitted], ())[-1]
 
-    def _score(self, sets: list[list[_Call]]) -> float:
+    def pace(self, plan: Plan, bars: Sequence[float] = ()) -> list[float]:
+        """The score so far, after each lap of the samples. The last is the `score`.
+
+        A candidate that is under its bar after a lap is stopped, and scores minus infinity.
+        """
+        return self._scores(plan, self._laps, bars)
+
+    def _scores(self, plan: Plan, laps: list[list[Call]], bars: Sequence[float]) -> list[float]:
+        self._take(self._model_to_try(plan))
+        return journal.step(
+            lambda: ("pace", self._causes(*laps), list(bars)), partial(self._pace, laps, bars)
+        )
+
+    def _pace(self, laps: list[list[Call]], bars: Sequence[float]) -> list[float]:
         searching = not self._as_delivered
         tally = Tally(self._parts, softened_divergence if searching else None, searching)
         for sums in tally.parts:
             # Logits share one scale by their nature, and a vocabulary's columns take long.
             sums.by_column &= sums.part.kind != "logits"
+        pace = [-math.inf] * len(laps)
         with _unless_it_fails():
-            for calls in sets:
+            for lap, calls in enumerate(laps):
                 for sample, expected, actual in self._run(calls):
                     tally.add(sample.signature, expected, actual)
-            score = self._steady_db(tally) if searching else tally.worst_db()
-            return score if score > -LIMIT_DB else -math.inf
-        return -math.inf
+                score = self._steady_db(tally) if searching else tally.worst_db()
+                pace[lap] = score if score > -LIMIT_DB else -math.inf
+                if lap < len(bars) and score < bars[lap]:
+                    break
+        return pace
 
     def fidelity(self, plan: Plan) -> list[Fidelity]:
         """As the verdict would find it on these samples. Empty if the candidate does not run."""
         self._take(rewrite(plan))
         grouped = GroupedTally(self._parts, len(self._calls), plan.model.has_state())
         with _unless_it_fails():
-            for sample, expected, actual in self._run(self._calls):
+            for sample, expected, actual in chain(*map(self._run, self._laps)):
                 grouped.add(sample.signature, expected, actual)
             fitted = Tally(self._parts)
             for sample, expected, actual in self._run(self._fitted):
@@ -110,38 +135,64 @@ class Trial:
             return [replace(part, standouts_db=standouts_db) for part in parts]
         return []
 
-    def standouts_db(self) -> float:
-        """For the candidate that was scored last: how it fares on the extremes that matter."""
+    def standouts_db(self, plan: Plan | None = None) -> float:
+        """How it fares on the extremes that matter. By default, the candidate scored last."""
+        if not self._extremes:
+            return math.inf
+        if plan:
+            self._take(self._model_to_try(plan))
         return journal.step(
             lambda: ("standouts", self._causes(self._calls, self._extremes)), self._standouts_db
         )
 
     def _standouts_db(self) -> float:
-        extremes = Extremes(self._usual)
         with _unless_it_fails():
-            for sample, *outputs in self._run(self._extremes):
-                extremes.add(sample.signature, *(self._as_returned(sample, y) for y in outputs))
-            return extremes.worst_db
+            return self._standouts_of(self._run(self._extremes))
         return -math.inf
+
+    def _standouts_of(self, results: Iterable[tuple[Sample, Outputs, Outputs]]) -> float:
+        extremes = Extremes(self._usual)
+        for sample, *outputs in results:
+            extremes.add(sample.signature, *(self._as_returned(sample, y) for y in outputs))
+        return extremes.worst_db
+
+    def _model_to_try(self, plan: Plan) -> Model:
+        # It is tried in int8, where a convolution needs no other form.
+        plan = plan if self._as_delivered else replace(plan, as_dense=set())
+        return self._as_tried(rewrite(plan))
 
     def _take(self, candidate: Model) -> None:
         self.runs += 1
-        self._candidate, self._is_loaded = candidate, False
+        self._candidate, self._file = candidate, export(candidate)
+        self._digest = self._file.digest()
 
-    def _causes(self, *sets: list[_Call]) -> object:
+    def _causes(self, *sets: list[Call]) -> object:
         indices = [[sample.index for sample, _ in calls] for calls in sets]
         how = self._program.runtime.name, self._as_delivered, self._candidate.output_kinds
-        return file_digest(self._candidate), how, indices
+        return self._digest, how, indices
 
-    def _run(self, calls: list[_Call]) -> Iterator[tuple[Sample, _Outputs, _Outputs]]:
-        if not self._is_loaded:
-            self._streamer.load(self._candidate, "candidate.tflite")
-            self._is_loaded = True
-        found = self._streamer.stream(sample for sample, _ in calls)
-        for (sample, expected), (_, actual) in zip(calls, found, strict=True):
+    def _run(self, calls: list[Call]) -> Iterator[tuple[Sample, Outputs, Outputs]]:
+        samples = [sample for sample, _ in calls]
+        key = self._digest, self._program.runtime.name, tuple(sample.index for sample in samples)
+        found = self._known.of_candidate(key, partial(self._stream, samples)) if calls else ()
+        for (sample, expected), actual in zip(calls, found, strict=True):
             yield sample, expected, actual
 
-    def _record(self, model: Model, data: Dataset, most_bytes: int) -> list[_Call]:
+    def _stream(self, samples: list[Sample]) -> Iterator[Outputs]:
+        # A failure unloads it.
+        loaded, self._loaded = self._loaded, ""
+        if loaded != self._digest:
+            self._streamer.load(self._candidate, "candidate.tflite", self._file)
+        yield from (outputs for _, outputs in self._streamer.stream(samples))
+        self._loaded = self._digest
+
+    def _record(self, model: Model, data: Dataset, most_bytes: int) -> list[Call]:
+        key = frozenset(self._before_softmax), tuple(data.indices), most_bytes
+        calls = self._known.of_float(key, partial(self._run_float, model, data, most_bytes))
+        self._streamer.limit_loops(self._known.slowest_run_s)
+        return calls
+
+    def _run_float(self, model: Model, data: Dataset, most_bytes: int) -> list[Call]:
         outputs = [tensor for signature in model.signatures for tensor in signature.graph.outputs]
         samples, calls = BoundedSamples(data, len(data), most_bytes, outputs), []
         with closing(Program(LITERT, threads_for(model.nodes()))) as spare:
@@ -150,11 +201,11 @@ class Trial:
             for sample, expected in litert.stream(samples.first_pass()):
                 calls.append((sample, expected))
                 samples.spend(sample, expected.values())
-            self._streamer.limit_loops(litert.slowest_run_s)
-        self._is_loaded = False
+            self._known.slowest_run_s = max(self._known.slowest_run_s, litert.slowest_run_s)
+        self._loaded = ""
         return calls
 
-    def _as_returned(self, sample: Sample, outputs: _Outputs) -> _Outputs:
+    def _as_returned(self, sample: Sample, outputs: Outputs) -> Outputs:
         return {
             name: np.exp(log_softmax(y)) if (sample.signature, name) in self._before_softmax else y
             for name, y in outputs.items()
@@ -183,6 +234,14 @@ class Trial:
         return decibels(1.0, sum(ratios) / max(len(ratios), 1))
 
 
+def _laps(model: Model, calls: list[Call], runtime: Runtime) -> list[list[Call]]:
+    """A quarter of the samples, another, and the rest. A stream cannot be taken apart so."""
+    total = len(calls) * sum(map(work, model.nodes())) * runtime.slowdown
+    if model.has_state() or len(calls) < _SAMPLES_FOR_LAPS or total < _WORK_FOR_LAPS:
+        return [calls]
+    return [calls[::4], calls[2::4], calls[1::2]]
+
+
 def _column_ratio(sums: PartTally) -> float:
     few = sums.columns and sums.columns.width <= _FEW_COLUMNS
     return (sums.column_ratio or 0) / 10 ** ((_SLACK_OF_FEW_DB if few else _SLACK_OF_MANY_DB) / 10)
@@ -201,10 +260,14 @@ def _unless_it_fails() -> Iterator[None]:
 
 @contextmanager
 def open_trial(
-    model: Model, runtime: Runtime, data: Dataset, as_delivered: bool = False
+    model: Model,
+    runtime: Runtime,
+    data: Dataset,
+    as_delivered: bool = False,
+    known: KnownOutputs | None = None,
 ) -> Iterator[Trial]:
     with Program(runtime, threads_for(model.nodes())) as program:
-        yield Trial(program, model, data, as_delivered)
+        yield Trial(program, model, data, as_delivered, known or KnownOutputs())
 
 
 def _softmax_outputs(model: Model) -> set[tuple[str, str]]:

@@ -12,7 +12,7 @@ import numpy as np
 from quantkit import journal, progress
 from quantkit.data import Dataset
 from quantkit.ir import Array, Graph, Node
-from quantkit.mathematics.moments import Moments
+from quantkit.mathematics.moments import LONGEST_SPAN, Moments
 from quantkit.methods.method import Method
 from quantkit.partition import Partition
 from quantkit.planner.weights.encoder import Fitted, Stored, WeightEncoder
@@ -25,6 +25,10 @@ from quantkit.working.weight_layers import WeightLayer
 _ROWS, _ROWS_FOR_DEPTHWISE, _ROWS_OF_A_USE = 24_000, 8_000, 2_000
 # A depthwise layer has few columns, and at 8 bits little to gain.
 _ROWS_FOR_WIDE_DEPTHWISE = 1_000
+# A large layer has little to gain at 8 bits too. Its rows times its weights are kept near this.
+_WORK_OF_WIDE_ROWS, _FEWEST_WIDE_ROWS = 4e9, 6_000
+# And its columns are taken in spans of no more than this.
+_WIDE_SPAN = 1024
 # Measured by gradient in classifiers, it is 5 to 20, and near the root of the positions.
 _MOST_COHERENCE = 16
 # So many steps of a stream tell little more than one, and its state adds their errors up.
@@ -131,11 +135,11 @@ class WeightFitter:
         earlier = self._moments.get(stored)
         if earlier and earlier.weights.shape != (groups, outputs, taps * inputs):
             return
-        rows = _ROWS_FOR_DEPTHWISE if stored.format.narrow else _ROWS_FOR_WIDE_DEPTHWISE
-        rows = (_ROWS if groups == 1 else rows) * (4 if self._thorough else 1)
+        rows = _rows_for(layer, stored.format.narrow) * (4 if self._thorough else 1)
         rows = max(rows // len(readers), min(rows, _ROWS_OF_A_USE))
-        per_call, second_order = math.ceil(rows / replay.calls), not self._obstacle(stored)
-        parts = replay.rows(RowSampler(plan, layer, per_call, second_order, readers.index(layer)))
+        span = LONGEST_SPAN if stored.format.narrow or self._thorough else _WIDE_SPAN
+        per_call, span = math.ceil(rows / replay.calls), 0 if self._obstacle(stored) else span
+        parts = replay.rows(RowSampler(plan, layer, per_call, span, readers.index(layer)))
         moments = reduce(Moments.merge, (part.moments for part in parts))
         means = np.concatenate([part.means for part in parts], axis=1)
         if positions := sum(part.positions for part in parts):
@@ -195,6 +199,13 @@ class WeightFitter:
         layers = self._encoder.readers[stored]
         nodes = (layer.node for layer in layers if layer.spec.source is not None)
         self._encoder.work.step_aside(self._method.name, nodes, reason)
+
+
+def _rows_for(layer: WeightLayer, narrow: bool) -> int:
+    if len(layer.grouped) > 1:
+        return _ROWS_FOR_DEPTHWISE if narrow else _ROWS_FOR_WIDE_DEPTHWISE
+    affordable = max(int(_WORK_OF_WIDE_ROWS / layer.weights.size), _FEWEST_WIDE_ROWS)
+    return _ROWS if narrow else min(affordable, _ROWS)
 
 
 def _coherence(graph: Graph, positions: float) -> float:

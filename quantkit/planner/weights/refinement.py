@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from quantkit import journal, numerics
-from quantkit.calibrator.fingerprint import file_digest, fingerprint
+from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.data import Dataset, Splits
 from quantkit.execution.failure import HostFailure, RuntimeFailure
 from quantkit.gradients.lesson import Lesson, Refined, Trainable
@@ -24,7 +24,7 @@ from quantkit.plan import Plan
 from quantkit.planner.notes import aside_notes
 from quantkit.planner.weights.encoder import Fitted, Stored, WeightEncoder
 from quantkit.planner.weights.replay import record
-from quantkit.rewriter import rewrite
+from quantkit.rewriter import exported
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.weight_layers import WeightLayer
 
@@ -55,7 +55,7 @@ def refined(
 
     def causes() -> object:
         data = samples.fit.fingerprint(), samples.tune.fingerprint()
-        return method.name, fingerprint(plan.model), file_digest(rewrite(plan)), data
+        return method.name, fingerprint(plan.model), exported(plan).digest(), data
 
     try:
         results = journal.step(causes, refine, _encoded, _decoded) if chosen else None

@@ -27,23 +27,23 @@ class Rows(NamedTuple):
 class RowSampler:
     """It holds a copy of the layer, so it can go to a worker. `use` names it in the moments."""
 
-    def __init__(
-        self, plan: Plan, layer: WeightLayer, per_call: int, second_order: bool, use: int
-    ) -> None:
+    def __init__(self, plan: Plan, layer: WeightLayer, per_call: int, span: int, use: int) -> None:
         assert layer.spec.source is not None
         self._rounding = as_read(plan, layer.node, layer.spec.source)
         self._layer = WeightLayer(layer.node.copy({}), layer.spec)
-        self._per_call, self._second_order, self._use = per_call, second_order, use
+        self._per_call, self._span, self._use = per_call, span, use
 
     def rows(self, calls: Calls, seed: int) -> Rows:
         layer, generator = self._layer, np.random.default_rng(seed)
         groups, outputs, taps, inputs = layer.grouped.shape
-        moments = Moments(layer.grouped.reshape(groups, outputs, -1), self._second_order, taps)
+        moments = Moments(layer.grouped.reshape(groups, outputs, -1), taps, self._span)
         batch, means = list[list[Array]](), [np.zeros((0, taps, groups * inputs), np.float32)]
         held = positions = 0
         places = cache(self._places)
 
         def by_group(parts: Sequence[Array]) -> Array:
+            if groups > 1 and inputs == 1:
+                return _by_channel(parts)
             joined = np.moveaxis(np.concatenate(parts).reshape(-1, taps, groups, inputs), 2, 0)
             return np.ascontiguousarray(joined).reshape(groups, -1, taps * inputs)
 
@@ -76,6 +76,13 @@ class RowSampler:
             return None
         shape = self._layer.node.input(0)
         return tuple(calls.exact[shape.name][call] if shape.data is None else shape.data)
+
+
+def _by_channel(parts: Sequence[Array]) -> Array:
+    """From (rows, taps, channels). With the rows innermost in memory, numpy's loops are long."""
+    joined = np.empty((*parts[0].shape[1:], sum(map(len, parts))), np.float32)
+    np.concatenate([part.transpose(1, 2, 0) for part in parts], axis=2, out=joined)
+    return joined.transpose(1, 2, 0)
 
 
 def _taken(values: Array, channels: int, places: Array) -> Array:
