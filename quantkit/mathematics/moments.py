@@ -59,16 +59,19 @@ class Moments:
         return sum(means.count for means in self.uses.values())
 
     def add(self, exact: Array, noisy: Array, use: Hashable = None) -> None:
-        """Both have shape (groups, rows, columns)."""
+        """Both have shape (groups, rows, columns). With no inherited error they are one array."""
         means = self.uses[use] = self.uses.get(use) or _Means(noisy)
         means.count += exact.shape[1]
-        means.exact_sum += exact.sum(1, dtype=np.float64)
-        means.noisy_sum += noisy.sum(1, dtype=np.float64)
+        noisy_sum = noisy.sum(1, dtype=np.float64)
+        means.noisy_sum += noisy_sum
+        means.exact_sum += noisy_sum if exact is noisy else exact.sum(1, dtype=np.float64)
         for span, gram, cross in zip(self._spans, self._grams, self._crosses, strict=True):
             inputs = self._within(noisy, span)
             centered = inputs - self._within(means.origin, span)
-            error = self._within(exact, span) - inputs
             gram += centered.mT @ centered
+            if exact is noisy:
+                continue
+            error = self._within(exact, span) - inputs
             weights = self._within(self.weights, span).mT
             rows, columns, outputs = error.shape[1], *weights.shape[1:]
             if columns * (rows + outputs) < 2 * rows * outputs:
@@ -166,7 +169,9 @@ class Moments:
         columns = self._spans[span]
         weights, (hessian, inherited) = self.weights[..., columns], self.covariances(span)
         damping = 0.02 + _INHERITED_DAMPING * scarcity
-        aim = weights + np.linalg.solve(damped(hessian, damping, 0), inherited).mT
+        aim = weights
+        if inherited.any():
+            aim = weights + np.linalg.solve(damped(hessian, damping, 0), inherited).mT
         variance = np.maximum(np.diagonal(hessian, axis1=1, axis2=2), 0)
         groups, channels = len(hessian), len(columns) // self._taps
         by_tap = hessian.reshape(groups, self._taps, channels, self._taps, channels)

@@ -13,7 +13,7 @@ from quantkit.data.splits import at_most
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, check
 from quantkit.methods import METHODS, methods_named
-from quantkit.methods.method import Price, has_narrow_weights
+from quantkit.methods.method import Price
 from quantkit.plan import Plan
 from quantkit.planner.assign.for_speed import assign_for_speed
 from quantkit.planner.assign.islands import find_islands
@@ -104,7 +104,7 @@ class PlanBuilder:
         built = next((built for built in self._fits if built.choices == start), None)
         if built is None:
             work = self.probed_copy(start)
-            built = _Built(start, work, *encode(work, start, self._to_fit(work, start)))
+            built = _Built(start, work, *encode(work, start, self.fit_to))
             if built.fitted and any(method.applies(work) for method in refiners):
                 self._fits.append(built)
         _, work, plan, fitted = built
@@ -112,12 +112,6 @@ class PlanBuilder:
             if method.name in choices.methods and self.samples:
                 plan = refined(plan, work, fitted, method, self.samples)
         return plan
-
-    def _to_fit(self, work: WorkingCopy, choices: Choices) -> Dataset | None:
-        narrow = has_narrow_weights(work.with_layers(override_precisions(work, choices)))
-        if narrow or not self.fit_to:
-            return self.fit_to
-        return at_most(self.fit_to, self.effort.for_8_bit_weights)
 
     def probed_copy(self, choices: Choices) -> WorkingCopy:
         """With the histograms that the choices need. Probing is slow, so the latest is kept."""

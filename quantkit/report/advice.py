@@ -11,7 +11,7 @@ from quantkit.execution import LITERT
 from quantkit.exporter.releases.support import unfit_releases
 from quantkit.fidelity import Grade
 from quantkit.ir import Model, Node, Tensor
-from quantkit.ops import OPS
+from quantkit.ops import OPS, work
 from quantkit.planner.stored.recipes import recipe_text, rule_text
 from quantkit.precision import PRECISIONS
 from quantkit.report import wording
@@ -52,6 +52,8 @@ _MOST_RULES = 12
 _MOST_TRIED = 5
 # For a float model of more bytes than this, even a quick run takes minutes.
 _LARGEST_TRIED = 1 << 30
+# Multiply-accumulates of one call.
+_SLOW_TO_TRY = 2e8
 _RECIPE_LINE = re.compile(r"""^[ \t]*["']?recipe["']?[ \t]*=.*\n?""", re.MULTILINE)
 
 
@@ -91,10 +93,25 @@ class Adviser:
             return self._when_good()
         if step := self._for_the_guest():
             return step
+        if step := self._more_effort():
+            return step
         retry = self.how.retry if self.verification.float_size <= _LARGEST_TRIED else None
         suggestions = list(self._suggestions())[:_MOST_TRIED]
         step = self._best(suggestions, retry) if retry else self._untried(suggestions)
         return replace(step, text=" ".join(filter(None, [step.text, *self._remarks(step)])))
+
+    def _more_effort(self) -> NextStep | None:
+        """For a fair file from a quick run, where trials would take longer than a full search."""
+        request, model = self.how.request, self.verification.float_model
+        hurried = request and request.effort == "fast" and not request.budget
+        if not hurried or _GRADES[self.verdict] < Grade.FAIR or self._joined_output():
+            return None
+        if sum(map(work, model.nodes())) < _SLOW_TO_TRY:
+            return None
+        text = "Not tried: use --effort standard, whose methods may help with no more bits."
+        return NextStep(
+            text, self.how.command(self.how.recipe_file[0] if self.how.recipe_file else self.recipe)
+        )
 
     def _for_the_guest(self) -> NextStep | None:
         """If the loss is that of another Python's runtime, and the table of releases knows why."""

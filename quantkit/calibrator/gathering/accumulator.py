@@ -6,7 +6,9 @@ does not depend on their order, or on when they are folded together.
 
 import math
 import zlib
-from functools import lru_cache
+from collections import defaultdict
+from functools import lru_cache, reduce
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +19,13 @@ from quantkit.calibrator.statistics.tensor import ChannelSums, TensorStatistics
 from quantkit.ir import Array
 
 # About how many elements of one value go into its histogram, and into its means.
-_HISTOGRAM_ELEMENTS = 4096
-_MOMENT_ELEMENTS = 16384
-_LEAST_MOMENT_ROWS = 24
+_HISTOGRAM_ELEMENTS = 2048
+_MOMENT_ELEMENTS = 8192
+_LEAST_MOMENT_ROWS = 12
 # numpy reduces a matrix fastest when its rows are about this long.
 _ROW_LENGTH = 4096
 # Folding has a fixed cost, so contributions wait until they fill this much memory.
-_PENDING_BYTES = 192 << 10
+_PENDING_BYTES = 256 << 10
 _OVERHEAD_BYTES = 512
 # Above this, a float32 sum of squares could overflow.
 _LARGE = 2.0**40
@@ -36,6 +38,7 @@ class _Digest(NamedTuple):
     rows: int
     bins: Array
     bin_weight: int
+    peak: float
 
 
 class Accumulator:
@@ -51,7 +54,7 @@ class Accumulator:
     def add(self, values: Array, reductions: Array | None = None) -> bool:
         """Count float32 values, without keeping them. If any is not finite, only return False.
 
-        `reductions` are each channel's minimum, maximum and sum, if the runtime found them.
+        `reductions` are each channel's minimum, maximum and perhaps sum, if the runtime found them.
         """
         self.peak = 0.0
         if not values.size:
@@ -60,7 +63,7 @@ class Accumulator:
         if width != self._width or self._pending_bytes > _PENDING_BYTES:
             self._fold()
             self._width = width
-        if values.size == width <= _HISTOGRAM_ELEMENTS:
+        if values.size == width <= _ROW_LENGTH:
             # One short row, as in a recurrent cell: cheaper to summarize many at once.
             self.peak = float(np.abs(values).max())
             if not math.isfinite(self.peak):
@@ -70,7 +73,7 @@ class Accumulator:
             return True
         digest = _digest(values.reshape(-1, width), reductions)
         if digest is not None:
-            self.peak = float(np.abs(digest.channels[:2]).max())
+            self.peak = digest.peak
             self._digests.append(digest)
             self._pending_bytes += digest.channels.nbytes + digest.bins.nbytes + _OVERHEAD_BYTES
         return digest is not None
@@ -90,14 +93,14 @@ class Accumulator:
 def _digest(matrix: Array, reductions: Array | None) -> _Digest | None:
     rows, width = matrix.shape
     # The runtime's minimum and maximum pass over NaN, but its sum does not.
-    if reductions is not None and np.abs(reductions).max() < _LARGE:
-        (low, high, _), large = reductions.reshape(3, width), False
+    reduced = None if reductions is None else reductions.reshape(-1, width)
+    if reduced is not None and (peaks := np.abs(reduced).max(1).tolist())[-1] < _LARGE:
+        low, high, peak = reduced[0], reduced[1], max(peaks[:2])
     else:
         low, high = _extremes(matrix)
-        reach = max(-float(low.min()), float(high.max()))
-        if not math.isfinite(reach):
-            return None
-        large = reach >= _LARGE
+        peak = max(-float(low.min()), float(high.max()))
+    if not math.isfinite(peak):
+        return None
     flat = matrix.reshape(-1)
     # Seeding by content makes the subsample the same wherever and whenever this value is met.
     seed = zlib.crc32(flat[:: flat.size // 29 + 1].tobytes(), hash(float(high[0])) & 0xFFFFFFFF)
@@ -106,12 +109,12 @@ def _digest(matrix: Array, reductions: Array | None) -> _Digest | None:
     picked = np.ascontiguousarray(matrix[seed % row_stride :: row_stride])
     stride = _stride(picked.size, _HISTOGRAM_ELEMENTS)
     bins = bins_of(picked.reshape(-1)[seed // row_stride % stride :: stride])
-    if large:
+    if peak >= _LARGE:
         picked = picked.astype(np.float64)
     sums, squares = np.einsum("ij->j", picked), np.einsum("ij,ij->j", picked, picked)
     channels = np.array([low, high, sums, squares])
     channels[2:] *= row_stride
-    return _Digest(flat.size, channels, len(picked) * row_stride, bins, row_stride * stride)
+    return _Digest(flat.size, channels, len(picked) * row_stride, bins, row_stride * stride, peak)
 
 
 def _extremes(matrix: Array) -> tuple[Array, Array]:
@@ -145,8 +148,10 @@ def _of_rows(rows: Array) -> TensorStatistics:
 
 
 def _of_digests(digests: list[_Digest]) -> TensorStatistics:
-    weights = np.repeat([float(d.bin_weight) for d in digests], [d.bins.size for d in digests])
-    histogram = Histogram.of(np.concatenate([d.bins for d in digests]), weights)
+    by_weight = defaultdict(list)
+    for digest in digests:
+        by_weight[digest.bin_weight].append(digest.bins)
+    histogram = reduce(add, (Histogram.of(np.concatenate(b), w) for w, b in by_weight.items()))
     count, rows = sum(d.size for d in digests), sum(d.rows for d in digests)
     return _assemble(count, histogram, rows, *np.stack([d.channels for d in digests], axis=1))
 

@@ -26,14 +26,18 @@ class Histogram:
     counts: Array
 
     @classmethod
-    def of(cls, bins: Array, weights: Array | None = None) -> "Histogram":
-        dense = np.bincount(bins, weights)
+    def of(cls, bins: Array, weight: int = 1) -> "Histogram":
+        """Each of the `bins` stands for `weight` values."""
+        dense = np.bincount(bins)
         occupied = np.flatnonzero(dense > 0)
-        return cls(occupied.astype(np.uint16), dense[occupied].astype(np.int64))
+        return cls(occupied.astype(np.uint16), dense[occupied].astype(np.int64) * weight)
 
     def __add__(self, other: "Histogram") -> "Histogram":
         bins = np.concatenate([self.bins, other.bins])
-        return Histogram.of(bins, np.concatenate([self.counts, other.counts]))
+        order = np.argsort(bins, kind="stable")
+        bins, counts = bins[order], np.concatenate([self.counts, other.counts])[order]
+        starts = np.flatnonzero(np.diff(bins, prepend=-1))
+        return Histogram(bins[starts], np.add.reduceat(counts, starts))
 
     def between(self, low: float, high: float) -> tuple[Array, Array]:
         """Rising edges from `low` to `high`, and the counts. A run of empty bins becomes one."""

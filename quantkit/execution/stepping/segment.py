@@ -16,7 +16,9 @@ from quantkit.exporter import export
 from quantkit.ir import Array, Graph, Model, Node, Tensor
 from quantkit.ir.graph import tensors_of
 
-_REDUCTIONS = ("REDUCE_MIN", "REDUCE_MAX", "SUM")
+_EXTREMES = ("REDUCE_MIN", "REDUCE_MAX")
+# These make no NaN out of finite values. After other ops a sum shows what the extremes pass over.
+_KEEPING_NUMBERS = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D", "PAD", "RELU"})
 _WORTH_REDUCING = 8192
 # Opening the first interpreter redirects stderr for a moment, which two threads must not both do.
 _OPENING = threading.Lock()
@@ -27,7 +29,7 @@ class Observation(NamedTuple):
 
     tensor: Tensor
     read: Callable[[], Array]
-    # Reads rows of each channel's minimum, maximum and sum, if the runtime has computed them.
+    # Reads rows of each channel's minimum, maximum and perhaps sum, if the runtime has them.
     reductions: Callable[[], Array] | None = None
 
 
@@ -149,12 +151,20 @@ def _reducers(tensor: Tensor) -> list[Node]:
         return []
     axes = Tensor.constant("axes", np.arange(len(shape) - 1, dtype=np.int32))
     row = (*[1] * (len(shape) - 2), shape[-1])
+    ops = _EXTREMES if _cannot_be_nan(tensor) else (*_EXTREMES, "SUM")
     nodes = [
         Node(op, [tensor, axes], [Tensor(op, "float32", (1, *row))], {"keep_dims": True})
-        for op in _REDUCTIONS
+        for op in ops
     ]
     rows = Tensor("reductions", "float32", (len(nodes), *row))
     return [*nodes, Node("CONCATENATION", [n.outputs[0] for n in nodes], [rows], {"axis": 0})]
+
+
+def _cannot_be_nan(tensor: Tensor) -> bool:
+    node = tensor.producer
+    if node is None or node.op not in _KEEPING_NUMBERS:
+        return False
+    return all(t.data is not None and np.isfinite(t.data).all() for t in node.operands[1:])
 
 
 def _view(interpreter: Any, index: int, strings: bool) -> Array:

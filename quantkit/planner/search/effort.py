@@ -15,9 +15,9 @@ _WORK_OF_A_WEIGHT, _WORK_OF_AN_OP = 1500, 3e7
 _TUNING_SHARE = 0.2
 # For the histograms of a rescaled model, and for the samples that 8-bit weights are fitted to.
 _WORK_OF_HISTOGRAMS, _FEWEST_FOR_HISTOGRAMS = 2e10, 32
-_WORK_OF_A_FIT, _FEWEST_FOR_A_FIT = 1.5e11, 64
-# For one call of a model whose 8-bit weights may be fitted twice.
-_WORK_FOR_TWO_FITS = 1e8
+_WORK_OF_A_FIT, _FEWEST_FOR_A_FIT = 6e10, 64
+# For one call of a model that is quick to fit.
+_WORK_OF_A_LIGHT_MODEL = 1e8
 MANY_REFINEMENTS = 24
 
 
@@ -30,6 +30,11 @@ class Effort:
         weights = (tensor.data for node in model.nodes() if (tensor := weight_tensor(node)))
         self._build = _WORK_OF_AN_OP * sum(1 for _ in model.nodes())
         self._build += _WORK_OF_A_WEIGHT * sum(data.size for data in weights if data is not None)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether its 8-bit weights can be fitted with all the care that narrow ones get."""
+        return self._call < self._scale**2 * _WORK_OF_A_LIGHT_MODEL
 
     @property
     def tuning(self) -> Share:
@@ -54,8 +59,7 @@ class Effort:
 
     def affords_second_look(self, samples: int) -> bool:
         """Whether the finished plan may be built again, to settle a doubt about one method."""
-        worth_it = self._narrow or self._call < self._scale**2 * _WORK_FOR_TWO_FITS
-        return worth_it and self.refinements(samples) >= MANY_REFINEMENTS
+        return (self._narrow or self.is_light) and self.refinements(samples) >= MANY_REFINEMENTS
 
     def _samples(self, call: float) -> int:
         return int(min(max(self._scale * _WORK_OF_A_TRIAL / call, 8), 512))

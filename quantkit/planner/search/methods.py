@@ -12,6 +12,7 @@ from quantkit.data.splits import at_most
 from quantkit.fidelity.grades import WARNING_DB
 from quantkit.mathematics.ranges import MIN_MAX, PADDED, RANGE_METHODS
 from quantkit.methods import METHODS
+from quantkit.methods.equalization import EQUALIZATION
 from quantkit.methods.method import Method, Price
 from quantkit.ops import weight_tensor
 from quantkit.plan import Plan
@@ -117,7 +118,10 @@ class MethodSearch:
         # While set, trials hold narrow weights in 8 bits.
         self._steadied = False
         self._asides: dict[str, list[str]] = {}
+        self._plain = self.best
         self._work = builder.working_copy(self.best)
+        if trial.has_laps:
+            self._trust_sound_methods()
         self._expected_runs = self._runs_to_expect()
         self._pace = self._measure(self.best, self._work)
         self._plain_standouts_db = trial.standouts_db()
@@ -126,17 +130,16 @@ class MethodSearch:
             names = {
                 (node.name, "") for node in loop_deciders(builder.model) if weight_tensor(node)
             }
-            self._try(
-                self.best.setting(dict.fromkeys(names, FLOAT), ENDS_A_LOOP), self._work, self.score
-            )
-        self._plain = self.best
+            in_float = dict.fromkeys(names, FLOAT), ENDS_A_LOOP
+            if self._try(self.best.setting(*in_float), self._work, self.score):
+                self._plain = self._plain.setting(*in_float)
 
     @property
     def score(self) -> float:
         return self._pace[-1]
 
     def run(self) -> None:
-        self._try_methods(METHODS.values())
+        self._try_methods([m for m in METHODS.values() if m.name not in self.best.methods])
         if self._builder.request.precision.static and not self._builder.ranges_are_pinned:
             self._choose_ranges()
             if self.score < _GOOD_ENOUGH_DB and self._widen():
@@ -210,9 +213,17 @@ class MethodSearch:
                 best = max(best, other, key=lambda x: self._trial.score(x.plan, with_fitted=True))
         return best
 
+    def _trust_sound_methods(self) -> None:
+        """Where trials are slow, what `fast` takes untried gets none. Only equalization can harm."""
+        precision = self._builder.request.precision
+        sound = (m for m in METHODS.values() if m.safe_untried(precision) and m is not EQUALIZATION)
+        self.best = self.best.using(*(m.name for m in sound if m.applies(self._work)))
+        self._work = self._builder.working_copy(self.best)
+
     def _runs_to_expect(self) -> int:
         """A guess, since each result decides what is tried next."""
         methods = (m for m in METHODS.values() if m.price != Price.SLOW_TO_PLAN)
+        methods = (m for m in methods if m.name not in self.best.methods)
         ranges = len(RANGE_METHODS) + self._patience + 3
         static = self._builder.request.precision.static
         return 1 + sum(method.applies(self._work) for method in methods) + static * ranges

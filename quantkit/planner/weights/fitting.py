@@ -11,10 +11,12 @@ import numpy as np
 
 from quantkit import journal, progress
 from quantkit.data import Dataset
+from quantkit.data.splits import at_most
 from quantkit.ir import Array, Graph, Node
 from quantkit.mathematics.moments import LONGEST_SPAN, Moments
 from quantkit.methods.method import Method
 from quantkit.partition import Partition
+from quantkit.planner.search.effort import Effort
 from quantkit.planner.weights.encoder import Fitted, Stored, WeightEncoder
 from quantkit.planner.weights.recurrent import RECURRENT_OPS
 from quantkit.planner.weights.replay import Replay
@@ -26,7 +28,7 @@ _ROWS, _ROWS_FOR_DEPTHWISE, _ROWS_OF_A_USE = 24_000, 8_000, 2_000
 # A depthwise layer has few columns, and at 8 bits little to gain.
 _ROWS_FOR_WIDE_DEPTHWISE = 1_000
 # A large layer has little to gain at 8 bits too. Its rows times its weights are kept near this.
-_WORK_OF_WIDE_ROWS, _FEWEST_WIDE_ROWS = 4e9, 6_000
+_WORK_OF_WIDE_ROWS, _FEWEST_WIDE_ROWS = 2e9, 3_000
 # And its columns are taken in spans of no more than this.
 _WIDE_SPAN = 1024
 # Measured by gradient in classifiers, it is 5 to 20, and near the root of the positions.
@@ -60,6 +62,13 @@ class WeightFitter:
             if layer.sums_rows and (stored.format.narrow or not independently)
         }
         self._total = len({stored for stored, _ in self._stored.values()})
+        self._inherits = not independently
+        if not any(stored.format.narrow for stored, _ in self._stored.values()):
+            effort = Effort(encoder.plan.model, encoder.work.request)
+            self._data = at_most(data, effort.for_8_bit_weights)
+            # Undoing inherited error takes a second network. At 8 bits it gains little, and the
+            # mean error of a rarely active channel is not that of its active positions.
+            self._inherits &= effort.is_light
         self._moments: dict[Stored, Moments] = {}
         self._fitted: dict[Stored, Fitted] = {}
 
@@ -106,7 +115,7 @@ class WeightFitter:
         for graph in graphs:
             if wanted := [node for node in graph.nodes if node in self._stored]:
                 plan, memory = self._encoder.plan, _MEMORY_BYTES // len(graphs)
-                replay = Replay(plan, graph, wanted, self._data, memory, self._independently, vary)
+                replay = Replay(plan, graph, wanted, self._data, memory, not self._inherits, vary)
                 for stored, _ in map(self._stored.__getitem__, wanted if replay.calls else ()):
                     unseen[stored] = unseen.get(stored, 0) + 1
                 replays += [self._walk(replay)] if replay.calls else []

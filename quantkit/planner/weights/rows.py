@@ -48,18 +48,19 @@ class RowSampler:
             return np.ascontiguousarray(joined).reshape(groups, -1, taps * inputs)
 
         sources = calls.exact[layer.source.name], calls.noisy[layer.source.name]
+        alike = sources[0] is sources[1] and self._rounding is None
         for call, pair in enumerate(zip(*sources, strict=True)):
             table = places(pair[0].shape, self._output_shape(calls, call))
             if count := math.prod(table.shape[: table.ndim // 2]):
                 chosen = np.sort(generator.choice(count, min(count, self._per_call), False))
                 at = table[np.unravel_index(chosen, table.shape[: table.ndim // 2])]
-                exact, noisy = (_taken(x, groups * inputs, at.reshape(-1, taps)) for x in pair)
-                batch.append([exact, rounded(noisy, self._rounding)])
-                means.append(batch[-1][1].mean(0, keepdims=True))
-                positions, held = positions + count, held + exact.size
+                taken = [_taken(x, groups * inputs, at.reshape(-1, taps)) for x in pair[alike:]]
+                batch.append([*taken[:-1], rounded(taken[-1], self._rounding)])
+                means.append(batch[-1][-1].mean(0, keepdims=True))
+                positions, held = positions + count, held + taken[0].size
             if held >= _VALUES_AT_ONCE or (held and call == calls.count - 1):
-                exact, noisy = map(by_group, zip(*batch, strict=True))
-                moments.add(exact, noisy, self._use)
+                rows = [by_group(parts) for parts in zip(*batch, strict=True)]
+                moments.add(rows[0], rows[-1], self._use)
                 batch, held = [], 0
         return Rows(moments, by_group(means), positions)
 
