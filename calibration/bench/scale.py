@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 from processes import THREADS, Command, job, measure, quantkit
-from speed import calibrate_command, quantize_command
+from speed import calibrate_command, quantize_command, timed
 from table import Figure
 from workbench import Workbench
 
 from quantkit import Statistics
 
-_NETWORK = "EfficientNet-Lite0"
+_NETWORK, _SHARED = "EfficientNet-Lite0", "ResNet-18"
 _CAP_GIB = 2
 _MOST_SECONDS_TO_REFUSE = 5
 # Float results differ only by the order of additions.
@@ -31,16 +31,7 @@ def more_samples(bench: Workbench) -> Iterator[Figure]:
             measure(command(bench, _NETWORK, n), watch_memory=True) for n in (count, 10 * count)
         )
         what = f"{_NETWORK}: `{verb}` on {10 * count:,} samples"
-        ratio = many.seconds / few.seconds
-        beside = f"{count} samples: {few.seconds:.1f} s"
-        yield Figure(
-            f"{what}, time",
-            f"{many.seconds:.1f} s",
-            beside,
-            f"{ratio:.2f}",
-            "at most 11",
-            ratio <= 11,
-        )
+        yield timed(f"{what}, time", many.seconds, f"{count} samples", few.seconds, 11)
         low, high = (max(memory.resident for memory in run.memory) for run in (few, many))
         beside, ratio = f"{count} samples: {_mib(low)}", high / low
         yield Figure(
@@ -51,9 +42,8 @@ def more_samples(bench: Workbench) -> Iterator[Figure]:
 def dense_layers(bench: Workbench) -> Iterator[Figure]:
     depth, width = bench.size.depth, bench.size.width
     shallow, deep = (measure(_dense_command(bench, f"deep:{n}")) for n in (depth, 10 * depth))
-    ratio, beside = deep.seconds / shallow.seconds, f"{depth} layers: {shallow.seconds:.1f} s"
     what = f"The default on {10 * depth} dense layers"
-    yield Figure(what, f"{deep.seconds:.1f} s", beside, f"{ratio:.2f}", "at most 12", ratio <= 12)
+    yield timed(what, deep.seconds, f"{depth} layers", shallow.seconds, 12)
     wide = measure(_dense_command(bench, f"wide:{width}"), watch_memory=True)
     peak = max(memory.resident for memory in wide.memory)
     yield Figure(
@@ -82,6 +72,19 @@ def workers(bench: Workbench) -> Iterator[Figure]:
     yield Figure(
         what, f"{shared:.1f} s", beside, f"{shared / alone:.2f}", "equal statistics", equal
     )
+    model, samples = bench.network(_SHARED) / "float.tflite", bench.samples(_SHARED)
+    command = quantkit("quantize", model, "--data", samples, "--recipe", "w4a8")
+    files, seconds = [bench.scratch / f"{count}-workers.tflite" for count in (1, 2)], []
+    for count, file in enumerate(files, 1):
+        seconds.append(measure([*command, "-o", file, "--workers", count]).seconds)
+    what, same = (
+        f"{_SHARED}: `w4a8` with `--workers 2`",
+        files[0].read_bytes() == files[1].read_bytes(),
+    )
+    yield timed(what, seconds[1], "`--workers 1`", seconds[0], 0.65)
+    yield Figure(
+        f"{what}, the file", "the same" if same else "another", "", "", "the same bytes", same
+    )
 
 
 def large_model(bench: Workbench) -> Iterator[Figure]:
@@ -107,7 +110,8 @@ def large_model(bench: Workbench) -> Iterator[Figure]:
             quantizing < size,
         )
         ours = f"{_mib(verifying)}, {end - start:.0f} s"
-        yield Figure(f"{what} verifying", ours, beside, f"{verifying / size:.2f}")
+        ratio = verifying / size
+        yield Figure(f"{what} verifying", ours, beside, f"{ratio:.2f}", "at most 1.1", ratio <= 1.1)
     measure(
         quantkit("quantize", model, "--recipe", "float", "--constants", "appended", "-o", output)
     )

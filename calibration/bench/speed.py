@@ -2,12 +2,17 @@
 
 import shutil
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from processes import THREADS, Command, job, measure, quantkit
 from table import Figure
 from workbench import NETWORKS, Workbench
 
 Timer = Callable[[], float]
+_FAST = "--recipe", "int8", "--effort", "fast"
+# The most that each network may take, over the time of what stands beside it.
+_OVER_INFERENCE = dict(zip(NETWORKS, (1.6, 2), strict=True))
+_OVER_QUANTIZER = dict(zip(NETWORKS, (0.35, 0.5), strict=True))
 
 
 def calibration(bench: Workbench) -> Iterator[Figure]:
@@ -21,8 +26,7 @@ def calibration(bench: Workbench) -> Iterator[Figure]:
             lambda inference=inference: float(measure(inference).stdout),
         )
         what = f"{name}: `calibrate`, without its {start_up:.1f} s of start-up"
-        ratio = (whole - start_up) / plain
-        yield _timed(what, whole - start_up, "plain inference", plain, "at most 2", ratio <= 2)
+        yield timed(what, whole - start_up, "plain inference", plain, _OVER_INFERENCE[name])
 
 
 def from_tflite(bench: Workbench) -> Iterator[Figure]:
@@ -36,8 +40,8 @@ def from_tflite(bench: Workbench) -> Iterator[Figure]:
                 job("peer_quantizer.py", model, bench.samples(name), output, THREADS, python=python)
             ),
         )
-        what = f"{name}: `quantize` from `float.tflite`"
-        yield _timed(what, ours, "litert-quantizer", peer, "at most 0.5", ours <= peer / 2)
+        what = f"{name}: `--effort fast` from `float.tflite`"
+        yield timed(what, ours, "litert-quantizer", peer, _OVER_QUANTIZER[name])
 
 
 def from_saved_model(bench: Workbench) -> Iterator[Figure]:
@@ -46,26 +50,35 @@ def from_saved_model(bench: Workbench) -> Iterator[Figure]:
     blocked.mkdir()
     (blocked / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
     for name in NETWORKS:
-        command = quantize_command(bench, name, bench.size.samples, "saved_model")
+        files = bench.scratch / "ours.tflite", bench.scratch / "peer.tflite"
+        model, samples = bench.network(name) / "saved_model", bench.samples(name)
+        command = quantkit("quantize", model, "--data", samples, "-o", files[0])
 
         def first_run(command: Command = command) -> float:
             shutil.rmtree(cache, ignore_errors=True)
             return measure(command, {"QUANTKIT_CACHE": str(cache)}).seconds
 
-        arguments = (
-            bench.network(name) / "saved_model",
-            bench.samples(name),
-            bench.scratch / "peer.tflite",
-        )
+        converter = bench.python("converter")
         first, second, peer = _best(
             bench.size.repeats,
             first_run,
             _timer(command, QUANTKIT_CACHE=str(cache), PYTHONPATH=str(blocked)),
-            _timer(job("peer_converter.py", *arguments, python=bench.python("converter"))),
+            _timer(job("peer_converter.py", model, samples, files[1], python=converter)),
         )
         for run, ours in (("first run", first), ("second run, without TensorFlow", second)):
-            what = f"{name}: `quantize` from a SavedModel, {run}"
-            yield _timed(what, ours, "TFLiteConverter", peer, "below 1", ours < peer)
+            what = f"{name}: the default from a SavedModel, {run}"
+            yield timed(what, ours, "TFLiteConverter", peer, 1)
+        yield _fidelity(bench, name, *files)
+
+
+def _fidelity(bench: Workbench, name: str, *files: Path) -> Figure:
+    count, reference = bench.size.samples, bench.network(name) / "float.tflite"
+    scoring = job("score.py", bench.samples(name, 2 * count), count, reference, *files)
+    ours, peer = map(float, measure(scoring).stdout.split())
+    what = f"{name}: SQNR of that file on {count} other samples"
+    return Figure(
+        what, f"{ours:.1f} dB", f"TFLiteConverter: {peer:.1f} dB", "", "higher", ours > peer
+    )
 
 
 def calibrate_command(bench: Workbench, name: str, count: int, output: str = "stats") -> Command:
@@ -73,12 +86,10 @@ def calibrate_command(bench: Workbench, name: str, count: int, output: str = "st
     return quantkit("calibrate", model, "--data", samples, "-o", bench.scratch / output)
 
 
-def quantize_command(
-    bench: Workbench, name: str, count: int, source: str = "float.tflite"
-) -> Command:
-    options = "--data", bench.samples(name, count), "--recipe", "int8", "--effort", "fast"
+def quantize_command(bench: Workbench, name: str, count: int) -> Command:
+    model, samples = bench.network(name) / "float.tflite", bench.samples(name, count)
     return quantkit(
-        "quantize", bench.network(name) / source, *options, "-o", bench.scratch / "int8.tflite"
+        "quantize", model, "--data", samples, *_FAST, "-o", bench.scratch / "int8.tflite"
     )
 
 
@@ -92,7 +103,6 @@ def _best(repeats: int, *timers: Timer) -> list[float]:
     return [min(results) for results in zip(*rounds, strict=True)]
 
 
-def _timed(what: str, ours: float, peer: str, theirs: float, goal: str, met: bool) -> Figure:
-    return Figure(
-        what, f"{ours:.1f} s", f"{peer}: {theirs:.1f} s", f"{ours / theirs:.2f}", goal, met
-    )
+def timed(what: str, ours: float, peer: str, theirs: float, most: float) -> Figure:
+    ratio, beside = ours / theirs, f"{peer}: {theirs:.1f} s"
+    return Figure(what, f"{ours:.1f} s", beside, f"{ratio:.2f}", f"at most {most}", ratio <= most)

@@ -23,7 +23,6 @@ from quantkit.execution.division import Division
 from quantkit.execution.failure import HostFailure
 from quantkit.execution.guest.program import Guest, GuestProgram
 from quantkit.execution.header import read_header
-from quantkit.execution.threads import threads_for
 from quantkit.exporter import export, weights_path
 from quantkit.fidelity import Fidelity, Tally
 from quantkit.fidelity.estimates import GroupedTally, estimate, sqnr_db
@@ -37,12 +36,12 @@ from quantkit.ops import work
 from quantkit.verifier.cpu_ops import OpOnCpu, ops_on_cpu
 from quantkit.verifier.guest import GuestRun, guest_failure, lowest_sqnr_db
 from quantkit.verifier.interface import with_names_of
+from quantkit.verifier.reference import reference_program
 
 _MOST_SAMPLES = 256
 _MOST_STEPS = 2048
 _MOST_DISK_BYTES = 1 << 30
 _SYNTHETIC_SAMPLES = 2
-_WORTH_TWO_LOADS = 12
 # Fitted samples make up this many with the held-out ones, within so many multiply-accumulates.
 _ENOUGH_SAMPLES, _WORK_OF_FITTED = 128, 2e10
 # A GPU may be emulated. It runs what fits in so much work, but no fewer samples than a grade takes.
@@ -124,8 +123,11 @@ def verify(
     """
     with ExitStack() as stack:
         # Workers start first, to import their modules while the files are prepared.
-        litert = stack.enter_context(Program(LITERT, _threads(float_model, samples)))
-        program = litert if runtime == LITERT else stack.enter_context(Program(runtime))
+        litert = program = stack.enter_context(reference_program(float_model, samples))
+        if runtime != litert.runtime:
+            program = stack.enter_context(
+                Program(runtime, litert.threads if runtime == LITERT else 1)
+            )
         progress.report("Verifying")
         as_written = read_tflite(quantized_path)
         as_written.state_pairs = float_model.state_pairs
@@ -149,11 +151,11 @@ def verify(
             spool = stack.enter_context(tempfile.TemporaryFile())
             measurement = _Measurement(result, extremes, fitted, spool)
             if measurement.run_float(litert, float_path):
-                if program is not litert:
-                    litert.close()
                 program.limit_loops(litert.slowest_run_s)
                 if not runtime.is_gpu:
-                    measurement.time_float(program, float_path)
+                    measurement.time_float(litert if runtime == LITERT else program, float_path)
+                if program is not litert:
+                    litert.close()
                 measurement.run_quantized(program, quantized_path)
             else:
                 program.load_file(quantized_path, result.quantized_model)
@@ -171,11 +173,6 @@ def fitted_to_check(model: Model, others: int, runtime: Runtime) -> int:
     """How many fitted samples are run beside so many others, to show their rare errors."""
     more = int(min(_ENOUGH_SAMPLES - others, _WORK_OF_FITTED / _work_of_call(model, runtime)))
     return 0 if model.has_state() else max(more, 0)
-
-
-def _threads(model: Model, samples: Dataset | None) -> int:
-    """Latency is then timed on a second load, which takes as long as several calls."""
-    return threads_for(model.nodes()) if samples and len(samples) >= _WORTH_TWO_LOADS else 1
 
 
 def _work_of_call(model: Model, runtime: Runtime) -> float:

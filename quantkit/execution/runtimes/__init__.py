@@ -21,6 +21,7 @@ class Runtime:
 
 
 LITERT = Runtime("litert", "LiteRT")
+PAGED = Runtime("paged", "LiteRT")
 GPU = Runtime("gpu", "LiteRT's GPU accelerator", slowdown=200.0, is_gpu=True)
 MICRO = Runtime(
     "micro",

@@ -214,7 +214,7 @@ class MethodSearch:
         return best
 
     def _trust_sound_methods(self) -> None:
-        """Where trials are slow, what `fast` takes untried gets none. Only equalization can harm."""
+        """Where trials are slow, what `fast` takes untried gets none, but for equalization."""
         precision = self._builder.request.precision
         sound = (m for m in METHODS.values() if m.safe_untried(precision) and m is not EQUALIZATION)
         self.best = self.best.using(*(m.name for m in sound if m.applies(self._work)))

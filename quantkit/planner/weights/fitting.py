@@ -28,7 +28,7 @@ _ROWS, _ROWS_FOR_DEPTHWISE, _ROWS_OF_A_USE = 24_000, 8_000, 2_000
 # A depthwise layer has few columns, and at 8 bits little to gain.
 _ROWS_FOR_WIDE_DEPTHWISE = 1_000
 # A large layer has little to gain at 8 bits too. Its rows times its weights are kept near this.
-_WORK_OF_WIDE_ROWS, _FEWEST_WIDE_ROWS = 2e9, 3_000
+_WORK_OF_WIDE_ROWS, _FEWEST_WIDE_ROWS = 6e9, 6_000
 # And its columns are taken in spans of no more than this.
 _WIDE_SPAN = 1024
 # Measured by gradient in classifiers, it is 5 to 20, and near the root of the positions.
