@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from distributed import LocalCluster
 from PIL import Image
 from processes import THREADS, Command, job, measure, quantkit
 from speed import calibrate_command, quantize_command, timed
@@ -74,14 +75,16 @@ def workers(bench: Workbench) -> Iterator[Figure]:
     )
     model, samples = bench.network(_SHARED) / "float.tflite", bench.samples(_SHARED)
     command = quantkit("quantize", model, "--data", samples, "--recipe", "w4a8")
-    files, seconds = [bench.scratch / f"{count}-workers.tflite" for count in (1, 2)], []
-    for count, file in enumerate(files, 1):
-        seconds.append(measure([*command, "-o", file, "--workers", count]).seconds)
+    files = [bench.scratch / f"{count}-workers.tflite" for count in (1, 2)]
+    # `--workers 1` would give its one worker both cores.
+    with LocalCluster(n_workers=1, threads_per_worker=1, dashboard_address=None) as cluster:
+        one = measure([*command, "-o", files[0], "--scheduler", cluster.scheduler_address]).seconds
+    two = measure([*command, "-o", files[1], "--workers", 2]).seconds
     what, same = (
         f"{_SHARED}: `w4a8` with `--workers 2`",
         files[0].read_bytes() == files[1].read_bytes(),
     )
-    yield timed(what, seconds[1], "`--workers 1`", seconds[0], 0.65)
+    yield timed(what, two, "one worker", one, 0.65)
     yield Figure(
         f"{what}, the file", "the same" if same else "another", "", "", "the same bytes", same
     )

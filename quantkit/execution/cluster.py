@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from itertools import cycle
 from typing import Any, TypeVar
 
 from quantkit.cores import one_blas_thread, usable_cores
@@ -46,6 +47,10 @@ class Cluster(Crew):
         return self._resources.enter_context(_client(self._workers, self._scheduler))
 
     def size(self) -> int:
+        return max(len(self._seats()), 1)
+
+    def _seats(self) -> list[str]:
+        """A worker's address for each of its threads, with the workers taking turns."""
         client = self._client
         try:
             if not (threads := client.nthreads()):
@@ -57,7 +62,8 @@ class Cluster(Crew):
             ) from error
         except (Exception, asyncio.CancelledError) as error:  # It depends on when the link broke.
             raise _lost_scheduler() from error
-        return max(sum(threads.values()), 1)
+        seats = sorted((turn, at) for at, count in threads.items() for turn in range(count))
+        return [address for _, address in seats]
 
     def map(self, function: Callable[..., R], *columns: Sequence[Any]) -> list[R]:
         futures = self.keep(function, *columns)
@@ -70,7 +76,9 @@ class Cluster(Crew):
         rows = list(zip(*columns, strict=True))
         # Sent with each call, a function ties no call to the worker that happens to hold it.
         packed = pickle.dumps(function)
-        return [self.submit(packed, *row) for row in rows]
+        # Left to itself, Dask queues the calls that share an argument on the worker that has it.
+        seats = zip(rows, cycle(self._seats() or [None]))
+        return [self.submit(packed, *row, at=seat) for row, seat in seats]
 
     def streamer(self, own: Program) -> Streamer:
         self._resources.callback(_close_programs, self._client)
@@ -80,12 +88,14 @@ class Cluster(Crew):
         """For many calls of `submit`. As a task, unlike scattered data, it outlives its workers."""
         return self._submit(bytes, pickle.dumps(function))
 
-    def submit(self, function: Any, *arguments: Any) -> Any:
+    def submit(self, function: Any, *arguments: Any, at: str | None = None) -> Any:
+        """On the worker `at` that address, for as long as it lives."""
         from distributed import Future
 
         # Pickled here, since Dask would look through every list for futures.
         packed = (x if isinstance(x, Future) else pickle.dumps(x) for x in arguments)
-        return self._submit(_call, function, *packed)
+        place = {"workers": [at], "allow_other_workers": True} if at else {}
+        return self._submit(_call, function, *packed, **place)
 
     def finished(self, futures: list[Any]) -> list[Any]:
         """Gives up after a while, so that the caller can notice a cluster with no workers left."""
@@ -115,14 +125,14 @@ class Cluster(Crew):
             raise result
         return result
 
-    def _submit(self, function: Any, *arguments: Any) -> Any:
+    def _submit(self, function: Any, *arguments: Any, **place: Any) -> Any:
         client = self._client
         from distributed.client import ClosedClientError
 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             try:
-                return client.submit(function, *arguments, pure=False)
+                return client.submit(function, *arguments, pure=False, **place)
             except (CancelledError, ClosedClientError) as error:
                 raise _lost_scheduler() from error
 

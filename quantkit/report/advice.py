@@ -100,13 +100,17 @@ class Adviser:
         step = self._best(suggestions, retry) if retry else self._untried(suggestions)
         return replace(step, text=" ".join(filter(None, [step.text, *self._remarks(step)])))
 
+    @property
+    def _is_slow_to_try(self) -> bool:
+        return sum(map(work, self.verification.float_model.nodes())) >= _SLOW_TO_TRY
+
     def _more_effort(self) -> NextStep | None:
         """For a fair file from a quick run, where trials would take longer than a full search."""
-        request, model = self.how.request, self.verification.float_model
+        request = self.how.request
         hurried = request and request.effort == "fast" and not request.budget
         if not hurried or _GRADES[self.verdict] < Grade.FAIR or self._joined_output():
             return None
-        if sum(map(work, model.nodes())) < _SLOW_TO_TRY:
+        if not self._is_slow_to_try:
             return None
         text = "Not tried: use --effort standard, whose methods may help with no more bits."
         return NextStep(
@@ -241,11 +245,14 @@ class Adviser:
         signatures = self.verification.quantized_model.signatures
         ends = (tensor for s in signatures for tensor in (*s.graph.inputs, *s.graph.outputs))
         needs_integers = self.how.integer_only or any(map(_is_quantized, ends))
+        # There it takes dozens of times as long as float, in the trial and in the app.
+        slow_in_int16 = self.how.target.name == "cpu" and self._is_slow_to_try
         return [
             name
             for name in _WIDER.get(recipe, ())
             if PRECISIONS[name] in self.how.target.precisions
             and (PRECISIONS[name].static or not needs_integers)
+            and (needs_integers or name != "int16x8" or not slow_in_int16)
         ]
 
     def _wider_outputs(self) -> str | None:

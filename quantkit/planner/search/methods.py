@@ -75,6 +75,10 @@ def _is_chancy(method: Method) -> bool:
     return method.price == Price.FREE and bool(changes)
 
 
+def _has_effect(method: Method, work: WorkingCopy) -> bool:
+    return not method.only_rescales or any(method.name in x.methods for x in work.layers.values())
+
+
 def _bars(leader: list[float], least: float) -> list[float]:
     """Where a candidate must be after each lap, to have a chance of ending at `least`.
 
@@ -216,9 +220,10 @@ class MethodSearch:
     def _trust_sound_methods(self) -> None:
         """Where trials are slow, what `fast` takes untried gets none, but for equalization."""
         precision = self._builder.request.precision
-        sound = (m for m in METHODS.values() if m.safe_untried(precision) and m is not EQUALIZATION)
-        self.best = self.best.using(*(m.name for m in sound if m.applies(self._work)))
-        self._work = self._builder.working_copy(self.best)
+        sound = [m for m in METHODS.values() if m.safe_untried(precision) and m is not EQUALIZATION]
+        sound = [method for method in sound if method.applies(self._work)]
+        self._work = self._builder.working_copy(self.best.using(*(m.name for m in sound)))
+        self.best = self.best.using(*(m.name for m in sound if _has_effect(m, self._work)))
 
     def _runs_to_expect(self) -> int:
         """A guess, since each result decides what is tried next."""
@@ -268,7 +273,7 @@ class MethodSearch:
         choices = self.best.using(method.name, *method.needs)
         work = self._builder.working_copy(choices)
         self._asides[method.name] = aside_notes(work, only=method.name)
-        if not method.only_rescales or any(method.name in x.methods for x in work.layers.values()):
+        if _has_effect(method, work):
             self._tried.add(method.name)
             before, margin = self.score, _MARGINS_DB.get(method.price, _slowing_margin(self.score))
             chancy = _is_chancy(method)
