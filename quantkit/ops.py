@@ -104,6 +104,7 @@ OPS: dict[str, OpSpec] = {
 
 
 WEIGHTS = {op: spec.weights for op, spec in OPS.items() if spec.weights}
+RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 MULTIPLYING = [op for op, weights in WEIGHTS.items() if weights.source is not None]
 # These read only a tensor's shape, whatever its type.
 SHAPE_READERS = frozenset({"SHAPE", "RANK"})
@@ -139,9 +140,14 @@ def picked_from(tensor: Tensor) -> list[Tensor]:
     """It, and the activations whose values reach it through ops that only select."""
     found = [tensor]
     for each in found:
-        if (node := each.producer) and node.op in OPS and OPS[node.op].selects:
+        if (node := each.producer) and selects(node):
             found += [source for source in real_activations(node.operands) if source not in found]
     return found
+
+
+def selects(node: Node) -> bool:
+    """Whether its results hold only values that its operands do."""
+    return node.op in OPS and OPS[node.op].selects
 
 
 def multiply_accumulates(node: Node) -> int:

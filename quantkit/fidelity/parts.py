@@ -12,13 +12,12 @@ from typing import Literal, cast
 import numpy as np
 
 from quantkit.ir import Array, Model, Node, Tensor
-from quantkit.ops import weight_tensor
+from quantkit.ops import RESHAPES, weight_tensor
 
 Kind = Literal["values", "logits", "probabilities", "indices"]
 
-_RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 _COPIES = frozenset({"QUANTIZE", "DEQUANTIZE"})
-_MOVES = _RESHAPES | _COPIES | {"TRANSPOSE"}
+_MOVES = RESHAPES | _COPIES | {"TRANSPOSE"}
 _ELEMENTWISE = frozenset(
     {"ADD", "DIV", "EXP", "LOGISTIC", "MAXIMUM", "MINIMUM", "MUL", "RELU", "RELU6", "SUB", "TANH"}
 )
@@ -138,7 +137,7 @@ class _Tracer:
             return self.pieces(node, depth)
         if node.op in _COPIES:
             return self.parts(node.input(0), depth)
-        if node.op in _RESHAPES:
+        if node.op in RESHAPES:
             return _through_reshape(self.parts(node.input(0), depth), node)
         if node.op == "TRANSPOSE" and (order := node.input(1).data) is not None:
             step = _Transpose(tuple(np.argsort(order % order.size).tolist()))
@@ -227,7 +226,7 @@ class _Tracer:
         if re.search("embed|feature|hidden|state|box|latent", self.output, re.IGNORECASE):
             return part
         if node.op == "ADD" and node.activation == "NONE" and (biased := _only_activation(node)):
-            node = self.source(biased, _RESHAPES).producer or node
+            node = self.source(biased, RESHAPES).producer or node
         linear = node.op in _LINEAR and node.activation == "NONE" and _only_activation(node)
         return replace(part, linear_head=bool(linear) and classes >= _FEWEST_UNNAMED_CLASSES)
 

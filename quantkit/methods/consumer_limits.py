@@ -13,7 +13,7 @@ from quantkit import numerics
 from quantkit.ir import Node, Tensor
 from quantkit.methods.method import Method, is_static
 from quantkit.numerics import Interval
-from quantkit.ops import OPS, SHAPE_READERS, real_activations
+from quantkit.ops import OPS, SHAPE_READERS, real_activations, selects
 from quantkit.working.copy import EVERYTHING, TensorLimits, WorkingCopy
 from quantkit.working.observed import Observed
 
@@ -59,7 +59,7 @@ def _trace(work: WorkingCopy, user: Node, index: int, gain: float, mask: _Mask) 
     if node is None or tensor in mask.carriers:
         mask.carriers.setdefault(tensor, (gain, False))
         return True
-    if node.op not in ("ADD", "SUB", "MUL") and not (node.op in OPS and OPS[node.op].selects):
+    if node.op not in ("ADD", "SUB", "MUL") and not selects(node):
         return False
     inputs = {i: work.interval(t) for i, t in enumerate(node.inputs) if t and t.is_float}
     huge = [i for i, (low, high) in inputs.items() if max(-low, high) >= _HUGE]

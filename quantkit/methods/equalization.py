@@ -10,7 +10,7 @@ from quantkit import numerics
 from quantkit.ir import Array, Tensor
 from quantkit.mathematics.gains import Activation, Gains, Reader, SharedScale, choose_gains
 from quantkit.methods.method import Method
-from quantkit.ops import OPS
+from quantkit.ops import selects
 from quantkit.partition import Partition
 from quantkit.working.channel_flow import FIXED, ChannelFlow
 from quantkit.working.copy import WorkingCopy
@@ -198,8 +198,7 @@ class _Equalizer:
         producer = tensor.producer
         assert producer is not None
         steps = 2**24
-        selects = producer.op in OPS and OPS[producer.op].selects
-        if self.work.precision(producer).static and not selects:
+        if self.work.precision(producer).static and not selects(producer):
             first, last = numerics.LIMITS[self.work.precision(producer).activations]
             steps = last - first
         elif any(k.source is tensor and self.work.precision(k.node).dynamic for k in readers):

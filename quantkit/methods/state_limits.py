@@ -12,7 +12,7 @@ from quantkit.ir import Node, Tensor
 from quantkit.ir.flow import Dependencies, Link, same_values
 from quantkit.methods.method import Method, Price
 from quantkit.numerics import Interval
-from quantkit.ops import OPS, SHAPE_READERS
+from quantkit.ops import OPS, SHAPE_READERS, selects
 from quantkit.working.copy import TensorLimits, WorkingCopy
 
 # The state may go this many times further than its readers can follow.
@@ -33,7 +33,7 @@ def _limits(work: WorkingCopy) -> dict[Tensor, Interval]:
 
 
 def _is_linear(node: Node) -> bool:
-    return node.op in ("ADD", "SUB", "MUL") or (node.op in OPS and OPS[node.op].selects)
+    return node.op in ("ADD", "SUB", "MUL") or selects(node)
 
 
 def _limit(link: Link, state: set[Tensor]) -> Interval | None:

@@ -11,10 +11,9 @@ import numpy as np
 
 from quantkit.ir import Array, Graph, Model, Names, Node, Tensor
 from quantkit.ir.edges import Normalization
-from quantkit.ops import SHAPE_READERS, weight_tensor
+from quantkit.ops import RESHAPES, SHAPE_READERS, weight_tensor
 from quantkit.passes.padding import same_padding
 
-_RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 # Each result is a weighted mean of the pixels of one channel. A pool does not count its padding.
 _RESAMPLING = frozenset(
     {"AVERAGE_POOL_2D", "MAX_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"}
@@ -205,7 +204,7 @@ class _Folder:
 
 def _carried_through(node: Node, owed: _Owed) -> _Owed | None:
     """What its result owes, if the op can as well be done to raw pixels."""
-    if node.op in _RESHAPES:
+    if node.op in RESHAPES:
         return owed.in_rows_of(shape[-1]) if (shape := node.outputs[0].shape) else None
     if node.op in _RESAMPLING:
         return owed if owed.axis == -1 and node.activation == "NONE" else None

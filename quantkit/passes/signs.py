@@ -4,7 +4,7 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from quantkit.ir import Node, Tensor
-from quantkit.ops import OPS, op_names
+from quantkit.ops import op_names, selects
 
 _NEVER_NEGATIVE = op_names(
     "ABS EXP LOGISTIC RELU RELU6 RELU_0_TO_1 RSQRT SOFTMAX SQRT SQUARE SQUARED_DIFFERENCE"
@@ -30,4 +30,4 @@ def is_never_negative(
     proofs = (is_never_negative(x, producer, depth - 1) for x in node.operands if x.is_float)
     if node.op == "MAXIMUM":
         return any(proofs)
-    return (node.op in _KEEP_THE_SIGN or (node.op in OPS and OPS[node.op].selects)) and all(proofs)
+    return (node.op in _KEEP_THE_SIGN or selects(node)) and all(proofs)

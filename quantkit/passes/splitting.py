@@ -12,9 +12,9 @@ import numpy as np
 from quantkit.errors import QuantkitError
 from quantkit.ir import Array, GraphBuilder, Model, Names, Node, Signature, Tensor
 from quantkit.ir.pins import Pin, pins_among
+from quantkit.ops import RESHAPES
 from quantkit.passes.dead_code import prune
 
-_RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 _ELEMENTWISE = frozenset(
     {"ADD", "CAST", "DIV", "EXP", "LOGISTIC", "MAXIMUM", "MINIMUM", "MUL", "RELU", "RELU6"}
     | {"SUB", "TANH"}
@@ -97,7 +97,7 @@ class _Splitter:
         if node.op in ("CONCATENATION", "PACK"):
             return self.joined_by(node, depth)
         computed = [operand for operand in node.operands if operand.data is None]
-        if node.op in _RESHAPES:
+        if node.op in RESHAPES:
             source, repeat = node.input(0), self.reshaped
         elif pins := pins_among([node]):
             source, repeat = pins[0].source, self.pinned
@@ -220,7 +220,7 @@ class _Splitter:
         return part
 
     def reshape(self, node: Node, part: Tensor, shape: tuple[int, ...]) -> Tensor:
-        while part.producer and part.producer.op in _RESHAPES:
+        while part.producer and part.producer.op in RESHAPES:
             part = part.producer.input(0)
         if part.shape == shape:
             return part
@@ -250,7 +250,7 @@ class _Splitter:
 def _is_pinned_within(tensor: Tensor, outer: Pin) -> bool:
     """Give or take a step, since each range is moved to make zero a level."""
     node = tensor.producer
-    while node and node.op in (*_RESHAPES, "TRANSPOSE"):
+    while node and node.op in (*RESHAPES, "TRANSPOSE"):
         node = node.input(0).producer
     if node and node.op == "CONCATENATION":
         return all(_is_pinned_within(piece, outer) for piece in node.operands)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from quantkit.ir import Array, Node, Tensor
-from quantkit.ops import SHAPE_READERS, op_names
+from quantkit.ops import RESHAPES, SHAPE_READERS, op_names
 from quantkit.partition import Partition
 from quantkit.working.copy import WorkingCopy
 from quantkit.working.weight_layers import TiedLayers, WeightLayer
@@ -22,7 +22,6 @@ _KEEP_CHANNELS = frozenset(
 )
 # These keep the channels if the last axis keeps its size.
 _KEEP_WIDTH = frozenset({"PAD", "MIRROR_PAD", "SLICE", "TILE"})
-_RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 _REDUCTIONS = frozenset({"MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"})
 _ELEMENTWISE = frozenset({"ADD", "SUB", "MAXIMUM", "MINIMUM"})
 _COMMUTING_ACTIVATIONS = ("NONE", "RELU", "RELU6")
@@ -113,7 +112,7 @@ class ChannelFlow:
         elif node.op in ("SPLIT", "SPLIT_V") and sum(map(_width, node.outputs)) == len(first):
             ends = np.cumsum([_width(tensor) for tensor in node.outputs])
             self.channels |= zip(node.outputs, np.split(first, ends[:-1]), strict=True)
-        elif node.op in _RESHAPES and width % len(first) == 0:
+        elif node.op in RESHAPES and width % len(first) == 0:
             self.channels[output] = np.tile(first, width // len(first))
         elif width == len(first) and _keeps_channels(node):
             self.channels[output] = first

@@ -6,7 +6,7 @@ from quantkit import numerics
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ir.pins import pins_among
 from quantkit.numerics import Interval
-from quantkit.ops import OPS, SHAPE_READERS, real_activations
+from quantkit.ops import OPS, SHAPE_READERS, real_activations, selects
 from quantkit.working.observed import Observed
 
 _CLAMPS = ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
@@ -54,7 +54,7 @@ def has_all_ranges(model: Model) -> bool:
 
 
 def commutes_with_rounding(node: Node) -> bool:
-    return node.op in ("QUANTIZE", *_CLAMPS) or (node.op in OPS and OPS[node.op].selects)
+    return node.op in ("QUANTIZE", *_CLAMPS) or selects(node)
 
 
 def _range_of_results(node: Node, ranges: dict[str, PinnedRange]) -> PinnedRange | None:

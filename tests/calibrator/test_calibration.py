@@ -12,6 +12,7 @@ from quantkit.execution.stepping import Probe
 from quantkit.ir import GraphBuilder, Model
 from tests.calibrator import models
 from tests.calibrator.models import ROW, f32, model_of, normal, sample, seen, statistics
+from tests.planner.kit import Net
 
 LARGEST = float(np.finfo(np.float32).max)
 
@@ -117,6 +118,17 @@ def test_the_calibrator_refuses_misuse():
         calibrator.observe(-np.ones((1, 4)))
     with pytest.raises(QuantkitError, match="part-way"):
         calibrator.statistics()
+
+
+@pytest.mark.parametrize(("op", "weight"), [("SQRT", 1.0), ("ABS", np.nan)])
+def test_one_nan_in_a_large_tensor_is_found(op, weight):
+    net, weights = Net(), np.ones((8, 1, 1, 8), np.float32)
+    weights[3, 0, 0, 3] = weight
+    x = np.ones((2, 64, 64, 8), np.float32)
+    x[1, 37, 11, 5] = -1
+    model = net.model(net.conv(net.op(op, net.input("x", (1, 64, 64, 8))), 8, gain=weights))
+    with pytest.raises(QuantkitError, match=f"Sample {int(op == 'SQRT')} gives (NaN|infinity)"):
+        Calibrator(model).observe(x)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 import quantkit
 from quantkit.api import quantization
 from quantkit.ir import GraphBuilder, Model
-from quantkit.report import findings
+from quantkit.report import advice, findings
 from quantkit.report.wording import sqnr_text
 from tests.verifier import models
 
@@ -68,6 +68,21 @@ def test_where_nothing_helps_there_is_no_command(run):
     assert (step["command"], step["recipe_file"]) == (None, None)
     assert step["text"].startswith("Nothing that was tried helps.")
     assert "--split-outputs" in step["text"]
+
+
+def test_a_large_model_is_spared_the_slow_trials(run, monkeypatch):
+    monkeypatch.setattr(advice, "_SLOW_TO_TRY", 0)
+    steps = {}
+    for gain in 2.5, 1000:
+        b = GraphBuilder()
+        weights = np.eye(8, dtype=np.float32) * np.float32([1] + [gain * 15] * 7)[:, None]
+        x = b.input("x", (1, 8))
+        prepare(Model.of(b.finish(b.add("FULLY_CONNECTED", [x, weights, None], (1, 8), name="y"))))
+        report = run(f"{QUANTIZE} --effort fast --recipe int8 --json").json
+        steps[report["verdict"]] = report["next_step"]
+    assert steps["fair"]["text"].startswith("Not tried: use --effort standard")
+    assert steps["fair"]["command"].endswith("--data x.npz --recipe int8")
+    assert "When tried" in steps["poor"]["text"] and "int16x8" not in steps["poor"]["text"]
 
 
 def test_the_users_recipe_file_is_kept_under_another_name(run):

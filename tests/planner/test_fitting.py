@@ -7,8 +7,10 @@ from quantkit.execution.runtimes.litert import LiteRTSession
 from quantkit.exporter import export
 from quantkit.mathematics import moments
 from quantkit.mathematics.variation import sides, varied
+from quantkit.planner.search import effort
 from quantkit.planner.weights import fitting, replay
 from quantkit.planner.widths.harm import Harm
+from quantkit.working.observed import Observed
 from quantkit.working.weight_layers import WeightLayer
 from tests.planner.kit import Net, f32, i32, noise, quantized, quantized_with, small_cnn
 
@@ -69,7 +71,7 @@ def test_a_transposed_convolution_is_rounded_for_its_inputs():
 
 @pytest.mark.parametrize("recipe", ["w4a8", "dynamic-int4"])
 def test_a_layer_of_any_width_is_rounded_in_spans(monkeypatch, recipe):
-    monkeypatch.setattr(moments, "_MOST_COLUMNS", 100)
+    monkeypatch.setattr(fitting, "LONGEST_SPAN", 100)
     net = Net()
     model = net.model(net.dense(net.input("x", (1, 16, 288)), 16))
     data, test = (correlated(96, 16, 288, seed=seed) for seed in (1, 2))
@@ -92,13 +94,12 @@ def test_the_moments_of_a_wide_layer_do_not_grow_with_its_square(columns):
     assert sorted(np.concatenate(sums._spans)) == list(range(columns))
 
 
-def test_moments_merge_whatever_the_rows_were_centred_on(monkeypatch):
-    monkeypatch.setattr(moments, "_MOST_COLUMNS", 8)
+def test_moments_merge_whatever_the_rows_were_centred_on():
     net = Net()
     weights, exact = net.normal(2, 3, 12), net.normal(2, 90, 12) + 5
     exact[:, 30:] *= 2
     noisy = exact + net.normal(2, 90, 12, std=0.1) + 0.2
-    whole, first, second = (moments.Moments(weights, taps=3) for _ in range(3))
+    whole, first, second = (moments.Moments(weights, taps=3, span=8) for _ in range(3))
     for sums, rows in (whole, slice(None)), (first, slice(30)), (second, slice(30, None)):
         sums.add(exact[:, rows], noisy[:, rows])
     first.merge(second)
@@ -171,3 +172,41 @@ def test_harm_that_no_later_layer_can_undo_counts_double(inner_harm, spared, mon
     result = quantized(net.model(net.dense(net.dense(x, 48, "inner"), 64, "last")), "w4a8")
     wide = [x.name for x in result.plan.layers.values() if x.precision.weights.dtype == "int8"]
     assert wide == [spared]
+
+
+@pytest.mark.parametrize(("recipe", "weights"), [("dynamic-int8", "int8"), ("w4a8", "int4")])
+def test_a_large_model_fits_8_bit_layers_alone_and_to_fewer_samples(monkeypatch, recipe, weights):
+    monkeypatch.setattr(effort, "_WORK_OF_A_LIGHT_MODEL", 0)
+    monkeypatch.setattr(effort, "_WORK_OF_A_FIT", 0)
+    seen, start = [], replay.Replay.__init__
+
+    def watched(made, *arguments):
+        start(made, *arguments)
+        seen.append((made.calls, made._float_only))
+
+    monkeypatch.setattr(replay.Replay, "__init__", watched)
+    net = Net()
+    x = net.depthwise(net.conv(net.input("x", (1, 6, 6, 32)), 32))
+    data, test = (correlated(96, 6, 6, 32, seed=seed) for seed in (1, 2))
+    result, gain = gain_db(net.model(net.conv(x, 32)), recipe, data, test)
+    assert seen == [(64, True) if weights == "int8" else (96, False)]
+    assert weights in {found for _, found in result.matrix_types}
+    assert gain > 0.3
+
+
+def test_rows_with_no_inherited_error_give_the_moments_of_equal_ones():
+    net = Net()
+    weights, rows = net.normal(1, 3, 12), net.normal(1, 50, 12) + 2
+    alone, paired = moments.Moments(weights), moments.Moments(weights)
+    alone.add(rows, rows)
+    paired.add(rows, rows.copy())
+    for found, expected in zip(alone.objective(0), paired.objective(0), strict=True):
+        np.testing.assert_array_equal(found, expected)
+    np.testing.assert_allclose(alone.mean_error(0 * weights), rows[0].mean(0) @ weights[0].T, 1e-4)
+
+
+def test_a_histogram_of_some_samples_is_stretched_to_the_range_of_all():
+    part = Observed((0.0, 2.0), None, lambda: (np.array([0.0, 1.0, 2.0]), np.array([900, 100])))
+    edges, counts = Observed((-1.0, 5.0)).spread_as(part).histogram()
+    assert edges.tolist() == [-1, -1, 0, 1, 2, 5, 5]
+    assert counts.tolist() == [1, 0, 900, 100, 0, 1]

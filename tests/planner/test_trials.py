@@ -1,13 +1,17 @@
 """Candidates run on the target's runtime, and only their own faults count against them."""
 
+import math
 import signal
+from collections import Counter
 
+import numpy as np
 import pytest
 
 from quantkit.execution import LITERT, MICRO, Program
 from quantkit.execution.failure import HostFailure
+from quantkit.planner.search import methods, trial
 from quantkit.working.request import Budget
-from tests.planner.kit import mlp, quantized
+from tests.planner.kit import Net, mlp, noise, quantized
 
 
 @pytest.fixture
@@ -15,8 +19,8 @@ def on_load(monkeypatch):
     def on_load(action):
         load = Program.load
 
-        def watched(program, model, name="model.tflite"):
-            load(program, model, name)
+        def watched(program, model, name="model.tflite", file=None):
+            load(program, model, name, file)
             action(program, name)
 
         monkeypatch.setattr(Program, "load", watched)
@@ -48,3 +52,54 @@ def test_a_stalled_trial_is_an_error_unless_the_model_has_a_loop(on_load):
     on_load(stall)
     with pytest.raises(HostFailure, match="hung"):
         quantized(mlp(16))
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """How often each file ran on each input. Trials go in laps, as for a large model."""
+    counts, run = Counter(), Program.run
+
+    def counted(program, signature, feed):
+        counts[program._path.name, program._path.read_bytes(), feed["x"].tobytes()] += 1
+        return run(program, signature, feed)
+
+    monkeypatch.setattr(Program, "run", counted)
+    monkeypatch.setattr(trial, "_WORK_FOR_LAPS", 0)
+    return counts
+
+
+def uneven_mlp():
+    net, gains = Net(), np.geomspace(1, 300, 32, dtype=np.float32)
+    x = net.dense(net.input("x", (1, 4, 32)), 32, "hidden", "RELU")
+    x = net.dense(x, 32, "uneven", "RELU", weights=net.normal(32, 32, std=0.2) * gains[:, None])
+    return net.model(net.dense(x, 8, "head", weights=net.normal(8, 32, std=0.2) / gains))
+
+
+def test_a_trial_that_has_lost_is_stopped_and_the_winner_is_the_same(runs, monkeypatch):
+    model = uneven_mlp()
+    stopping = quantized(model, data=noise(model, 200))
+    lengths = Counter(file for name, file, _ in runs if name == "candidate.tflite")
+    assert min(lengths.values()) < 20 <= 40 <= max(lengths.values())
+    stopped_early = runs.total()
+    runs.clear()
+    monkeypatch.setattr(methods, "_BEHIND_DB", (math.inf, math.inf))
+    whole = quantized(model, data=noise(model, 200))
+    assert stopped_early < runs.total()
+    assert "equalization" in stopping.methods
+    assert stopping.matrix_types == {("int8", "int8")}
+    assert stopping.sqnr() == pytest.approx(whole.sqnr(), abs=0.5)
+
+
+def test_a_gain_on_later_samples_is_waited_for():
+    """The leader read 30 dB until a rare sample took it to 10. No bar may ask for 36."""
+    assert max(methods._bars([30.0, 30.0, 10.0], least=16.0)) < 16
+    assert methods._bars([20.0, 22.0, 22.0], least=23.0) == [19.5, 22.25]
+
+
+def test_the_trials_of_the_default_share_their_runs(runs):
+    model = mlp(16)
+    quantized(model, data=noise(model, 200), chooses=True)
+    # An extreme sample may be a tuning sample too, or one of the fitted that are checked.
+    tuning = Counter((name, file) for (name, file, _), count in runs.items() if count > 1)
+    assert {name for name, _, _ in runs} == {"float.tflite", "candidate.tflite"}
+    assert max(tuning.values(), default=0) <= 8

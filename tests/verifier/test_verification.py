@@ -5,12 +5,12 @@ import pytest
 
 from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
-from quantkit.execution import MICRO
+from quantkit.execution import MICRO, Program
 from quantkit.exporter import export
 from quantkit.fidelity import LIMIT_DB, Grade
 from quantkit.ir import GraphBuilder, Model, Names, Signature
 from quantkit.ir.running import run_with
-from quantkit.verifier import verify
+from quantkit.verifier import reference, verify
 from tests.verifier import models
 from tests.verifier.models import chain, dense, edited, min_max, normal, samples, save
 
@@ -28,6 +28,26 @@ def test_a_known_error_is_measured(tmp_path):
     assert (result.sample_count, result.synthetic, result.warnings) == (24, False, [])
     assert (result.size, result.float_size) == (path.stat().st_size, export(model).size)
     assert result.latency_ms > 0 and result.float_latency_ms > 0 and result.peak_memory > 1e6
+
+
+@pytest.mark.parametrize("how", ["paged", "litert"])
+def test_a_large_model_is_measured_alike_and_timed_on_one_thread(tmp_path, monkeypatch, how):
+    monkeypatch.setattr(reference, "threads_for", lambda nodes: 2)
+    monkeypatch.setattr(reference, "_WORTH_PAGING", 0 if how == "paged" else 1 << 30)
+    timed, latency_ms = [], Program.latency_ms
+
+    def watched(program, *call):
+        ms = latency_ms(program, *call)
+        packed = [path.stat().st_size > 0 for path in program._path.parent.glob("*.packed")]
+        timed.append((program.runtime.name, program._threads_in_use, packed))
+        return ms
+
+    monkeypatch.setattr(Program, "latency_ms", watched)
+    model = chain()
+    result = verify(model, save(edited(model, "y", lambda w: w * 1.01), tmp_path), samples(model))
+    assert [part.sqnr_db for part in result.fidelity] == [pytest.approx(40, abs=0.01)]
+    assert timed == [(how, 1, [True] * (how == "paged")), ("litert", 1, [])]
+    assert result.latency_ms > 0 and result.float_latency_ms > 0
 
 
 def test_lost_scores_show_beside_good_boxes(tmp_path):

@@ -11,7 +11,7 @@ from quantkit.execution.stepping.state import State, initial_value
 from quantkit.execution.stepping.steps import cut, decoders
 from quantkit.execution.threads import is_heavy
 from quantkit.ir import Array, Model, Node, Tensor
-from quantkit.ir.schema import numpy_type
+from quantkit.ir.schema import OPAQUE_TYPES, numpy_type
 
 
 class Probe:
@@ -95,4 +95,4 @@ def _select(model: Model, names: Iterable[str] | None) -> set[Tensor]:
     if names is None:
         return {t for t in varying if t.is_float or (t.quantization and "int" in t.dtype)}
     names = set(names)
-    return {t for t in varying if t.name in names and t.dtype not in ("resource", "variant")}
+    return {t for t in varying if t.name in names and t.dtype not in OPAQUE_TYPES}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from quantkit.execution.stepping.segment import Segment
 from quantkit.execution.stepping.state import STATE_OPS
 from quantkit.ir import Graph, Node, Tensor
+from quantkit.ir.schema import OPAQUE_TYPES
 
 FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 _STEPPED_OPS = {"CALL_ONCE", "IF", "WHILE", *STATE_OPS}
@@ -65,7 +66,7 @@ def _lines(nodes: list[Node], unpacking: set[Node]) -> list[list[Node]]:
     # A delegate may reorder the ops of one model, so each custom op gets its own; unless
     # they pass each other values that only the runtime can hold.
     opaque = any(
-        tensor.dtype in ("variant", "resource")
+        tensor.dtype in OPAQUE_TYPES
         for node in nodes
         if node.op == "CUSTOM"
         for tensor in node.outputs

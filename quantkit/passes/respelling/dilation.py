@@ -3,9 +3,8 @@
 from typing import Any
 
 from quantkit.ir import Node, Tensor
+from quantkit.ops import RESHAPES
 from quantkit.passes.respelling.draft import Draft, count, known, shape_of, values
-
-_RELABELS = ("EXPAND_DIMS", "RESHAPE", "SQUEEZE")
 
 
 def convolution(draft: Draft, node: Node) -> Tensor | None:
@@ -36,7 +35,7 @@ def convolution(draft: Draft, node: Node) -> Tensor | None:
 
 
 def _behind_relabels(draft: Draft, tensor: Tensor, *ops: str) -> Node | None:
-    while move := draft.editor.producer(tensor, *_RELABELS):
+    while move := draft.editor.producer(tensor, *RESHAPES):
         tensor = move.input(0)
     node = tensor.producer
     is_alone = draft.editor.only_reader(tensor)

@@ -5,7 +5,7 @@ import numpy as np
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ir.flow import Variable, variables
 from quantkit.ir.schema import TYPE_CODES
-from quantkit.ops import OPS, op_names
+from quantkit.ops import op_names, selects
 from quantkit.partition import Partition
 from quantkit.passes.dead_code import drop_idle_initializers, prune
 
@@ -41,7 +41,7 @@ def _may_narrow(tensor: Tensor) -> bool:
 def _is_modest(node: Node) -> bool:
     if node.op == "CAST":
         return node.input(0).dtype not in ("uint32", "uint64")
-    return node.op in _MODEST or (node.op in OPS and OPS[node.op].selects)
+    return node.op in _MODEST or selects(node)
 
 
 def _narrow(tensors: list[Tensor], nodes: set[Node]) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from quantkit.ir import Array, Model, Node, Tensor
-from quantkit.ops import OPS, WEIGHTS
+from quantkit.ops import WEIGHTS, selects
 from quantkit.passes.elementwise import ELEMENTWISE, evaluate_elementwise
 
 Levels = dict[Tensor, Array]
@@ -32,7 +32,7 @@ def _of_results(node: Node, levels: Levels) -> Array | None:
         return _FLAG
     if node.op == "SIGN":
         return np.array([-1.0, 0.0, 1.0])
-    picks = node.op in _PICKERS or (node.op in OPS and OPS[node.op].selects)
+    picks = node.op in _PICKERS or selects(node)
     if not picks and node.op not in ELEMENTWISE:
         return None
     operands = node.operands

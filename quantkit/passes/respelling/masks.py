@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from quantkit.ir import Array, Model, Names, Node, Tensor
-from quantkit.ops import OPS, WEIGHTS
+from quantkit.ops import WEIGHTS, selects
 from quantkit.passes.respelling.levels import Levels, possible_levels
 
 # Two masks may add up, and still fit.
@@ -33,7 +33,7 @@ def scores(model: Model, deep: Collection[Node] = ()) -> set[Tensor]:
             factors = [np.abs(x.data).min() for x in node.operands if x.data is not None]
             carries = bool(factors) and factors[0] >= _LEAST_FACTOR
         else:
-            carries = node.op in ("ADD", "SUB") or (node.op in OPS and OPS[node.op].selects)
+            carries = node.op in ("ADD", "SUB") or selects(node)
         sinks = node.op in _SINKS and node not in deep
         return sinks or (carries and found.issuperset(node.outputs))
 
@@ -74,7 +74,7 @@ def _masks(node: Node, data: Array, levels: Callable[[], Levels]) -> bool:
     if node.op == "MUL":
         return data.size == 1 and _becomes_mask(result, levels())
     if node.op not in ("ADD", "SUB"):
-        return bool(huge[0] < 0) and node.op in OPS and OPS[node.op].selects
+        return bool(huge[0] < 0) and selects(node)
     if (data == huge[0]).all() and any(not r.op.startswith("SELECT") for r in result.readers):
         # It moves all values alike.
         return _becomes_mask(result, levels())

@@ -11,7 +11,7 @@ import numpy as np
 
 from quantkit.ir import Node, Tensor
 from quantkit.numerics import LIMITS, hull
-from quantkit.ops import OPS, picked_from
+from quantkit.ops import picked_from, selects
 from quantkit.plan import Layer
 from quantkit.precision import INT8, INT16X8
 from quantkit.working.copy import WorkingCopy
@@ -148,4 +148,4 @@ def _is_whole(seen: Observed) -> bool:
 def _moves_before(tensor: Tensor) -> set[str]:
     """The ops that only carry values to it, and in 8 bits would lose which integers they are."""
     nodes = (source.producer for source in picked_from(tensor))
-    return {node.name for node in nodes if node and node.op in OPS and OPS[node.op].selects}
+    return {node.name for node in nodes if node and selects(node)}

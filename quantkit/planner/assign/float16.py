@@ -12,7 +12,14 @@ from dataclasses import replace
 import numpy as np
 
 from quantkit.ir import Node, Tensor, check
-from quantkit.ops import MULTIPLYING, OPS, SHAPE_READERS, WEIGHTS, op_names, real_activations
+from quantkit.ops import (
+    MULTIPLYING,
+    SHAPE_READERS,
+    WEIGHTS,
+    op_names,
+    real_activations,
+    selects,
+)
 from quantkit.passes.signs import is_never_negative
 from quantkit.planner.assign.magnitudes import LARGEST, SMALLEST, Magnitudes, degree, divisor
 from quantkit.working.copy import WorkingCopy
@@ -128,7 +135,7 @@ class _Rescaler:
             return self._quotient(node)
         if is_free and node.op in ("LOG", "RSQRT", "SQRT"):
             return self._root(node)
-        if is_free and (node.op in _LINEAR or (node.op in OPS and OPS[node.op].selects)):
+        if is_free and (node.op in _LINEAR or selects(node)):
             return self._linear(node)
         self._read_all(node, 0)
         return 0

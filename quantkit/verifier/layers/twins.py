@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 from quantkit.ir import Array, Graph, Model, Names, Node, Signature, Tensor, make_names_unique
+from quantkit.ir.schema import OPAQUE_TYPES
 
 _TAP = "quantkit.tap/"
 T = TypeVar("T")
@@ -83,7 +84,7 @@ def bodies(model: Model) -> Model:
 
 
 def _is_plain(node: Node) -> bool:
-    handles = any(t.dtype in ("resource", "variant") for t in node.tensors)
+    handles = any(t.dtype in OPAQUE_TYPES for t in node.tensors)
     return not (handles or node.subgraphs or node.has_effects())
 
 
