@@ -80,7 +80,7 @@ class GuestProgram(Program):
     def _start(self) -> Worker:
         return _greeted(self.guest.python)[0]
 
-    def _open(self, path: Path, arena: int | None) -> None:
+    def _open(self, path: Path, arena: int | None, threads: int) -> None:
         self._header = read_header(path)
         self._call("load", str(path), self._xnnpack)
 
