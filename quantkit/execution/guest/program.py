@@ -100,4 +100,4 @@ class GuestProgram(Program):
 
     def reset(self) -> None:
         if self._has_state and self._path:
-            self._open(self._path, None)
+            self._open(self._path, None, self.threads)
