@@ -206,6 +206,8 @@ def _local_cluster(workers: int | None) -> Any:
         dashboard_address=None,
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
         memory_limit=0,
+        # Ctrl-C reaches the workers too. They are stopped from here, with no traceback of theirs.
+        preload=["import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"],
         silence_logs=logging.CRITICAL,
     )
 

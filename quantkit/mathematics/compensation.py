@@ -23,8 +23,6 @@ from quantkit.precision import WeightFormat
 
 _BLOCK = 64
 _DAMPING = 0.005
-# Under so many weights times columns, a layer can afford more scales and sweeps.
-_SMALL_LAYER = 2e8
 # Rows are rounded in so many groups when they pass their error on, and at most so many at once.
 _ROW_GROUPS, _MOST_ROWS = 8, 8192
 # Times that tables are fitted to their indices, and indices to their tables.
@@ -57,7 +55,7 @@ class _Layer:
     """The spans of one matrix, which share its scales and pass no error to each other."""
 
     def __init__(self, moments: Moments, grid: Grid, thorough: bool) -> None:
-        self._grid = grid
+        self._grid, self._sweeps = grid, 3 if thorough else 1
         target, variance = np.empty_like(moments.weights), np.empty_like(moments.weights[:, :1])
 
         def problem_of(span: int) -> _Problem:
@@ -70,9 +68,7 @@ class _Layer:
         self._problems = side_by_side(problem_of, range(moments.span_count))
         self._target = target.reshape(-1, target.shape[2])
         self._importance = np.broadcast_to(variance, target.shape).reshape(self._target.shape)
-        spare_time = thorough or target.size * target.shape[2] < _SMALL_LAYER
-        self._shares = _scale_shares(target, grid, spare_time)
-        self._sweeps = 3 if thorough else int(spare_time or grid.format.narrow)
+        self._shares = _scale_shares(target, grid, thorough)
 
     def round(self) -> Rounded:
         grid = self._grid
@@ -162,10 +158,11 @@ class WeightedRounding:
         return whole
 
 
-def _scale_shares(target: Array, grid: Grid, many: bool) -> tuple[float, ...]:
-    """Other scales to try, as shares of the first."""
+def _scale_shares(target: Array, grid: Grid, thorough: bool) -> tuple[float, ...]:
+    """Other scales to try, as shares of the first. Small layers can afford more."""
     if grid.format.per_tensor or grid.format.block:
         return ()
+    many = thorough or target.size * target.shape[2] < 2e8
     if not grid.format.narrow:
         return (0.99, 0.98, 1.01, 1.02) if many and target.shape[2] <= 64 else ()
     return (0.88, 0.94, 1.06, 1.12, 1.2, 1.3) if many else (1.12,)

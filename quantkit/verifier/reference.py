@@ -8,6 +8,8 @@ from quantkit.execution import LITERT, Program
 from quantkit.execution.runtimes import PAGED
 from quantkit.execution.threads import threads_for
 from quantkit.ir import Model
+from quantkit.ir.flow import Dependencies
+from quantkit.ops import SHAPE_READERS
 
 # With threads, latency is timed on a second load, which takes as long as several calls.
 _WORTH_TWO_LOADS = 12
@@ -15,7 +17,6 @@ _WORTH_TWO_LOADS = 12
 _WORTH_PAGING = 1 << 30
 # Of the weights: the float file, their packed copy, and room for the outputs.
 _COPIES_ON_DISK = 3
-_FOR_THE_INTERPRETER = ("CUSTOM", "WHERE", "UNIQUE")
 
 
 def reference_program(model: Model, samples: Dataset | None) -> Program:
@@ -26,11 +27,22 @@ def reference_program(model: Model, samples: Dataset | None) -> Program:
 
 def _is_paged(model: Model) -> bool:
     size = sum(tensor.data.nbytes for tensor in model.tensors() if tensor.data is not None)
-    if size < _WORTH_PAGING:
+    if size < _WORTH_PAGING or _needs_the_interpreter(model):
         return False
-    # Only the Interpreter takes custom ops, strings, and outputs whose size a run decides.
-    outputs = (tensor for signature in model.signatures for tensor in signature.graph.outputs)
-    plain = all(tensor.shape is not None and -1 not in tensor.shape[1:] for tensor in outputs)
-    plain &= all(tensor.dtype != "string" for tensor in model.tensors())
-    plain &= not any(node.op in _FOR_THE_INTERPRETER or node.subgraphs for node in model.nodes())
-    return plain and shutil.disk_usage(tempfile.gettempdir()).free > _COPIES_ON_DISK * size
+    return shutil.disk_usage(tempfile.gettempdir()).free > _COPIES_ON_DISK * size
+
+
+def _needs_the_interpreter(model: Model) -> bool:
+    """Only it takes custom ops, strings, and outputs whose size may follow the inputs' values."""
+    if any(node.op == "CUSTOM" or node.subgraphs for node in model.nodes()):
+        return True
+    if any(tensor.dtype == "string" for tensor in model.tensors()):
+        return True
+    graphs = [signature.graph for signature in model.signatures]
+    if all(tensor.has_fixed_shape for graph in graphs for tensor in graph.outputs):
+        return False
+    by_value = Dependencies(node for node in model.nodes() if node.op not in SHAPE_READERS)
+    reached = by_value.after(tensor for graph in graphs for tensor in graph.inputs)
+    return any(not tensor.is_float for tensor in reached) or any(
+        node.op == "RANGE" for node in model.nodes()
+    )

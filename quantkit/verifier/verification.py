@@ -324,10 +324,10 @@ class _Measurement:
         result.fewest_samples = min((distinct[key] for key in counts), default=0)
         if not result.synthetic:
             result.warnings += _gaps([s.key for s in self.signatures if s.key not in counts], found)
+        result.peak_memory = max(result.peak_memory, program.peak_memory())
         if self.first_call and not result.runtime.is_gpu:
             result.latency_ms = program.latency_ms(*self.first_call)
             result.division = program.division()
-        result.peak_memory = max(result.peak_memory, program.peak_memory())
 
     def compared(
         self, program: Program, samples: Iterable[Sample]

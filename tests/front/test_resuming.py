@@ -39,7 +39,7 @@ def work(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a: counts.update([name]) or original(*a))
 
-    for step in (Collector, "observe"), (Trial, "_score"), (WeightFitter, "_fit_all"):
+    for step in (Collector, "observe"), (Trial, "_pace"), (WeightFitter, "_fit_all"):
         count(*step)
     return counts
 
@@ -49,7 +49,7 @@ def test_a_resumed_run_redoes_no_finished_step_and_gives_the_same_file(folder, w
     assert len(steps) == 3
     work.clear()
     interrupt_at("Rounding weights")
-    assert work["observe"] and work["_score"]
+    assert work["observe"] and work["_pace"]
     work["_fit_all"] = 0
     interrupt_at("Verifying")
     assert work <= steps

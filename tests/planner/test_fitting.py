@@ -174,7 +174,9 @@ def test_harm_that_no_later_layer_can_undo_counts_double(inner_harm, spared, mon
     assert wide == [spared]
 
 
-@pytest.mark.parametrize(("recipe", "weights"), [("dynamic-int8", "int8"), ("w4a8", "int4")])
+@pytest.mark.parametrize(
+    ("recipe", "weights"), [("int16x8", "int8"), ("dynamic-int8", "int8"), ("w4a8", "int4")]
+)
 def test_a_large_model_fits_8_bit_layers_alone_and_to_fewer_samples(monkeypatch, recipe, weights):
     monkeypatch.setattr(effort, "_WORK_OF_A_LIGHT_MODEL", 0)
     monkeypatch.setattr(effort, "_WORK_OF_A_FIT", 0)
@@ -189,7 +191,7 @@ def test_a_large_model_fits_8_bit_layers_alone_and_to_fewer_samples(monkeypatch,
     x = net.depthwise(net.conv(net.input("x", (1, 6, 6, 32)), 32))
     data, test = (correlated(96, 6, 6, 32, seed=seed) for seed in (1, 2))
     result, gain = gain_db(net.model(net.conv(x, 32)), recipe, data, test)
-    assert seen == [(64, True) if weights == "int8" else (96, False)]
+    assert seen == [(64, True) if recipe == "int16x8" else (96, False)]
     assert weights in {found for _, found in result.matrix_types}
     assert gain > 0.3
 

@@ -87,7 +87,25 @@ def test_a_trial_that_has_lost_is_stopped_and_the_winner_is_the_same(runs, monke
     assert stopped_early < runs.total()
     assert "equalization" in stopping.methods
     assert stopping.matrix_types == {("int8", "int8")}
+    assert stopping.methods == whole.methods
     assert stopping.sqnr() == pytest.approx(whole.sqnr(), abs=0.5)
+
+
+def test_methods_that_need_no_trial_are_dropped_if_they_lose_the_extremes(runs, monkeypatch):
+    def standouts_db(tried, plan=None):
+        layers = (plan or latest[-1]).layers.values()
+        return 0.0 if any("bias-correction" in layer.methods for layer in layers) else 30.0
+
+    def noted(tried, plan, bars=()):
+        latest.append(plan)
+        return pace(tried, plan, bars)
+
+    latest, pace = [], trial.Trial.pace
+    monkeypatch.setattr(trial.Trial, "pace", noted)
+    monkeypatch.setattr(trial.Trial, "standouts_db", standouts_db)
+    model = uneven_mlp()
+    result = quantized(model, data=noise(model, 200))
+    assert "equalization" in result.methods and "bias-correction" not in result.methods
 
 
 def test_a_gain_on_later_samples_is_waited_for():

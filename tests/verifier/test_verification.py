@@ -50,6 +50,17 @@ def test_a_large_model_is_measured_alike_and_timed_on_one_thread(tmp_path, monke
     assert result.latency_ms > 0 and result.float_latency_ms > 0
 
 
+def test_a_large_model_whose_inputs_decide_a_size_is_not_paged(tmp_path, monkeypatch):
+    monkeypatch.setattr(reference, "_WORTH_PAGING", 0)
+    b = GraphBuilder()
+    count = b.add("RESHAPE", [b.input("n", (1,), "int32"), np.zeros(0, np.int32)], (), "int32")
+    rows = b.add("RANGE", [np.array(0, np.int32), count, np.array(1, np.int32)], (-1,), "int32")
+    model = Model.of(b.finish(b.add("GATHER", [normal(9, 4), rows], (-1, 4), name="y")))
+    data = open_dataset({"n": np.int32([[2], [7], [4]])}, model)
+    result = verify(model, save(model, tmp_path), data)
+    assert [part.sqnr_db for part in result.fidelity] == [LIMIT_DB]
+
+
 def test_lost_scores_show_beside_good_boxes(tmp_path):
     model = models.detector()
     data = samples(model)

@@ -25,7 +25,7 @@ _LEAST_MOMENT_ROWS = 12
 # numpy reduces a matrix fastest when its rows are about this long.
 _ROW_LENGTH = 4096
 # Folding has a fixed cost, so contributions wait until they fill this much memory.
-_PENDING_BYTES = 256 << 10
+_PENDING_BYTES = 192 << 10
 _OVERHEAD_BYTES = 512
 # Above this, a float32 sum of squares could overflow.
 _LARGE = 2.0**40

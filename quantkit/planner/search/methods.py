@@ -45,7 +45,7 @@ _NARROWING_LOSS_DB = 1.0
 _WORTH_INT16_BELOW_DB, _WORTH_INT16_DB = 24.0, 1.5
 # Weight layers must gain this much, times their share of the model's arithmetic.
 _WORTH_ALL_IN_INT16_DB = 8.0
-# After a quarter and after half of the samples, a candidate this far behind has clearly lost.
+# After its first lap, and after its second, a candidate this far behind has clearly lost.
 _BEHIND_DB = 1.5, 0.75
 # If widening everything gains less than this, nothing else will make a usable model's worth it.
 _PROMISING_DB = 2.0
@@ -111,7 +111,9 @@ class MethodSearch:
         self._builder, self._trial = builder, trial
         # It bounds the candidates of each step that looks at parts of the model.
         self._refinements = builder.effort.refinements(len(trial.samples))
-        self._patience = 1 if trial.has_laps else self._refinements // 4
+        # Without fixed ranges there are few trials, and little to save.
+        self._hurried = trial.has_laps and builder.request.precision.static
+        self._patience = 1 if self._hurried else self._refinements // 4
         self._unseen, self._pinned = unseen, pinned
         self.best = Choices(ranges=MIN_MAX if unseen else PADDED, tensor_ranges=pinned)
         # The best before widening, if it may yet win once its weights are fitted.
@@ -124,11 +126,10 @@ class MethodSearch:
         self._asides: dict[str, list[str]] = {}
         self._plain = self.best
         self._work = builder.working_copy(self.best)
-        if trial.has_laps:
-            self._trust_sound_methods()
         self._expected_runs = self._runs_to_expect()
-        self._pace = self._measure(self.best, self._work)
-        self._plain_standouts_db = trial.standouts_db()
+        if not (self._hurried and self._trusts_sound_methods()):
+            self._pace = self._measure(self.best, self._work)
+            self._plain_standouts_db = trial.standouts_db()
         if self.score == -math.inf and not builder.request.integer_only:
             # A loop that runs to a tolerance may circle for ever on rounded values.
             names = {
@@ -169,7 +170,7 @@ class MethodSearch:
 
         def build(choices: Choices, rival: _Finalist | None = None) -> _Finalist:
             plan = builder.plan(choices)
-            pace = self._trial.pace(plan, _bars(rival.pace, rival.score) if rival else ())
+            pace = self._trial.pace(plan, self._bars(rival.pace, rival.score) if rival else ())
             log.debug("%.2f dB in full with %s", pace[-1], choices)
             usable = pace[-1] > -math.inf and not self._ruins_extremes()
             return _Finalist(pace if usable else [-math.inf], plan, choices)
@@ -200,7 +201,7 @@ class MethodSearch:
                 best = narrow
         best = self._reconsidered(best, build, builder)
         best = improved(best, (method for method in slow if method.needs))
-        plain_score = self._trial.pace(plain, _bars(best.pace, best.score))[-1]
+        plain_score = self._trial.pace(plain, self._bars(best.pace, best.score))[-1]
         return best[1:] if best.score >= plain_score else (plain, self._plain)
 
     def _reconsidered(
@@ -217,18 +218,22 @@ class MethodSearch:
                 best = max(best, other, key=lambda x: self._trial.score(x.plan, with_fitted=True))
         return best
 
-    def _trust_sound_methods(self) -> None:
+    def _trusts_sound_methods(self) -> bool:
         """Where trials are slow, what `fast` takes untried gets none, but for equalization."""
         precision = self._builder.request.precision
         sound = [m for m in METHODS.values() if m.safe_untried(precision) and m is not EQUALIZATION]
         sound = [method for method in sound if method.applies(self._work)]
-        self._work = self._builder.working_copy(self.best.using(*(m.name for m in sound)))
-        self.best = self.best.using(*(m.name for m in sound if _has_effect(m, self._work)))
+        work = self._builder.working_copy(self.best.using(*(m.name for m in sound)))
+        choices = self.best.using(*(m.name for m in sound if _has_effect(m, work)))
+        self._plain_standouts_db = self._trial.standouts_db(encode(self._work, self.best)[0])
+        return self._keep(choices, work, self._measure(choices, work), -math.inf)
+
+    def _bars(self, leader: list[float], least: float) -> list[float]:
+        return _bars(leader, least) if self._hurried else []
 
     def _runs_to_expect(self) -> int:
         """A guess, since each result decides what is tried next."""
         methods = (m for m in METHODS.values() if m.price != Price.SLOW_TO_PLAN)
-        methods = (m for m in methods if m.name not in self.best.methods)
         ranges = len(RANGE_METHODS) + self._patience + 3
         static = self._builder.request.precision.static
         return 1 + sum(method.applies(self._work) for method in methods) + static * ranges
@@ -245,7 +250,7 @@ class MethodSearch:
                 (x.name, x.op): x.precision.without_narrow_weights for x in work.layers.values()
             }
             choices = choices.setting({**wider, **choices.precisions}, "")
-        bars = () if least is None else _bars(self._pace, least)
+        bars = () if least is None else self._bars(self._pace, least)
         pace = self._trial.pace(encode(work, choices)[0], bars)
         log.debug("%s dB with %s", " ".join(f"{score:.2f}" for score in pace), choices)
         return pace
@@ -360,7 +365,7 @@ class MethodSearch:
         start = replace(self.best, ranges=self._plain.ranges, tensor_ranges={})
         start = start.using(*(name for name, method in METHODS.items() if method.with_wide_types))
         choices = replace(start, widened=frozenset(builder.islands))
-        usable = self._trial.has_laps and before >= _POOR_DB and not self._wants_int16(before)
+        usable = self._hurried and before >= _POOR_DB and not self._wants_int16(before)
         least = before + _PROMISING_DB if usable else -math.inf
         if not self._try(choices, builder.working_copy(choices), least) and usable:
             return False

@@ -33,8 +33,10 @@ _REFERENCE_BYTES, _EXTREME_BYTES = 256 << 20, 64 << 20
 # How far the worst column may be below the whole before it sets the score. Among many columns, some
 # are quiet by chance.
 _FEW_COLUMNS, _SLACK_OF_FEW_DB, _SLACK_OF_MANY_DB = 64, 8.0, 16.0
-# From so many samples and multiply-accumulates on, a trial that has lost is worth stopping.
-_SAMPLES_FOR_LAPS, _WORK_FOR_LAPS = 16, 5e9
+# From so many multiply-accumulates on, a trial that has lost is worth stopping.
+_WORK_FOR_LAPS = 5e9
+# Fewer samples give no figure for a column, so their score would measure something else.
+_SHORTEST_LAP = 8
 
 
 class Trial:
@@ -235,11 +237,12 @@ class Trial:
 
 
 def _laps(model: Model, calls: list[Call], runtime: Runtime) -> list[list[Call]]:
-    """A quarter of the samples, another, and the rest. A stream cannot be taken apart so."""
+    """Half of the samples, in two laps if they are many, and the rest. A stream stays whole."""
     total = len(calls) * sum(map(work, model.nodes())) * runtime.slowdown
-    if model.has_state() or len(calls) < _SAMPLES_FOR_LAPS or total < _WORK_FOR_LAPS:
+    if model.has_state() or len(calls) < 2 * _SHORTEST_LAP or total < _WORK_FOR_LAPS:
         return [calls]
-    return [calls[::4], calls[2::4], calls[1::2]]
+    first_half = [calls[::4], calls[2::4]] if len(calls) >= 4 * _SHORTEST_LAP else [calls[::2]]
+    return [*first_half, calls[1::2]]
 
 
 def _column_ratio(sums: PartTally) -> float:

@@ -27,10 +27,8 @@ from quantkit.working.weight_layers import WeightLayer
 _ROWS, _ROWS_FOR_DEPTHWISE, _ROWS_OF_A_USE = 24_000, 8_000, 2_000
 # A depthwise layer has few columns, and at 8 bits little to gain.
 _ROWS_FOR_WIDE_DEPTHWISE = 1_000
-# A large layer has little to gain at 8 bits too. Its rows times its weights are kept near this.
-_WORK_OF_WIDE_ROWS, _FEWEST_WIDE_ROWS = 6e9, 6_000
-# And its columns are taken in spans of no more than this.
-_WIDE_SPAN = 1024
+# In a brief fit, a layer's rows times its weights are kept near this, and its spans are shorter.
+_WORK_OF_BRIEF_ROWS, _FEWEST_BRIEF_ROWS, _BRIEF_SPAN = 3e9, 4_000, 1024
 # Measured by gradient in classifiers, it is 5 to 20, and near the root of the positions.
 _MOST_COHERENCE = 16
 # So many steps of a stream tell little more than one, and its state adds their errors up.
@@ -62,13 +60,12 @@ class WeightFitter:
             if layer.sums_rows and (stored.format.narrow or not independently)
         }
         self._total = len({stored for stored, _ in self._stored.values()})
-        self._inherits = not independently
-        if not any(stored.format.narrow for stored, _ in self._stored.values()):
-            effort = Effort(encoder.plan.model, encoder.work.request)
-            self._data = at_most(data, effort.for_8_bit_weights)
-            # Undoing inherited error takes a second network. At 8 bits it gains little, and the
-            # mean error of a rarely active channel is not that of its active positions.
-            self._inherits &= effort.is_light
+        effort = Effort(encoder.plan.model, encoder.work.request)
+        narrow = any(stored.format.narrow for stored, _ in self._stored.values())
+        # A brief fit leaves inherited error alone, since undoing that takes a second network.
+        self._brief = effort.fits_briefly and not narrow
+        if self._brief:
+            self._data = at_most(data, effort.for_a_brief_fit)
         self._moments: dict[Stored, Moments] = {}
         self._fitted: dict[Stored, Fitted] = {}
 
@@ -111,11 +108,12 @@ class WeightFitter:
         Where waiting cannot help, as for two uses in one graph, the earlier passes on in float.
         """
         vary = self._varier.vary if self._varier else None
+        alone = self._independently or self._brief
         replays, unseen = [], dict[Stored, int]()
         for graph in graphs:
             if wanted := [node for node in graph.nodes if node in self._stored]:
                 plan, memory = self._encoder.plan, _MEMORY_BYTES // len(graphs)
-                replay = Replay(plan, graph, wanted, self._data, memory, not self._inherits, vary)
+                replay = Replay(plan, graph, wanted, self._data, memory, alone, vary)
                 for stored, _ in map(self._stored.__getitem__, wanted if replay.calls else ()):
                     unseen[stored] = unseen.get(stored, 0) + 1
                 replays += [self._walk(replay)] if replay.calls else []
@@ -144,9 +142,13 @@ class WeightFitter:
         earlier = self._moments.get(stored)
         if earlier and earlier.weights.shape != (groups, outputs, taps * inputs):
             return
-        rows = _rows_for(layer, stored.format.narrow) * (4 if self._thorough else 1)
+        rows = _ROWS_FOR_DEPTHWISE if stored.format.narrow else _ROWS_FOR_WIDE_DEPTHWISE
+        rows, span = _ROWS if groups == 1 else rows, LONGEST_SPAN
+        if self._brief:
+            affordable = max(int(_WORK_OF_BRIEF_ROWS / layer.weights.size), _FEWEST_BRIEF_ROWS)
+            rows, span = min(rows, affordable), _BRIEF_SPAN
+        rows *= 4 if self._thorough else 1
         rows = max(rows // len(readers), min(rows, _ROWS_OF_A_USE))
-        span = LONGEST_SPAN if stored.format.narrow or self._thorough else _WIDE_SPAN
         per_call, span = math.ceil(rows / replay.calls), 0 if self._obstacle(stored) else span
         parts = replay.rows(RowSampler(plan, layer, per_call, span, readers.index(layer)))
         moments = reduce(Moments.merge, (part.moments for part in parts))
@@ -208,13 +210,6 @@ class WeightFitter:
         layers = self._encoder.readers[stored]
         nodes = (layer.node for layer in layers if layer.spec.source is not None)
         self._encoder.work.step_aside(self._method.name, nodes, reason)
-
-
-def _rows_for(layer: WeightLayer, narrow: bool) -> int:
-    if len(layer.grouped) > 1:
-        return _ROWS_FOR_DEPTHWISE if narrow else _ROWS_FOR_WIDE_DEPTHWISE
-    affordable = max(int(_WORK_OF_WIDE_ROWS / layer.weights.size), _FEWEST_WIDE_ROWS)
-    return _ROWS if narrow else min(affordable, _ROWS)
 
 
 def _coherence(graph: Graph, positions: float) -> float:
