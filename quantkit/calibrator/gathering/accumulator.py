@@ -19,9 +19,9 @@ from quantkit.calibrator.statistics.tensor import ChannelSums, TensorStatistics
 from quantkit.ir import Array
 
 # About how many elements of one value go into its histogram, and into its means.
-_HISTOGRAM_ELEMENTS = 2048
-_MOMENT_ELEMENTS = 8192
-_LEAST_MOMENT_ROWS = 12
+_HISTOGRAM_ELEMENTS = 4096
+_MOMENT_ELEMENTS = 16384
+_LEAST_MOMENT_ROWS = 24
 # numpy reduces a matrix fastest when its rows are about this long.
 _ROW_LENGTH = 4096
 # Folding has a fixed cost, so contributions wait until they fill this much memory.
@@ -63,7 +63,7 @@ class Accumulator:
         if width != self._width or self._pending_bytes > _PENDING_BYTES:
             self._fold()
             self._width = width
-        if values.size == width <= _ROW_LENGTH:
+        if values.size == width <= _HISTOGRAM_ELEMENTS:
             # One short row, as in a recurrent cell: cheaper to summarize many at once.
             self.peak = float(np.abs(values).max())
             if not math.isfinite(self.peak):
