@@ -15,7 +15,7 @@ _MOST_COLUMNS = 4096
 # Among more columns than this, a few are quiet by chance, so this share is passed over.
 MANY_COLUMNS, _PASSED_OVER = 128, 0.02
 # What the fewest samples that get an interval leave, when one is left out.
-_FEWEST_ROWS = 7
+FEWEST_ROWS = 7
 # A spread under this share of the column's mean is the float model's own rounding.
 _FLOAT_NOISE = 2e-6
 # Beside a column that varies a hundred times more, one is near constant if its spread is under this
@@ -83,4 +83,4 @@ class ColumnSums:
             _FLOAT_NOISE * np.abs(mean), np.minimum(small, _BESIDE_THE_WIDEST * spread.max())
         )
         varies = (spread > (_LEAST_SWING if bounded else least)) & (zeros <= _MOSTLY_ZERO)
-        return variance, noise, varies & (self.rows >= _FEWEST_ROWS)
+        return variance, noise, varies & (self.rows >= FEWEST_ROWS)

@@ -55,7 +55,9 @@ class _Layer:
     """The spans of one matrix, which share its scales and pass no error to each other."""
 
     def __init__(self, moments: Moments, grid: Grid, thorough: bool) -> None:
-        self._grid, self._sweeps = grid, 3 if thorough else 1
+        # At 8 bits a sweep gains little, and a layer that is taken in spans is slow to sweep.
+        sweeps = int(grid.format.narrow or moments.span_count == 1)
+        self._grid, self._sweeps = grid, 3 if thorough else sweeps
         target, variance = np.empty_like(moments.weights), np.empty_like(moments.weights[:, :1])
 
         def problem_of(span: int) -> _Problem:

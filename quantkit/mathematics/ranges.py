@@ -46,10 +46,10 @@ def padded(edges: Array, counts: Array, steps: int) -> Interval:
     return factor * float(edges[0]), factor * float(edges[-1])
 
 
-MIN_MAX, PADDED = "min-max", "padded-min-max"
+MIN_MAX, PADDED, LEAST_ERROR = "min-max", "padded-min-max", "least-error"
 RANGE_METHODS: dict[str, Callable[[Array, Array, int], Interval]] = {
     PADDED: padded,
-    "least-error": least_error,
+    LEAST_ERROR: least_error,
     "percentile-99.99": partial(percentile, tail=1e-4),
     "percentile-99.9": partial(percentile, tail=1e-3),
 }

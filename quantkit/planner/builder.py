@@ -163,8 +163,10 @@ class PlanBuilder:
         stale = [name for name, seen in work.observed.items() if seen.histogram is None]
         stale = [name for name in stale if work.observed[name] is not self._observed.get(name)]
         if stale and self.samples:
-            for name, seen in self._measure(work, stale, self.effort.for_histograms).items():
-                work.observed[name] = work.observed[name].spread_as(seen)
+            most, fit = self.effort.for_histograms, self.samples.fit
+            weight = len(fit) / len(at_most(fit, most))
+            for name, seen in self._measure(work, stale, most).items():
+                work.observed[name] = work.observed[name].spread_as(seen, weight)
 
     def _measure_new(self, work: WorkingCopy, names: Collection[str]) -> dict[str, Observed]:
         if unknown := [name for name in names if name not in self._added]:

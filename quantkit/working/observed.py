@@ -79,12 +79,13 @@ class Observed:
             return 1.0
         return float(sizes.max() / np.quantile(sizes, 0.5, weights=counts, method="inverted_cdf"))
 
-    def spread_as(self, part: "Observed") -> "Observed":
-        """With the histogram of a `part` of its values, stretched to reach its own extremes."""
+    def spread_as(self, part: "Observed", weight: float) -> "Observed":
+        """With the histogram of one in `weight` of its values, stretched to its own extremes."""
 
         def histogram() -> tuple[Array, Array]:
             assert part.histogram is not None
             (edges, counts), (low, high) = part.histogram(), self.interval
+            counts = counts * weight
             # Each far end gets a bin of no width, with an empty one between.
             if low < edges[0]:
                 edges, counts = np.r_[low, low, edges], np.r_[1, 0, counts]

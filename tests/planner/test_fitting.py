@@ -191,7 +191,7 @@ def test_a_large_model_fits_8_bit_layers_alone_and_to_fewer_samples(monkeypatch,
     x = net.depthwise(net.conv(net.input("x", (1, 6, 6, 32)), 32))
     data, test = (correlated(96, 6, 6, 32, seed=seed) for seed in (1, 2))
     result, gain = gain_db(net.model(net.conv(x, 32)), recipe, data, test)
-    assert seen == [(64, True) if recipe == "int16x8" else (96, False)]
+    assert seen == [(48, True) if recipe == "int16x8" else (96, False)]
     assert weights in {found for _, found in result.matrix_types}
     assert gain > 0.3
 
@@ -209,6 +209,6 @@ def test_rows_with_no_inherited_error_give_the_moments_of_equal_ones():
 
 def test_a_histogram_of_some_samples_is_stretched_to_the_range_of_all():
     part = Observed((0.0, 2.0), None, lambda: (np.array([0.0, 1.0, 2.0]), np.array([900, 100])))
-    edges, counts = Observed((-1.0, 5.0)).spread_as(part).histogram()
+    edges, counts = Observed((-1.0, 5.0)).spread_as(part, 3).histogram()
     assert edges.tolist() == [-1, -1, 0, 1, 2, 5, 5]
-    assert counts.tolist() == [1, 0, 900, 100, 0, 1]
+    assert counts.tolist() == [1, 0, 2700, 300, 0, 1]

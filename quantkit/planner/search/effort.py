@@ -15,7 +15,7 @@ _WORK_OF_A_WEIGHT, _WORK_OF_AN_OP = 1500, 3e7
 _TUNING_SHARE = 0.2
 # For the histograms of a rescaled model, and for the samples of a brief fit.
 _WORK_OF_HISTOGRAMS, _FEWEST_FOR_HISTOGRAMS = 2e10, 32
-_WORK_OF_A_FIT, _FEWEST_FOR_A_FIT = 6e10, 64
+_WORK_OF_A_FIT, _FEWEST_FOR_A_FIT = 6e10, 48
 # For one call of a model that is quick to fit.
 _WORK_OF_A_LIGHT_MODEL = 1e8
 MANY_REFINEMENTS = 24

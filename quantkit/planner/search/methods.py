@@ -10,7 +10,7 @@ from typing import NamedTuple
 from quantkit import numerics, progress
 from quantkit.data.splits import at_most
 from quantkit.fidelity.grades import WARNING_DB
-from quantkit.mathematics.ranges import MIN_MAX, PADDED, RANGE_METHODS
+from quantkit.mathematics.ranges import LEAST_ERROR, MIN_MAX, PADDED, RANGE_METHODS
 from quantkit.methods import METHODS
 from quantkit.methods.equalization import EQUALIZATION
 from quantkit.methods.method import Method, Price
@@ -188,6 +188,8 @@ class MethodSearch:
             """The likely winner goes first, so that the other can be stopped early."""
             choices = choose_widths(self._builder, choices, self._trial, self._refinements)
             found = build(choices.using(*(method.name for method in slow if not method.needs)))
+            if self._hurried and choices == self.best and found.score > self.score + _CLEAR_GAIN_DB:
+                return found
             return max(build(choices, found), found, key=attrgetter("score"))
 
         plain = builder.plan(self._plain)
@@ -306,10 +308,19 @@ class MethodSearch:
 
     def _try_ranges(self, may_clip: bool) -> None:
         start = replace(self.best, tensor_ranges=self._pinned)
-        for method in (MIN_MAX, *RANGE_METHODS) if may_clip else (PADDED,):
+        methods, margins = [MIN_MAX, *RANGE_METHODS] if may_clip else [PADDED], _CLIPPING_GAIN_DB
+        if self._hurried and may_clip:
+            # A large model has few small tensors to pad, so padding must clearly do better.
+            methods.sort(key=lambda method: method not in (MIN_MAX, LEAST_ERROR))
+            margins = {**margins, PADDED: _TENSOR_GAIN_DB}
+        for method in methods:
             if (choices := replace(start, ranges=method)) != self.best:
-                self._try(choices, self._work, self.score + _CLIPPING_GAIN_DB.get(method, 0.0))
-        if not may_clip:
+                kept = self._try(choices, self._work, self.score + margins.get(method, 0.0))
+                if self._hurried and method in _CLIPPING_GAIN_DB and not kept:
+                    # Those that follow clip more.
+                    break
+        # One tensor's range matters where it spoils the whole.
+        if not may_clip or (self._hurried and self.score >= _POOR_DB):
             return
         misses = 0
         for name, method in self._disputed_ranges()[: self._refinements]:

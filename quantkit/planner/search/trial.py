@@ -18,6 +18,7 @@ from quantkit.execution.threads import threads_for
 from quantkit.exporter import export
 from quantkit.fidelity import LIMIT_DB, Fidelity, Tally, decibels
 from quantkit.fidelity.classes import log_softmax, softened_divergence
+from quantkit.fidelity.columns import FEWEST_ROWS
 from quantkit.fidelity.estimates import GroupedTally, estimate
 from quantkit.fidelity.extremes import Extremes
 from quantkit.fidelity.parts import Part, all_parts
@@ -35,8 +36,6 @@ _REFERENCE_BYTES, _EXTREME_BYTES = 256 << 20, 64 << 20
 _FEW_COLUMNS, _SLACK_OF_FEW_DB, _SLACK_OF_MANY_DB = 64, 8.0, 16.0
 # From so many multiply-accumulates on, a trial that has lost is worth stopping.
 _WORK_FOR_LAPS = 5e9
-# Fewer samples give no figure for a column, so their score would measure something else.
-_SHORTEST_LAP = 8
 
 
 class Trial:
@@ -239,9 +238,10 @@ class Trial:
 def _laps(model: Model, calls: list[Call], runtime: Runtime) -> list[list[Call]]:
     """Half of the samples, in two laps if they are many, and the rest. A stream stays whole."""
     total = len(calls) * sum(map(work, model.nodes())) * runtime.slowdown
-    if model.has_state() or len(calls) < 2 * _SHORTEST_LAP or total < _WORK_FOR_LAPS:
+    if model.has_state() or len(calls) < 2 * FEWEST_ROWS or total < _WORK_FOR_LAPS:
         return [calls]
-    first_half = [calls[::4], calls[2::4]] if len(calls) >= 4 * _SHORTEST_LAP else [calls[::2]]
+    # With fewer samples in a lap, its score would leave out the columns.
+    first_half = [calls[::4], calls[2::4]] if len(calls) >= 4 * FEWEST_ROWS else [calls[::2]]
     return [*first_half, calls[1::2]]
 
 

@@ -27,8 +27,10 @@ from quantkit.working.weight_layers import WeightLayer
 _ROWS, _ROWS_FOR_DEPTHWISE, _ROWS_OF_A_USE = 24_000, 8_000, 2_000
 # A depthwise layer has few columns, and at 8 bits little to gain.
 _ROWS_FOR_WIDE_DEPTHWISE = 1_000
-# In a brief fit, a layer's rows times its weights are kept near this, and its spans are shorter.
-_WORK_OF_BRIEF_ROWS, _FEWEST_BRIEF_ROWS, _BRIEF_SPAN = 3e9, 4_000, 1024
+# In a brief fit, a layer's rows times its weights are kept near this.
+_WORK_OF_BRIEF_ROWS, _FEWEST_BRIEF_ROWS = 3e9, 4_000
+# Most of what a window's errors can cancel is on their own channel, so its spans can be short.
+_BRIEF_SPAN_OF_WINDOWS = 576
 # Measured by gradient in classifiers, it is 5 to 20, and near the root of the positions.
 _MOST_COHERENCE = 16
 # So many steps of a stream tell little more than one, and its state adds their errors up.
@@ -146,7 +148,7 @@ class WeightFitter:
         rows, span = _ROWS if groups == 1 else rows, LONGEST_SPAN
         if self._brief:
             affordable = max(int(_WORK_OF_BRIEF_ROWS / layer.weights.size), _FEWEST_BRIEF_ROWS)
-            rows, span = min(rows, affordable), _BRIEF_SPAN
+            rows, span = min(rows, affordable), _BRIEF_SPAN_OF_WINDOWS if taps > 1 else span
         rows *= 4 if self._thorough else 1
         rows = max(rows // len(readers), min(rows, _ROWS_OF_A_USE))
         per_call, span = math.ceil(rows / replay.calls), 0 if self._obstacle(stored) else span
