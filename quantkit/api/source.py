@@ -134,4 +134,4 @@ def open_model(
 
 def _has_unknown_sizes(model: Model) -> bool:
     """Inside it too: a static import also gives fixed sizes to the arrays that loops fill."""
-    return any(tensor.shape is None or -1 in tensor.shape for tensor in model.tensors())
+    return not all(tensor.has_fixed_shape for tensor in model.tensors())

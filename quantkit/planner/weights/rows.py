@@ -47,14 +47,16 @@ class RowSampler:
             joined = np.moveaxis(np.concatenate(parts).reshape(-1, taps, groups, inputs), 2, 0)
             return np.ascontiguousarray(joined).reshape(groups, -1, taps * inputs)
 
-        sources = calls.exact[layer.source.name], calls.noisy[layer.source.name]
-        alike = sources[0] is sources[1] and self._rounding is None
-        for call, pair in enumerate(zip(*sources, strict=True)):
-            table = places(pair[0].shape, self._output_shape(calls, call))
+        sources = [calls.exact[layer.source.name], calls.noisy[layer.source.name]]
+        if sources[0] is sources[1] and self._rounding is None:
+            # With no inherited error, one set of rows serves for both networks.
+            del sources[0]
+        for call, values in enumerate(zip(*sources, strict=True)):
+            table = places(values[0].shape, self._output_shape(calls, call))
             if count := math.prod(table.shape[: table.ndim // 2]):
                 chosen = np.sort(generator.choice(count, min(count, self._per_call), False))
                 at = table[np.unravel_index(chosen, table.shape[: table.ndim // 2])]
-                taken = [_taken(x, groups * inputs, at.reshape(-1, taps)) for x in pair[alike:]]
+                taken = [_taken(x, groups * inputs, at.reshape(-1, taps)) for x in values]
                 batch.append([*taken[:-1], rounded(taken[-1], self._rounding)])
                 means.append(batch[-1][-1].mean(0, keepdims=True))
                 positions, held = positions + count, held + taken[0].size

@@ -27,8 +27,10 @@ class Calls:
 
     def __add__(self, other: "Calls") -> "Calls":
         exact = {name: values + other.exact[name] for name, values in self.exact.items()}
-        noisy = {name: values + other.noisy[name] for name, values in self.noisy.items()}
-        return Calls(self.count + other.count, exact, exact if self.noisy is self.exact else noisy)
+        noisy = exact
+        if self.noisy is not self.exact:
+            noisy = {name: values + other.noisy[name] for name, values in self.noisy.items()}
+        return Calls(self.count + other.count, exact, noisy)
 
 
 class Stretch:
