@@ -8,9 +8,11 @@ aimed at the float network's outputs, so it also undoes some of the error that i
 Weights have shape (groups, outputs, columns): a depthwise convolution has a group per channel.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from typing import NamedTuple
+from functools import partial, reduce
+from operator import call
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +21,6 @@ from quantkit.mathematics import tables
 from quantkit.mathematics.moments import Moments, damped
 from quantkit.mathematics.rounding import Grid, Rounded, choose_scales, first_tables
 from quantkit.numerics import Array
-from quantkit.precision import WeightFormat
 
 _BLOCK = 64
 _DAMPING = 0.005
@@ -29,6 +30,8 @@ _ROW_GROUPS, _MOST_ROWS = 8, 8192
 _TABLE_ROUNDS = 3
 # The power of a row's shrinkage that is undone. The next layer undoes some of it too.
 _UNSHRINK = 0.75
+# With fewer weights, threads would only wait for Python's lock.
+_WORTH_THREADS = 1 << 19
 
 
 class _Solution(NamedTuple):
@@ -58,14 +61,18 @@ class _Layer:
         # At 8 bits a sweep gains little, and a layer that is taken in spans is slow to sweep.
         sweeps = int(grid.format.narrow or moments.span_count == 1)
         self._grid, self._sweeps = grid, 3 if thorough else sweeps
+        self._threaded = moments.weights.size >= _WORTH_THREADS
         target, variance = np.empty_like(moments.weights), np.empty_like(moments.weights[:, :1])
 
         def problem_of(span: int) -> _Problem:
-            columns, aim, hessian = moments.objective(span)
+            columns, find_aim, hessian = moments.objective(span)
             hessian = damped(hessian, _DAMPING, 0)
+            # Each factors a matrix of its own.
+            steps = find_aim, partial(_Problem, hessian, columns)
+            aim, problem = self._map(call, steps)
             target[..., columns] = aim
             variance[:, 0, columns] = np.diagonal(hessian, axis1=1, axis2=2)
-            return _Problem(aim, hessian, grid, columns)
+            return problem.aimed_at(aim, grid)
 
         self._problems = side_by_side(problem_of, range(moments.span_count))
         self._target = target.reshape(-1, target.shape[2])
@@ -101,11 +108,12 @@ class _Layer:
         return Rounded(rounded.integers, scale)
 
     def _search(self, scale: Array, levels: Array | None) -> _Solution:
-        best = _solve(self._problems, scale, self._sweeps, levels)
-        for share in self._shares:
-            other = self._grid.legal(scale * share)
-            best = best.or_better(_solve(self._problems, other, self._sweeps, levels))
-        return best
+        scales = [scale, *(self._grid.legal(scale * share) for share in self._shares)]
+        solve = partial(_solve, self._problems, sweeps=self._sweeps, levels=levels)
+        return reduce(_Solution.or_better, self._map(solve, scales))
+
+    def _map(self, function: Callable[..., Any], items: Sequence[Any]) -> Iterable[Any]:
+        return side_by_side(function, items) if self._threaded else map(function, items)
 
 
 def _solve(
@@ -130,7 +138,7 @@ class WeightedRounding:
         self._matrix = matrix
         # With few rows to a column, most of a fit would be to the samples' noise.
         self.hessian = damped(inputs[None], _DAMPING, min(len(inputs) / count, 1.0))[0]
-        self._columns = _Problem(matrix[None, :0], self.hessian[None], Grid(WeightFormat(8)))
+        self._columns = _Problem(self.hessian[None])
         self._order, self._feedback, self._group = np.arange(len(matrix)), None, _MOST_ROWS
         if outputs is not None:
             self._order = np.argsort(-np.diag(outputs) * np.square(matrix).mean(1), kind="stable")
@@ -180,14 +188,13 @@ def _feedback(hessian: Array) -> Array:
 class _Problem:
     """Some columns of a layer, in order of falling variance, held as (groups, columns, outputs)."""
 
-    def __init__(
-        self, target: Array, hessian: Array, grid: Grid, columns: Array | None = None
-    ) -> None:
+    target: Array
+    grid: Grid
+
+    def __init__(self, hessian: Array, columns: Array | None = None) -> None:
         self.order = np.argsort(-np.diagonal(hessian, axis1=1, axis2=2).sum(0), kind="stable")
         # Their places in the whole layer.
         self.columns = self.order if columns is None else columns[self.order]
-        self.grid = grid
-        self.target = np.ascontiguousarray(target.mT[:, self.order])
         hessian = hessian[:, self.order[:, None], self.order]
         self.unit = hessian.max((1, 2), keepdims=True)
         hessian /= self.unit
@@ -195,7 +202,7 @@ class _Problem:
         self.hessian = hessian.astype(np.float32, copy=False)
 
     def aimed_at(self, target: Array, grid: Grid) -> "_Problem":
-        """For other weights that read the same inputs."""
+        """For some weights that read these inputs. Only then can it be solved."""
         other = copy(self)
         other.target, other.grid = np.ascontiguousarray(target.mT[:, self.order]), grid
         return other

@@ -4,7 +4,8 @@ Weights have shape (groups, outputs, columns). Columns are a window's taps, each
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 
 import numpy as np
 
@@ -159,8 +160,8 @@ class Moments:
     def span_count(self) -> int:
         return len(self._spans)
 
-    def objective(self, span: int) -> tuple[Array, Array, Array]:
-        """A span's columns, the weights to aim at, and H, where an error e costs e H e'.
+    def objective(self, span: int) -> tuple[Array, Callable[[], Array], Array]:
+        """A span's columns, what finds the weights to aim at, and H: an error e costs e H e'.
 
         With few rows to a column, most of a fit would be to the samples' noise. So H leans towards
         what needs few samples to be known.
@@ -169,9 +170,8 @@ class Moments:
         columns = self._spans[span]
         weights, (hessian, inherited) = self.weights[..., columns], self.covariances(span)
         damping = 0.02 + _INHERITED_DAMPING * scarcity
-        aim = weights
-        if inherited.any():
-            aim = weights + np.linalg.solve(damped(hessian, damping, 0), inherited).mT
+        inputs = damped(hessian, damping, 0) if inherited.any() else None
+        aim = partial(_undoing, weights, inputs, inherited)
         variance = np.maximum(np.diagonal(hessian, axis1=1, axis2=2), 0)
         groups, channels = len(hessian), len(columns) // self._taps
         by_tap = hessian.reshape(groups, self._taps, channels, self._taps, channels)
@@ -182,6 +182,10 @@ class Moments:
             share = min(_FROM_WEIGHTS * scarcity, _MOST_FROM_WEIGHTS)
             hessian += _as_weights_suggest(weights, share * variance)
         return columns, aim, hessian
+
+
+def _undoing(weights: Array, covariance: Array | None, inherited: Array) -> Array:
+    return weights if covariance is None else weights + np.linalg.solve(covariance, inherited).mT
 
 
 def _steadied(blocks: Array) -> Array:

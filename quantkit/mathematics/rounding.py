@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit import numerics
+from quantkit.cores import side_by_side
 from quantkit.mathematics import tables
 from quantkit.numerics import Array
 from quantkit.precision import WeightFormat
@@ -73,16 +74,17 @@ def first_tables(matrix: Array, grid: Grid, importance: Array) -> tuple[Array, A
 def choose_scales(matrix: Array, grid: Grid, importance: Array | None) -> Array:
     """Scales that cover every weight, or that give the least error by each weight's importance."""
     first, last = grid.limits
-    chunks = []
-    for rows in row_chunks(matrix):
+    searches = importance is not None and grid.format.narrow and not grid.format.per_tensor
+
+    def scales_of(rows: slice) -> Array:
         blocks = _blocks(matrix[rows], grid)
-        scale = np.maximum(blocks.max(-1) / last, blocks.min(-1) / first)
-        if importance is not None and grid.format.narrow and not grid.format.per_tensor:
-            weights = _blocks(
-                np.broadcast_to(importance.astype(np.float32), matrix.shape)[rows], grid
-            )
-            scale = _least_error_scales(blocks, scale, weights, grid)
-        chunks.append(scale)
+        scale: Array = np.maximum(blocks.max(-1) / last, blocks.min(-1) / first)
+        if importance is None or not searches:
+            return scale
+        weights = np.broadcast_to(importance.astype(np.float32, copy=False), matrix.shape)[rows]
+        return _least_error_scales(blocks, scale, _blocks(weights, grid), grid)
+
+    chunks = list((side_by_side if searches else map)(scales_of, row_chunks(matrix)))
     scale = np.concatenate(chunks)
     if importance is not None and grid.format.narrow and grid.clips_rows:
         some = slice(None, None, len(chunks))

@@ -202,8 +202,9 @@ def test_rows_with_no_inherited_error_give_the_moments_of_equal_ones():
     alone, paired = moments.Moments(weights), moments.Moments(weights)
     alone.add(rows, rows)
     paired.add(rows, rows.copy())
-    for found, expected in zip(alone.objective(0), paired.objective(0), strict=True):
-        np.testing.assert_array_equal(found, expected)
+    (_, aim, hessian), (_, paired_aim, paired_hessian) = alone.objective(0), paired.objective(0)
+    np.testing.assert_array_equal(aim(), paired_aim())
+    np.testing.assert_array_equal(hessian, paired_hessian)
     np.testing.assert_allclose(alone.mean_error(0 * weights), rows[0].mean(0) @ weights[0].T, 1e-4)
 
 
