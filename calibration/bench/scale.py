@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import dask.config
 import numpy as np
 from distributed import LocalCluster
 from PIL import Image
@@ -15,6 +16,7 @@ from table import Figure
 from workbench import Workbench
 
 from quantkit import Statistics
+from quantkit.execution.cluster import WORKER_SETTINGS
 
 _NETWORK, _SHARED = "EfficientNet-Lite0", "ResNet-18"
 _CAP_GIB = 2
@@ -77,7 +79,10 @@ def workers(bench: Workbench) -> Iterator[Figure]:
     command = quantkit("quantize", model, "--data", samples, "--recipe", "w4a8")
     files = [bench.scratch / f"{count}-workers.tflite" for count in (1, 2)]
     # `--workers 1` would give its one worker both cores.
-    with LocalCluster(n_workers=1, threads_per_worker=1, dashboard_address=None) as cluster:
+    with (
+        dask.config.set(WORKER_SETTINGS),
+        LocalCluster(n_workers=1, threads_per_worker=1, dashboard_address=None) as cluster,
+    ):
         one = measure([*command, "-o", files[0], "--scheduler", cluster.scheduler_address]).seconds
     two = measure([*command, "-o", files[1], "--workers", 2]).seconds
     what, same = (

@@ -29,7 +29,9 @@ from quantkit.data import DataOptions, Share, Splits, data_warnings
 from quantkit.data.splits import ENOUGH_TO_GRADE, by_signature, regardless_of_order, with_indices
 from quantkit.errors import check_choice
 from quantkit.execution import scratch_file
+from quantkit.execution.spares import keeping_spares, start_spares
 from quantkit.planner import make_plan
+from quantkit.planner.calibration import Calibration
 from quantkit.report import build_report
 from quantkit.rewriter import rewrite
 from quantkit.targets.c_self_test import candidates
@@ -48,6 +50,7 @@ _TO_CONFIRM = Share(0.25, most=256, most_steps=2048)
 _SETTLED_RANGES = 100
 
 
+@keeping_spares()
 def quantize(
     model: PathArgument | LoadedModel,
     data: object = None,
@@ -143,6 +146,7 @@ def quantize(
     if settings.saved:
         edges = edges.over(settings.saved.edges)
 
+    start_spares()
     static = delivery.target.fixed_shapes
     with hinting_at_tokenizer(model):
         loaded = open_model(
@@ -185,10 +189,10 @@ def quantize(
         splits = Splits.of(samples, hold=hold)
         scarce = fits and min(map(len, by_signature(samples.signatures))) < ENOUGH_TO_GRADE
         samples = splits.hold or splits.seen
-    identity = partial(identity_of, loaded, opened)
+    identity, calibration = partial(identity_of, loaded, opened), retrying.get() or Calibration()
     with long_run.working(identity), limits.budget(loaded, running, delivery) as budget:
         request = replace(request, budget=budget)
-        decided = make_plan(loaded, request, splits, statistics, settings.saved)
+        decided = make_plan(loaded, request, splits, statistics, settings.saved, calibration)
     if settings.saved:
         warnings += settings.saved.warnings(loaded, decided.model)
 
@@ -220,8 +224,9 @@ def quantize(
             # A budget has been confirmed on the held-out samples, and is reported on them.
             fitted=splits.seen if splits and not confirms else None,
             extremes=with_indices(splits.seen, decided.extreme_samples) if splits else None,
+            seen=calibration.outputs,
+            scarce=scarce,
         )
-        verification.scarce = scarce
         loaded.mapped.check_unchanged()
         data_name, flags = data_for_advice(data)
         parts = loaded.source, running, settings, delivery, releases
@@ -236,8 +241,8 @@ def quantize(
             options=flags + [word for part in parts for word in part.flags()],
             output_type=settings.io_types[1],
             recipe_file=recipe_file,
-            retry=Retrial(again, running, settings.io_types[1], request.budget),
-            figures_only=retrying.get(),
+            retry=Retrial(again, running, settings.io_types[1], request.budget, calibration),
+            figures_only=retrying.get() is not None,
             check_source=loaded.mapped.check_unchanged,
             notes=notes + tokenizer_hints(model),
             warnings=[*warnings, *limits.warnings()],

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from quantkit import progress
 from quantkit.api.result import Result
 from quantkit.api.run_options import RunOptions
 from quantkit.errors import QuantkitError
 from quantkit.files import needing_room, scratch_folder
+from quantkit.planner.calibration import Calibration
 from quantkit.report.invocation import Reached, Suggestion
 from quantkit.report.report import arena_bytes
 from quantkit.working.request import Budget
 
-# While this is set, only the figures of a run are wanted, and it gets no advice of its own.
-retrying: ContextVar[bool] = ContextVar("retrying", default=False)
+# In a retrial, the first run's calibration. Only figures are then wanted, and no advice.
+retrying: ContextVar[Calibration | None] = ContextVar("retrying", default=None)
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,11 @@ class Retrial:
     running: RunOptions
     output_type: str | None
     budget: Budget | None = None
+    calibration: Calibration = field(default_factory=Calibration)
 
     def __call__(self, suggestion: Suggestion) -> Reached:
         progress.report("Trying a next step")
-        token = retrying.set(True)
+        token = retrying.set(self.calibration)
         try:
             with progress.listen(None):
                 report = self._run(suggestion).report

@@ -1,7 +1,7 @@
 """Calibrate on a whole dataset, or batch by batch."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.calibrator.gathering.collector import Collector
 from quantkit.calibrator.shards import shards
 from quantkit.calibrator.sharing import calibrate_on_cluster
-from quantkit.calibrator.statistics.model import Statistics, decode, encode_with_peaks
+from quantkit.calibrator.statistics.model import Statistics, decode, encode_beside_data
 from quantkit.cores import usable_cores
 from quantkit.data import Dataset, Sample, open_dataset
 from quantkit.errors import QuantkitError
@@ -36,32 +36,38 @@ def calibrate(
     scheduler: str | None = None,
     checkpoint: str | PathLike[str] | None = None,
     storable: bool = True,
+    keep: Sequence[str] = (),
 ) -> Statistics:
     """The statistics are the same here, on `workers` local processes, and on a Dask `scheduler`.
 
     Progress is saved to `checkpoint` and resumed from it. That file is removed at the end.
     Statistics that need not be `storable` have no fingerprint, which spares digesting the weights.
+    The tensors named in `keep` are kept whole, for `kept_of`.
     """
     if not len(dataset):
         raise QuantkitError("There are no samples to calibrate on. Give some with --data.")
     with on_cluster(workers, scheduler):
         return journal.step(
-            lambda: ("calibration", fingerprint(model), dataset.fingerprint(), storable),
-            partial(_calibrate, model, dataset, checkpoint, storable),
-            encode_with_peaks,
+            lambda: ("calibration", fingerprint(model), dataset.fingerprint(), storable, keep),
+            partial(_calibrate, model, dataset, checkpoint, storable, keep),
+            encode_beside_data,
             decode,
         )
 
 
 def _calibrate(
-    model: Model, dataset: Dataset, checkpoint: str | PathLike[str] | None, storable: bool
+    model: Model,
+    dataset: Dataset,
+    checkpoint: str | PathLike[str] | None,
+    storable: bool,
+    keep: Collection[str],
 ) -> Statistics:
     digest = fingerprint(model) if storable else ""
     saved = Checkpoint(None if checkpoint is None else Path(checkpoint), model, digest, dataset)
     if isinstance(crew := current_crew(), Cluster):
-        pieces = calibrate_on_cluster(crew, model, digest, dataset, saved.done.copy())
+        pieces = calibrate_on_cluster(crew, model, digest, dataset, saved.done.copy(), keep)
     else:
-        pieces = _calibrate_here(model, digest, dataset, saved)
+        pieces = _calibrate_here(model, digest, dataset, saved, keep)
     progress.report(_STAGE, saved.statistics.sample_count, len(dataset))
     with closing(pieces):
         for statistics, positions in pieces:
@@ -74,7 +80,7 @@ def _calibrate(
 
 
 def _calibrate_here(
-    model: Model, model_fingerprint: str, dataset: Dataset, saved: Checkpoint
+    model: Model, model_fingerprint: str, dataset: Dataset, saved: Checkpoint, keep: Collection[str]
 ) -> Generator[tuple[Statistics, Array], None, None]:
     def until_due(samples: Iterator[Sample]) -> Iterator[Sample]:
         for done, sample in enumerate(samples, saved.statistics.sample_count):
@@ -84,7 +90,7 @@ def _calibrate_here(
                 return
 
     with crash_notice():
-        collector = Collector(model, model_fingerprint, usable_cores())
+        collector = Collector(model, model_fingerprint, usable_cores(), keep)
         for lead_in, positions in shards(dataset, saved.done, model.has_state(), None):
             collector.replay(dataset.subset(lead_in))
             samples = iter(dataset.subset(positions))

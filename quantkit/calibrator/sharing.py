@@ -1,6 +1,6 @@
 """Calibrate shards on a cluster."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Collection, Generator
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,17 @@ _QUEUED_PER_WORKER = 2
 
 
 def calibrate_on_cluster(
-    cluster: Cluster, model: Model, model_fingerprint: str, dataset: Dataset, done: Array
+    cluster: Cluster,
+    model: Model,
+    model_fingerprint: str,
+    dataset: Dataset,
+    done: Array,
+    keep: Collection[str],
 ) -> Generator[tuple[Statistics, Array], None, None]:
     """The statistics and positions of each shard that is not done, exactly once."""
     waiting = shards(dataset, done, model.has_state(), cluster.size())[::-1]
-    task = cluster.shared(partial(_calibrate_shard, model, model_fingerprint, cluster.cores))
+    collector = partial(Collector, model, model_fingerprint, cluster.cores, keep)
+    task = cluster.shared(partial(_calibrate_shard, collector))
     running: dict[Any, Array] = {}
     while waiting or running:
         room = _QUEUED_PER_WORKER * cluster.size()
@@ -33,9 +39,9 @@ def calibrate_on_cluster(
 
 
 def _calibrate_shard(
-    model: Model, model_fingerprint: str, cores: int, lead_in: Dataset, samples: Dataset
+    new_collector: Callable[[], Collector], lead_in: Dataset, samples: Dataset
 ) -> Statistics:
-    collector = Collector(model, model_fingerprint, cores)
+    collector = new_collector()
     collector.replay(lead_in)
     collector.observe(samples)
     return collector.take()

@@ -1,15 +1,17 @@
 """Which samples serve which purpose. They are chosen by position, without being read."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
 from quantkit.data.dataset import Dataset, Sample
 from quantkit.ir import Array, Tensor
 
+R = TypeVar("R")
 # Ranges from fewer samples clip fresh ones in ways that the few held out do not show.
 ENOUGH_TO_GRADE = 60
 # Fewer say too little to be worth taking from calibration.
@@ -61,15 +63,14 @@ class Splits:
 class BoundedSamples:
     """Up to `most` samples of each signature, within a bound on what is kept of them.
 
-    The first pass tells `spend` how much it keeps, and ends when `most_bytes` are spent: only a
-    run shows how large dynamic shapes are. Later passes give the same samples as the first.
+    The first pass ends when what is kept of its results takes `most_bytes`: only a run shows how
+    large dynamic shapes are. Later passes give the same samples as the first.
     """
 
     def __init__(self, data: Dataset, most: int, most_bytes: int, kept: Iterable[Tensor]) -> None:
         each = 4 * sum(math.prod(tensor.allocated_shape) for tensor in kept)
         self._data = at_most(data, max(1, min(most, most_bytes // max(each, 1))))
         self._allowance = most_bytes // max(1, len(set(data.signatures)))
-        self._spent: Counter[str] = Counter()
         self._taken: list[int] = []
 
     def __len__(self) -> int:
@@ -78,16 +79,28 @@ class BoundedSamples:
     def __iter__(self) -> Iterator[Sample]:
         return iter(self._data.subset(self._taken))
 
-    def first_pass(self) -> Iterator[Sample]:
-        for position, sample in enumerate(self._data):
-            if self._spent[sample.signature] < self._allowance:
-                self._taken.append(position)
-                yield sample
-            elif self._data.stateful:
-                return
+    def first_pass(
+        self,
+        stream: Callable[[Iterable[Sample]], Iterable[tuple[Sample, R]]],
+        kept: Callable[[R], Iterable[Array]],
+    ) -> Iterator[tuple[Sample, R]]:
+        """Each sample with its result. If the `stream` runs ahead, that adds no sample."""
+        spent, positions = Counter[str](), deque[int]()
 
-    def spend(self, sample: Sample, kept: Iterable[Array]) -> None:
-        self._spent[sample.signature] += sum(values.nbytes for values in kept)
+        def offered() -> Iterator[Sample]:
+            for position, sample in enumerate(self._data):
+                if spent[sample.signature] < self._allowance:
+                    positions.append(position)
+                    yield sample
+                elif self._data.stateful:
+                    return
+
+        for sample, result in stream(offered()):
+            position = positions.popleft()
+            if spent[sample.signature] < self._allowance:
+                spent[sample.signature] += sum(values.nbytes for values in kept(result))
+                self._taken.append(position)
+                yield sample, result
 
 
 def regardless_of_order(data: Dataset) -> Dataset:

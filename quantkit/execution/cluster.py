@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle
 from typing import Any, TypeVar
 
@@ -23,6 +23,8 @@ R = TypeVar("R")
 _CONNECT_SECONDS = 10
 _WORKERLESS_SECONDS = 60.0
 _PATIENCE_SECONDS, _POLL_SECONDS = 1.0, 0.01
+# By default a worker hands memory back to the system at once, so each array costs its page faults.
+WORKER_SETTINGS = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
 
 
 def check_cluster(workers: int | None, scheduler: str | None) -> None:
@@ -66,11 +68,11 @@ class Cluster(Crew):
         return [address for _, address in seats]
 
     def map(self, function: Callable[..., R], *columns: Sequence[Any]) -> list[R]:
-        futures = self.keep(function, *columns)
+        futures = self.keep(partial(_pickled, function), *columns)
         for future in futures:
             while not self.finished([future]):
                 self.size()
-        return [self.result(future, "a part of the work") for future in futures]
+        return [pickle.loads(self.result(future, "a part of the work")) for future in futures]
 
     def keep(self, function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
         rows = list(zip(*columns, strict=True))
@@ -82,7 +84,7 @@ class Cluster(Crew):
 
     def streamer(self, own: Program) -> Streamer:
         self._resources.callback(_close_programs, self._client)
-        return RemoteProgram(self, own.runtime, min(own.threads, self.cores))
+        return RemoteProgram(self, own.runtime, min(own.cores, self.cores))
 
     def shared(self, function: Callable[..., Any]) -> Any:
         """For many calls of `submit`. As a task, unlike scattered data, it outlives its workers."""
@@ -160,6 +162,11 @@ def _call(*parts: Any) -> Any:
         return error
 
 
+def _pickled(function: Callable[..., Any], *arguments: Any) -> bytes:
+    """Arrays that Dask sends may arrive unaligned, and numpy then adds in another order."""
+    return pickle.dumps(function(*arguments))
+
+
 def _close_programs(client: Any) -> None:
     # On a cluster that has gone they have ended with their workers.
     with suppress(Exception, asyncio.CancelledError):
@@ -181,7 +188,12 @@ def _client(workers: int | None, scheduler: str | None) -> Iterator[Any]:
             logger.setLevel(logging.CRITICAL)
         try:
             address = scheduler or stack.enter_context(_local_cluster(workers))
-            client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+            client = distributed.Client(
+                address,
+                timeout=_CONNECT_SECONDS,
+                set_as_default=False,
+                direct_to_workers=None if scheduler else True,
+            )
         except (OSError, RuntimeError, ValueError) as error:
             if scheduler:
                 raise QuantkitError(
@@ -197,19 +209,21 @@ def _client(workers: int | None, scheduler: str | None) -> Iterator[Any]:
 
 
 def _local_cluster(workers: int | None) -> Any:
+    import dask.config
     from distributed import LocalCluster
 
-    return LocalCluster(
-        n_workers=workers,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        memory_limit=0,
-        # Ctrl-C reaches the workers too. They are stopped from here, with no traceback of theirs.
-        preload=["import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"],
-        silence_logs=logging.CRITICAL,
-    )
+    with dask.config.set(WORKER_SETTINGS):
+        return LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            memory_limit=0,
+            # Ctrl-C reaches the workers too. They are stopped from here, without a traceback.
+            preload=["import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"],
+            silence_logs=logging.CRITICAL,
+        )
 
 
 def _lost_scheduler() -> QuantkitError:

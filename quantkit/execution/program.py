@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from quantkit.execution.division import Division
 from quantkit.execution.failure import HostFailure, RuntimeFailure, one_line
 from quantkit.execution.runtimes import LITERT, Runtime
+from quantkit.execution.spares import give_back, take_worker
 from quantkit.execution.stream import run_stream
 from quantkit.execution.worker import Worker
 from quantkit.exporter import Exported, export
@@ -32,6 +33,8 @@ class Program:
         if runtime.extra:
             runtime.extra.require()
         self.runtime, self.threads = runtime, threads
+        # How many it keeps busy.
+        self.cores = threads
         self._timeout_s = self._loop_timeout_s = timeout_s
         self._threads_in_use = threads
         self.slowest_run_s = 0.0
@@ -50,6 +53,9 @@ class Program:
         self.close()
 
     def close(self) -> None:
+        if self._worker and self._leaves_no_trace():
+            give_back(self._worker)
+            self._worker = None
         self._stop()
         self._files.close()
 
@@ -144,7 +150,11 @@ class Program:
         return True
 
     def _start(self) -> Worker:
-        return Worker()
+        return take_worker()
+
+    def _leaves_no_trace(self) -> bool:
+        """Other runtimes and custom ops load libraries, which stay in the worker."""
+        return self.runtime == LITERT and not (self._like and self._like.custom_op_libraries)
 
     def _open(self, path: Path, arena: int | None, threads: int) -> None:
         self._threads_in_use = threads

@@ -36,7 +36,7 @@ class _Host:
         self.host(f"quantkit.execution.runtimes.{runtime}", *arguments)
 
     def host(self, module: str, *arguments: object) -> None:
-        self._unload()
+        self.unload()
         self._session = import_module(module).open_session(*arguments)
 
     def peak_memory(self) -> int:
@@ -47,7 +47,7 @@ class _Host:
             return int(status.split("VmHWM:")[1].split()[0]) * 1024
         return 0 if sys.platform == "win32" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-    def _unload(self) -> None:
+    def unload(self) -> None:
         self._session = None
         with suppress(OSError):
             # Starts the peak afresh.

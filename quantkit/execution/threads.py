@@ -1,18 +1,33 @@
-"""How many threads some ops are worth."""
+"""How many threads some ops are worth, and how many copies of a model."""
 
 from collections.abc import Iterable
 
 from quantkit.cores import usable_cores
-from quantkit.ir import Node
+from quantkit.ir import Model, Node
 from quantkit.ops import work
 
 # Below this much work, waking threads costs more than it saves.
 _WORTH_THREADS = 2e7
+# More lanes than this mostly wait for Python's lock.
+_MOST_LANES = 4
+# Each lane holds the weights twice: in its file, and packed by XNNPACK.
+_LANE_WEIGHT_BYTES = 256 << 20
 
 
-def is_heavy(nodes: Iterable[Node]) -> bool:
-    return sum(map(work, nodes)) >= _WORTH_THREADS
+def is_heavy(nodes: Iterable[Node], slowdown: float = 1.0) -> bool:
+    return sum(map(work, nodes)) * slowdown >= _WORTH_THREADS
 
 
 def threads_for(nodes: Iterable[Node]) -> int:
     return usable_cores() if is_heavy(nodes) else 1
+
+
+def lanes_for(model: Model, cores: int, slowdown: float = 1.0) -> int:
+    """How many copies may take samples side by side, on a runtime so many times as slow."""
+    nodes = list(model.nodes())
+    if model.has_state() or any(node.has_effects() for node in nodes):
+        return 1
+    if not is_heavy(nodes, slowdown):
+        return 1
+    weights = sum(t.data.nbytes for t in model.tensors() if t.data is not None)
+    return max(1, min(cores, _MOST_LANES, _LANE_WEIGHT_BYTES // max(weights, 1)))

@@ -57,6 +57,9 @@ class Worker:
             return "killed" if status == _KILLED else "crashed", describe_exit(status)
         return outcome, value
 
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
     def last_words(self) -> str:
         """The end of what the runtime printed during the last call."""
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))

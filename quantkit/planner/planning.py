@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from quantkit import progress
-from quantkit.calibrator import Statistics, calibrate
+from quantkit.calibrator import Statistics
 from quantkit.data import Splits
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
 from quantkit.plan import Plan
 from quantkit.planner.assign.precisions import check_integer_only
 from quantkit.planner.budget import meet_budget
+from quantkit.planner.calibration import Calibration
 from quantkit.planner.choices import Choices
 from quantkit.planner.mixture import choose_default
 from quantkit.planner.notes import add_notes, dropped_notes, untried_note
@@ -30,6 +31,7 @@ def make_plan(
     data: Splits | None,
     stats: Statistics | None,
     saved: SavedPlan | None = None,
+    calibration: Calibration | None = None,
 ) -> Plan:
     """Calibrates on `data` unless `stats` are given. A `saved` plan takes the search's place.
 
@@ -66,7 +68,7 @@ def make_plan(
     samples = data.tuning_on(effort.tuning) if data and (half or (rounds and not settled)) else None
     for_search, given = stats, stats is not None
     if samples and stats is None:
-        for_search, stats = _calibrate(prepared.model, samples, apart=searches)
+        for_search, stats = (calibration or Calibration()).run(prepared, samples, apart=searches)
     extremes = extreme_samples(samples.seen, None if given else stats) if samples else []
     evidence = Evidence(prepared.model, samples, stats, for_search, extremes)
     if request.integer_only:
@@ -99,16 +101,3 @@ def make_plan(
     choices = replace(choices, fusions=prepared.fusions)
     plan.saved = lambda: describe(model, request, choices, plan, from_budget)
     return plan
-
-
-def _calibrate(model: Model, samples: Splits, apart: bool) -> tuple[Statistics, Statistics]:
-    """Statistics without the tuning samples if those are kept `apart`, and with them."""
-    stateful = model.has_state()
-    apart = apart and samples.tune is not samples.fit
-    first = samples.fit if apart and not stateful else samples.seen
-    stats = calibrate(model, first, storable=False)
-    if first is samples.seen:
-        # A stream cut in two would start its second half from a state that it never had.
-        return stats, stats
-    with progress.listen(None):
-        return stats, stats.merge(calibrate(model, samples.tune, storable=False))

@@ -29,6 +29,10 @@ class Prepared:
     fusions: tuple[str, ...]
     notes: list[str]
 
+    @property
+    def respelled(self) -> bool:
+        return not {fusion.name for fusion in FUSIONS}.issuperset(self.fusions)
+
 
 def prepare(
     model: Model,

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from quantkit.calibrator import Statistics
+from quantkit.calibrator.outputs import SeenOutputs
+from quantkit.calibrator.statistics.model import kept_of
 from quantkit.data import Splits
 from quantkit.data.splits import with_indices
 from quantkit.execution import Runtime
@@ -49,7 +52,10 @@ class Evidence:
     # Without the tuning samples, where those could be kept apart.
     blind_stats: Statistics | None
     extremes: list[int]
-    known: KnownOutputs = field(default_factory=KnownOutputs)
+
+    @cached_property
+    def known(self) -> KnownOutputs:
+        return KnownOutputs(SeenOutputs(kept_of(self.stats) if self.stats else {}))
 
     @contextmanager
     def trial(self, runtime: Runtime, as_delivered: bool = False) -> Iterator[Trial]:

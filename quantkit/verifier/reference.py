@@ -1,17 +1,17 @@
-"""How the float model is run, to verify a file against it."""
+"""How the float model and the file are run, to verify one against the other."""
 
 import shutil
 import tempfile
 
 from quantkit.data import Dataset
-from quantkit.execution import LITERT, Program
+from quantkit.execution import LITERT, Program, Runtime
+from quantkit.execution.lanes import on_all_cores
 from quantkit.execution.runtimes import PAGED
-from quantkit.execution.threads import threads_for
 from quantkit.ir import Model
 from quantkit.ir.flow import Dependencies
 from quantkit.ops import SHAPE_READERS
 
-# With threads, latency is timed on a second load, which takes as long as several calls.
+# More cores take a second load: for a lane, or to time one thread. It takes several calls' time.
 _WORTH_TWO_LOADS = 12
 # From this many bytes of weights on, XNNPACK's packed copy of them goes to disk.
 _WORTH_PAGING = 1 << 30
@@ -20,9 +20,13 @@ _COPIES_ON_DISK = 3
 
 
 def reference_program(model: Model, samples: Dataset | None) -> Program:
+    return program_for(model, samples, PAGED if _is_paged(model) else LITERT)
+
+
+def program_for(model: Model, samples: Dataset | None, runtime: Runtime) -> Program:
     many = samples and len(samples) >= _WORTH_TWO_LOADS
-    threads = threads_for(model.nodes()) if many else 1
-    return Program(PAGED if _is_paged(model) else LITERT, threads)
+    on_the_cpu = runtime in (LITERT, PAGED)
+    return on_all_cores(model, runtime) if many and on_the_cpu else Program(runtime)
 
 
 def _is_paged(model: Model) -> bool:

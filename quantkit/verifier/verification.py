@@ -6,16 +6,18 @@ on disk, so memory holds one model and one sample's outputs at a time.
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from quantkit import progress
+from quantkit.calibrator.outputs import SeenOutputs
 from quantkit.data import BoundedSamples, Dataset, Sample, synthetic_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure, scratch_file
@@ -36,7 +38,7 @@ from quantkit.ops import work
 from quantkit.verifier.cpu_ops import OpOnCpu, ops_on_cpu
 from quantkit.verifier.guest import GuestRun, guest_failure, lowest_sqnr_db
 from quantkit.verifier.interface import with_names_of
-from quantkit.verifier.reference import reference_program
+from quantkit.verifier.reference import program_for, reference_program
 
 _MOST_SAMPLES = 256
 _MOST_STEPS = 2048
@@ -59,6 +61,7 @@ _KEEP_IN_FLOAT16 = (
 )
 
 Values = dict[str, Array]
+_Stream = Callable[[Iterable[Sample]], Iterator[tuple[Sample, Values]]]
 
 
 @dataclass
@@ -115,19 +118,20 @@ def verify(
     held_out: bool | None = True,
     extremes: Dataset | None = None,
     fitted: Dataset | None = None,
+    seen: SeenOutputs | None = None,
+    scarce: bool = False,
 ) -> Verification:
     """Measure the file on `runtime` against the float model on LiteRT. A crash or NaN raises.
 
     `extremes` are the samples that set the extremes of the ranges, which are scored apart.
     `fitted` are those that the file was made from, which are run too where `samples` are few.
+    The float model is not run on either if calibration has `seen` its outputs.
     """
     with ExitStack() as stack:
         # Workers start first, to import their modules while the files are prepared.
         litert = program = stack.enter_context(reference_program(float_model, samples))
         if runtime != litert.runtime:
-            program = stack.enter_context(
-                Program(runtime, litert.threads if runtime == LITERT else 1)
-            )
+            program = stack.enter_context(program_for(float_model, samples, runtime))
         progress.report("Verifying")
         as_written = read_tflite(quantized_path)
         as_written.state_pairs = float_model.state_pairs
@@ -139,6 +143,7 @@ def verify(
             runtime,
             synthetic=not samples,
             held_out=held_out,
+            scarce=scarce,
             size=_stored_size(quantized_path),
             has_separate_constants=read_header(quantized_path).has_separate_constants,
         )
@@ -149,7 +154,7 @@ def verify(
             quantized_path = stack.enter_context(scratch_file(renamed, quantized_path.name))
         try:
             spool = stack.enter_context(tempfile.TemporaryFile())
-            measurement = _Measurement(result, extremes, fitted, spool)
+            measurement = _Measurement(result, extremes, fitted, seen or SeenOutputs(), spool)
             if measurement.run_float(litert, float_path):
                 program.limit_loops(litert.slowest_run_s)
                 if not runtime.is_gpu:
@@ -192,6 +197,7 @@ class _Measurement:
         result: Verification,
         extremes: Dataset | None,
         fitted: Dataset | None,
+        seen: SeenOutputs,
         spool: IO[bytes],
     ) -> None:
         self.result, self.spool = result, spool
@@ -214,17 +220,24 @@ class _Measurement:
         if not (fitted and more and result.held_out):
             fitted = data.subset([])
         self.fitted = BoundedSamples(fitted, more, _MOST_DISK_BYTES // 4, outputs)
+        self.seen = seen if all(seen.cover(model, x) for x in (extremes, fitted)) else None
         self.first_call: tuple[str, Values] | None = None
         # The signature of each distinct sample, by its digest.
         self.distinct: dict[bytes, str] = {}
 
     def run_float(self, program: Program, path: Path) -> bool:
         """Spool the float outputs. False if made-up inputs are not ones that the model accepts."""
+        model = self.result.float_model
         try:
-            program.load_file(path, self.result.float_model)
-            self.spool_outputs(program, self.samples)
-            self.spool_outputs(program, self.extremes)
-            self.spool_outputs(program, self.fitted)
+            program.load_file(path, model)
+            for sample in self.spooled(self.samples, program.stream):
+                self.distinct[sample.digest()] = sample.signature
+                if self.first_call is None:
+                    state = program.zeros(sample.signature) if model.state_pairs else {}
+                    self.first_call = sample.signature, state | dict(sample.feed)
+            stream = partial(self.seen.stream, model) if self.seen else program.stream
+            for sample in chain(*(self.spooled(x, stream) for x in (self.extremes, self.fitted))):
+                self.distinct.pop(sample.digest(), None)
         except RuntimeFailure as failure:
             if not self.result.synthetic:
                 raise RuntimeFailure(f"The float model does not run. {failure}") from failure
@@ -237,20 +250,12 @@ class _Measurement:
         self.result.peak_memory = program.peak_memory()
         return True
 
-    def spool_outputs(self, program: Program, samples: BoundedSamples) -> None:
-        for sample, outputs in program.stream(samples.first_pass()):
-            if self.first_call is None:
-                fed_back = self.result.float_model.state_pairs
-                state = program.zeros(sample.signature) if fed_back else {}
-                self.first_call = sample.signature, state | dict(sample.feed)
+    def spooled(self, samples: BoundedSamples, stream: _Stream) -> Iterator[Sample]:
+        for sample, outputs in samples.first_pass(stream, dict.values):
             for name in sorted(outputs):
                 self.check_reference(sample, name, outputs[name])
                 np.save(self.spool, _plain(outputs[name]), allow_pickle=False)
-            samples.spend(sample, outputs.values())
-            if samples is self.samples:
-                self.distinct[sample.digest()] = sample.signature
-            else:
-                self.distinct.pop(sample.digest(), None)
+            yield sample
 
     def check_reference(self, sample: Sample, name: str, value: Array) -> None:
         if not self.result.synthetic and value.dtype.kind == "f" and np.isnan(value).any():

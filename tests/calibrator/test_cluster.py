@@ -22,6 +22,7 @@ from quantkit.errors import QuantkitError
 from quantkit.execution import Program, cluster
 from quantkit.execution.stepping.segment import Segment
 from quantkit.exporter import export
+from quantkit.mathematics.moments import Moments
 from quantkit.planner.weights import replay
 from tests.calibrator import models
 from tests.calibrator.models import normal, statistics
@@ -140,7 +141,7 @@ def test_trials_and_rounding_run_on_the_workers_and_give_the_same_file(
     loaded, load = [], Program.load
     monkeypatch.setattr(Program, "load", lambda *a: loaded.append(a[2]) or load(*a))
     assert convolutions(recipe="w4a8", scheduler=dask.address).to_bytes() == alone.to_bytes()
-    assert set(loaded) == {"float.tflite"}
+    assert not loaded
     with Client(dask.address) as client:
         assert not any(client.run(lambda: psutil.Process().children()).values())
 
@@ -200,6 +201,13 @@ def test_a_scheduler_without_workers_or_that_goes_away_is_an_error(tmp_path, mon
 def test_local_workers_give_equal_statistics():
     model, x = models.convolutions(), normal(9, 96, 96, 3)
     assert statistics(model, x, workers=2) == statistics(model, x)
+
+
+def test_arrays_come_back_aligned_or_their_sums_would_differ():
+    shapes = [(1, 64, columns) for columns in (9, 147, 576, 577)]
+    with cluster.on_cluster(1, None) as crew:
+        found = crew.map(Moments, [np.ones(shape, np.float32) for shape in shapes])
+    assert all(x.flags.aligned for moments in found for x in (moments.weights, *moments._sums))
 
 
 def test_bad_cluster_options_are_refused(monkeypatch):

@@ -122,10 +122,14 @@ def test_signatures_that_share_state_run_in_a_row_and_then_take_turns():
     assert "".join(open_dataset(data, with_signatures(a=MODEL, b=MODEL)).signatures) == "aaaabbbb"
 
 
+def with_results(samples):
+    return ((sample, [np.zeros(50, np.float32)]) for sample in samples)
+
+
 def test_bounded_samples_are_spread_unless_they_are_a_stream():
     def chosen(model):
         bounded = BoundedSamples(open_dataset(values(24, 4), model), 4, 1000, [])
-        first = indices(bounded.first_pass())
+        first = indices(sample for sample, _ in bounded.first_pass(with_results, list))
         assert indices(bounded) == first
         return first
 
@@ -133,8 +137,8 @@ def test_bounded_samples_are_spread_unless_they_are_a_stream():
     assert chosen(run_with(*with_state((1, 4)))) == [0, 1, 2, 3]
 
 
-def test_bounded_samples_end_when_what_is_kept_fills_the_bound():
-    bounded = BoundedSamples(open_dataset(values(24, 4), MODEL), 100, 1000, [])
-    for sample in bounded.first_pass():
-        bounded.spend(sample, [np.zeros(100, np.float32)])
+@pytest.mark.parametrize("stream", [with_results, lambda samples: list(with_results(samples))])
+def test_bounded_samples_end_when_what_is_kept_fills_the_bound_though_they_are_run_ahead(stream):
+    bounded = BoundedSamples(open_dataset(values(24, 4), MODEL), 100, 500, [])
+    assert len(list(bounded.first_pass(stream, list))) == 3
     assert len(bounded) == len(list(bounded)) == 3

@@ -119,5 +119,6 @@ def test_the_trials_of_the_default_share_their_runs(runs):
     quantized(model, data=noise(model, 200), chooses=True)
     # An extreme sample may be a tuning sample too, or one of the fitted that are checked.
     tuning = Counter((name, file) for (name, file, _), count in runs.items() if count > 1)
-    assert {name for name, _, _ in runs} == {"float.tflite", "candidate.tflite"}
+    # The float model's outputs are those that calibration saw.
+    assert {name for name, _, _ in runs} == {"candidate.tflite"}
     assert max(tuning.values(), default=0) <= 8

@@ -5,7 +5,7 @@ import pytest
 
 from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
-from quantkit.execution import MICRO, Program
+from quantkit.execution import MICRO, Program, lanes
 from quantkit.exporter import export
 from quantkit.fidelity import LIMIT_DB, Grade
 from quantkit.ir import GraphBuilder, Model, Names, Signature
@@ -32,7 +32,7 @@ def test_a_known_error_is_measured(tmp_path):
 
 @pytest.mark.parametrize("how", ["paged", "litert"])
 def test_a_large_model_is_measured_alike_and_timed_on_one_thread(tmp_path, monkeypatch, how):
-    monkeypatch.setattr(reference, "threads_for", lambda nodes: 2)
+    monkeypatch.setattr(lanes, "threads_for", lambda nodes: 2)
     monkeypatch.setattr(reference, "_WORTH_PAGING", 0 if how == "paged" else 1 << 30)
     timed, latency_ms = [], Program.latency_ms
 

@@ -1,43 +1,52 @@
 """Feed samples to probes in this process, and keep their statistics."""
 
+import math
 from collections import deque
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, reduce
 
 from quantkit.calibrator.gathering.recorder import Recorder, masked_tensors
 from quantkit.calibrator.gathering.untaken_arms import UntakenArms
 from quantkit.calibrator.statistics.model import Statistics
+from quantkit.cores import in_lanes
 from quantkit.data import Sample
 from quantkit.execution.stepping.probe import Probe
-from quantkit.execution.threads import is_heavy
-from quantkit.ir import Model
+from quantkit.execution.stepping.segment import Observation
+from quantkit.execution.threads import lanes_for
+from quantkit.ir import Array, Model
 from quantkit.ir.edges import BRIGHTEST
-
-# More lanes than this mostly wait for Python's lock.
-_MAX_LANES = 4
-# Each lane holds the weights twice: in its file, and packed by XNNPACK.
-_LANE_WEIGHT_BYTES = 256 << 20
 
 
 class Lane:
     """One probe, which takes samples one after another."""
 
-    def __init__(self, model: Model, model_fingerprint: str, threads: int) -> None:
+    def __init__(
+        self, model: Model, model_fingerprint: str, threads: int, keep: Collection[str]
+    ) -> None:
         self._fingerprint, self._pixel_inputs = model_fingerprint, model.pixel_inputs
         self._probe = Probe(model, None, threads, reduces=True)
         masked = cache(lambda: masked_tensors(model))
         self._recorder = Recorder(masked)
         self._arms = UntakenArms(model, self._probe, masked)
         self._sample_count = 0
+        self._keep, self._kept = keep, dict[int, dict[str, Array]]()
 
     def observe(self, sample: Sample) -> None:
         state = self._probe.state_for(sample)
         before, call = state.copy(), self._probe.start(state)
-        self._recorder.record(self._probe.observe(sample, call), sample.index)
+        observations = self._probe.observe(sample, call)
+        self._recorder.record(self._keeping(observations, sample.index), sample.index)
         self._arms.explore(sample, before, call)
         self._sample_count += 1
+
+    def _keeping(self, observations: Iterable[Observation], index: int) -> Iterator[Observation]:
+        for observation in observations:
+            tensor, read, _ = observation
+            # Whoever asked has reckoned with that size.
+            if tensor.name in self._keep and read().size <= math.prod(tensor.allocated_shape):
+                self._kept.setdefault(index, {})[tensor.name] = read().copy()
+            yield observation
 
     def replay(self, samples: Iterable[Sample]) -> None:
         self._probe.end_stream()
@@ -57,39 +66,22 @@ class Lane:
         # With every pixel value in range, 8 bits hold each exactly.
         for name in seen.keys() & self._pixel_inputs:
             seen[name] = replace(seen[name], min=0.0, max=BRIGHTEST)
-        return Statistics(self._fingerprint, count, seen, taken, trials, peaks)
+        kept, self._kept = self._kept, {}
+        return Statistics(self._fingerprint, count, seen, taken, trials, peaks, kept)
 
 
 class Collector:
     """Spreads independent samples over lanes, which keeps the cores busy during numpy's part."""
 
-    def __init__(self, model: Model, model_fingerprint: str, cores: int) -> None:
-        count = _lane_count(model, cores)
-        self._lanes = [Lane(model, model_fingerprint, cores // count) for _ in range(count)]
+    def __init__(
+        self, model: Model, model_fingerprint: str, cores: int, keep: Collection[str] = ()
+    ) -> None:
+        """The tensors named in `keep` are kept whole, for each sample."""
+        count = lanes_for(model, cores)
+        self._lanes = [Lane(model, model_fingerprint, cores // count, keep) for _ in range(count)]
 
     def observe(self, samples: Iterable[Sample]) -> None:
-        if len(self._lanes) == 1:
-            for sample in samples:
-                self._lanes[0].observe(sample)
-            return
-        idle = list(self._lanes)
-
-        def work(sample: Sample) -> None:
-            lane = idle.pop()
-            try:
-                lane.observe(sample)
-            finally:
-                idle.append(lane)
-
-        # Results are awaited in order, so an error names the first bad sample.
-        running: deque[Future[None]] = deque()
-        with ThreadPoolExecutor(len(self._lanes)) as pool:
-            for sample in samples:
-                running.append(pool.submit(work, sample))
-                if len(running) > 2 * len(self._lanes):
-                    running.popleft().result()
-            for future in running:
-                future.result()
+        deque(in_lanes(self._lanes, Lane.observe, samples), maxlen=0)
 
     def replay(self, lead_in: Iterable[Sample]) -> None:
         """Start afresh, then reach the state that follows these samples without counting them."""
@@ -98,12 +90,3 @@ class Collector:
     def take(self) -> Statistics:
         """The statistics of the samples observed since the last call."""
         return reduce(Statistics.merge, (lane.take() for lane in self._lanes))
-
-
-def _lane_count(model: Model, cores: int) -> int:
-    nodes = list(model.nodes())
-    ordered = model.has_state() or any(node.op == "CUSTOM" for node in nodes)
-    if ordered or not is_heavy(nodes):
-        return 1
-    weights = sum(t.data.nbytes for t in model.tensors() if t.data is not None)
-    return max(1, min(cores, _MAX_LANES, _LANE_WEIGHT_BYTES // max(weights, 1)))

@@ -12,9 +12,11 @@ from quantkit.archive import read_archive, write_archive
 from quantkit.calibrator.fingerprint import fingerprint
 from quantkit.calibrator.statistics.tensor import TensorStatistics, flatten, unflatten
 from quantkit.errors import QuantkitError
-from quantkit.ir import Model
+from quantkit.ir import Array, Model
 
 Tensors = Mapping[str, TensorStatistics]
+# By a sample's index, the values of some tensors, by name.
+Kept = Mapping[int, Mapping[str, Array]]
 # The numbers of nested IF arms, from the outside in.
 Route = tuple[int, ...]
 
@@ -74,9 +76,10 @@ class Statistics(Mapping[str, TensorStatistics]):
         arms_taken: frozenset[int],
         trials: Mapping[Route, ArmTrial],
         peaks: Mapping[str, Peak] | None = None,
+        kept: Kept | None = None,
     ) -> None:
         # They mean something only beside the data, so they are neither stored nor compared.
-        self._peaks = peaks or {}
+        self._peaks, self._kept = peaks or {}, kept or {}
         self._fingerprint, self._sample_count = model_fingerprint, sample_count
         self._observed, self._arms_taken = dict(sorted(observed.items())), arms_taken
         # Trials are kept apart until they are read, as another shard may yet take the arm.
@@ -169,6 +172,7 @@ class Statistics(Mapping[str, TensorStatistics]):
             self._arms_taken | other._arms_taken,
             _merged(self._trials, other._trials),
             {**self._peaks, **{n: max(p, self._peaks.get(n, p)) for n, p in other._peaks.items()}},
+            {**self._kept, **other._kept},
         )
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -183,6 +187,11 @@ class Statistics(Mapping[str, TensorStatistics]):
 def peaks_of(stats: Statistics) -> Mapping[str, Peak]:
     """Empty for statistics that were loaded."""
     return stats._peaks
+
+
+def kept_of(stats: Statistics) -> Kept:
+    """Empty unless calibration was asked to keep some tensors."""
+    return stats._kept
 
 
 def _merged(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -206,9 +215,12 @@ def encode(stats: Statistics) -> dict[str, Any]:
     }
 
 
-def encode_with_peaks(stats: Statistics) -> dict[str, Any]:
+def encode_beside_data(stats: Statistics) -> dict[str, Any]:
     """For a checkpoint, which is tied to the data."""
-    return encode(stats) | {"peaks": [[name, *peak] for name, peak in stats._peaks.items()]}
+    return encode(stats) | {
+        "peaks": [[name, *peak] for name, peak in stats._peaks.items()],
+        "kept": [[index, list(values.items())] for index, values in stats._kept.items()],
+    }
 
 
 def decode(content: dict[str, Any]) -> Statistics:
@@ -224,4 +236,5 @@ def decode(content: dict[str, Any]) -> Statistics:
     model, samples = str(content["model"]), int(content["samples"])
     taken = frozenset(map(int, content["arms_taken"]))
     peaks = {name: Peak(float(size), int(at)) for name, size, at in content.get("peaks", ())}
-    return Statistics(model, samples, named(content["tensors"]), taken, trials, peaks)
+    kept = {int(index): dict(values) for index, values in content.get("kept", ())}
+    return Statistics(model, samples, named(content["tensors"]), taken, trials, peaks, kept)

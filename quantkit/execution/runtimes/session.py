@@ -9,7 +9,7 @@ from quantkit.execution.division import Division
 from quantkit.execution.header import read_header
 from quantkit.ir import Array
 
-_TIMING_SECONDS = 0.25
+_TIMING_SECONDS = 0.1
 _TIMING_RUNS = range(2, 50)
 # Calls are timed in runs at least this long, since the clock of CPU time may be coarse.
 _SHORTEST_RUN_S = 5e-4
@@ -70,10 +70,10 @@ class Session(ABC):
     def latency_ms(self, signature: str, feed: Mapping[str, Array]) -> float:
         """The least CPU time of several calls. They advance a model's state, as any call does."""
         encoded = self.header.ports(signature).encode(feed)
-        self._used = True
+        cold, self._used = int(not self._used), True
         seconds: list[float] = []
         while len(seconds) < _TIMING_RUNS.start or (
-            len(seconds) < _TIMING_RUNS.stop and sum(seconds[1:]) < _TIMING_SECONDS
+            len(seconds) < _TIMING_RUNS.stop and sum(seconds[cold:]) < _TIMING_SECONDS
         ):
             start, spent, calls = time.process_time(), 0.0, 0
             while spent < _SHORTEST_RUN_S:

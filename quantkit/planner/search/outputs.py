@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
+from quantkit.calibrator.outputs import SeenOutputs
 from quantkit.data import Sample
 from quantkit.ir import Array
 
@@ -15,7 +16,8 @@ _MOST_BYTES = 64 << 20
 class KnownOutputs:
     """For the trials of one float model, whose samples come from one dataset."""
 
-    def __init__(self) -> None:
+    def __init__(self, seen: SeenOutputs | None = None) -> None:
+        self.seen = seen or SeenOutputs()
         # Of the float model, by which a candidate's loop is found to circle.
         self.slowest_run_s = 0.0
         self._references: dict[Hashable, list[Call]] = {}

@@ -10,11 +10,12 @@ from itertools import chain
 import numpy as np
 
 from quantkit import journal
+from quantkit.calibrator.outputs import softmax_input
 from quantkit.data import BoundedSamples, Dataset, Sample
 from quantkit.execution import LITERT, Program, Runtime, RuntimeFailure
 from quantkit.execution.crew import current_crew
 from quantkit.execution.failure import HostFailure
-from quantkit.execution.threads import threads_for
+from quantkit.execution.lanes import on_all_cores
 from quantkit.exporter import export
 from quantkit.fidelity import LIMIT_DB, Fidelity, Tally, decibels
 from quantkit.fidelity.classes import log_softmax, softened_divergence
@@ -23,7 +24,7 @@ from quantkit.fidelity.estimates import GroupedTally, estimate
 from quantkit.fidelity.extremes import Extremes
 from quantkit.fidelity.parts import Part, all_parts
 from quantkit.fidelity.tally import PartTally
-from quantkit.ir import Model, Tensor
+from quantkit.ir import Model
 from quantkit.ir.packing import PACKED_BITS
 from quantkit.ops import work
 from quantkit.plan import Plan
@@ -195,16 +196,22 @@ class Trial:
 
     def _run_float(self, model: Model, data: Dataset, most_bytes: int) -> list[Call]:
         outputs = [tensor for signature in model.signatures for tensor in signature.graph.outputs]
-        samples, calls = BoundedSamples(data, len(data), most_bytes, outputs), []
-        with closing(Program(LITERT, threads_for(model.nodes()))) as spare:
-            litert = self._program if self._program.runtime == LITERT else spare
-            litert.load(self._as_tried(model.copy()), "float.tflite")
-            for sample, expected in litert.stream(samples.first_pass()):
-                calls.append((sample, expected))
-                samples.spend(sample, expected.values())
-            self._known.slowest_run_s = max(self._known.slowest_run_s, litert.slowest_run_s)
+        samples = BoundedSamples(data, len(data), most_bytes, outputs)
+        return list(samples.first_pass(partial(self._float_stream, model, data), dict.values))
+
+    def _float_stream(
+        self, model: Model, data: Dataset, samples: Iterable[Sample]
+    ) -> Iterator[Call]:
+        known, model = self._known, self._as_tried(model.copy())
+        if known.seen.cover(model, data):
+            yield from known.seen.stream(model, samples)
+            return
         self._loaded = ""
-        return calls
+        with closing(on_all_cores(model, LITERT)) as spare:
+            litert = self._program if self._program.runtime == LITERT else spare
+            litert.load(model, "float.tflite")
+            yield from litert.stream(samples)
+            known.slowest_run_s = max(known.slowest_run_s, litert.slowest_run_s)
 
     def _as_returned(self, sample: Sample, outputs: Outputs) -> Outputs:
         return {
@@ -215,7 +222,7 @@ class Trial:
     def _as_tried(self, model: Model) -> Model:
         for key, name in self._before_softmax:
             signature = model.signature(key)
-            if logits := _softmax_input(signature.output_tensors()[name]):
+            if logits := softmax_input(signature.output_tensors()[name]):
                 signature.graph.set_output(signature.outputs[name], logits)
         for tensor in model.tensors():
             # The same integers run several times faster as int8, whose kernels XNNPACK has.
@@ -269,7 +276,7 @@ def open_trial(
     as_delivered: bool = False,
     known: KnownOutputs | None = None,
 ) -> Iterator[Trial]:
-    with Program(runtime, threads_for(model.nodes())) as program:
+    with on_all_cores(model, runtime) as program:
         yield Trial(program, model, data, as_delivered, known or KnownOutputs())
 
 
@@ -278,12 +285,5 @@ def _softmax_outputs(model: Model) -> set[tuple[str, str]]:
         (signature.key, name)
         for signature in model.signatures
         for name, tensor in signature.output_tensors().items()
-        if name not in model.state_pairs and _softmax_input(tensor)
+        if name not in model.state_pairs and softmax_input(tensor)
     }
-
-
-def _softmax_input(output: Tensor) -> Tensor | None:
-    node = output.producer
-    while node and node.op in ("QUANTIZE", "DEQUANTIZE"):
-        node = node.input(0).producer
-    return node.input(0) if node and node.op == "SOFTMAX" else None

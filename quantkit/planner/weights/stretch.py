@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -24,6 +24,11 @@ class Calls:
     count: int
     exact: Values
     noisy: Values
+
+    def __sizeof__(self) -> int:
+        """Dask goes by this when it weighs moving work to another worker."""
+        networks = [self.exact] if self.noisy is self.exact else [self.exact, self.noisy]
+        return sum(x.nbytes for values in networks for x in chain(*values.values()))
 
     def __add__(self, other: "Calls") -> "Calls":
         exact = {name: values + other.exact[name] for name, values in self.exact.items()}

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from quantkit.data import Dataset
-from quantkit.execution import Program
-from quantkit.execution.threads import threads_for
+from quantkit.execution import LITERT, Program
+from quantkit.execution.lanes import on_all_cores
 from quantkit.fidelity import decibels, energy
 from quantkit.ir import Array, Model
 from quantkit.ir.model import reached_graphs
@@ -51,7 +51,7 @@ def analyze_layers(
 
     `same_scales` vouches that no tensor was rescaled between the two.
     """
-    with Program(threads=threads_for(float_model.nodes())) as program:
+    with on_all_cores(float_model, LITERT) as program:
         recordings = Recordings(float_model, quantized_model, samples, program, same_scales)
         errors = {
             name: error for name in recordings.tensors if (error := _local_error(recordings, name))

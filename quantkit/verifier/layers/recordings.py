@@ -6,6 +6,7 @@ makes of the quantized model's inputs. The models run one at a time.
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -111,10 +112,12 @@ class Recordings:
         most *= _STEPS_PER_SAMPLE if self.model.has_state() else 1
         selection = BoundedSamples(data, most, _MOST_BYTES, self.tensors.values())
         probe = Probe(self.model, [*self.tensors, *also])
-        for sample in selection.first_pass():
+        for sample, recording in selection.first_pass(
+            lambda samples: ((each, _recording(probe, each)) for each in samples),
+            lambda recording: chain(*recording.values()),
+        ):
             self.samples.append(sample)
-            self.expected.append(_recording(probe, sample))
-            selection.spend(sample, (x for runs in self.expected[-1].values() for x in runs))
+            self.expected.append(recording)
 
     def _record_quantized(self, quantized: Model) -> None:
         probe = Probe(quantized, [t.name for t in self.counterparts.values()])
