@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from quantkit.data import open_dataset
 from quantkit.execution import LITERT, MICRO, Program
 from quantkit.execution.failure import HostFailure
 from quantkit.planner.search import methods, trial
@@ -122,3 +123,31 @@ def test_the_trials_of_the_default_share_their_runs(runs):
     # The float model's outputs are those that calibration saw.
     assert {name for name, _, _ in runs} == {"candidate.tflite"}
     assert max(tuning.values(), default=0) <= 8
+
+
+@pytest.mark.parametrize(("gain", "expected_db"), [(1, 0), (2, 0), (9, 10)])
+def test_one_loud_sample_is_known_to_flatter_a_score(gain, expected_db):
+    net = Net()
+    model = net.model(net.dense(net.input("x", (1, 8)), 8, weights=np.eye(8), bias=np.zeros(8)))
+    x = np.ones((10, 8), np.float32)
+    x[3] *= gain
+    with trial.open_trial(model, LITERT, open_dataset(x, model)) as tried:
+        assert tried.flattery_db == pytest.approx(expected_db)
+
+
+def test_a_flattered_score_does_not_end_the_widening_to_int16(monkeypatch):
+    def int16_layers(flattery_db):
+        monkeypatch.setattr(trial.Trial, "flattery_db", flattery_db)
+        result = quantized(model, data=noise(model, 100), integer_only=True)
+        assert result.float_ops == []
+        return sum(types[0] == "int16" for types in result.matrix_types), result.sqnr()
+
+    net = Net()
+    x = net.input("x", (1, 4, 16))
+    for index in range(17):
+        weights = np.linalg.qr(net.normal(16, 16))[0]
+        bias = {7: np.full(16, 25), 8: -25 * weights.sum(1)}.get(index, np.zeros(16))
+        x = net.dense(x, 16, f"layer{index}", weights=weights, bias=bias)
+    model = net.model(x)
+    (none, plain_db), (some, wider_db) = int16_layers(0), int16_layers(20)
+    assert none == 0 < some and wider_db > plain_db

@@ -360,7 +360,8 @@ class MethodSearch:
         return [(name, method) for _, name, method in sorted(disputes)]
 
     def _wants_int16(self, score: float) -> bool:
-        return self._builder.request.wide.static and score < _WORTH_INT16_BELOW_DB
+        static = self._builder.request.wide.static
+        return static and score - self._trial.flattery_db < _WORTH_INT16_BELOW_DB
 
     def _widening_margin(self, score: float) -> float:
         return _WORTH_INT16_DB if self._wants_int16(score) else _slowing_margin(score)

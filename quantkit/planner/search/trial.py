@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -70,6 +70,17 @@ class Trial:
     def has_laps(self) -> bool:
         """Whether running the samples takes so long that `pace` may stop early."""
         return len(self._laps) > 1
+
+    @cached_property
+    def flattery_db(self) -> float:
+        """How far a score may be too high, where one sample gives most of a part's signal."""
+        signals = []
+        for sample, expected in self._calls:
+            (alone := Tally(self._parts)).add(sample.signature, expected, expected)
+            signals.append([sums.signal for sums in alone.parts])
+        loudest, whole = np.max(signals, 0), np.sum(signals, 0)
+        pairs = zip(whole.tolist(), (whole - loudest).tolist(), strict=True)
+        return max((decibels(both, rest) for both, rest in pairs if 0 < 2 * rest < both), default=0)
 
     def watch(self, model: Model, extremes: Dataset) -> None:
         """Keep the samples that set the extremes of the ranges, for `standouts_db`."""
