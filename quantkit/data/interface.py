@@ -8,6 +8,7 @@ from quantkit.data.caches import growing_axis
 from quantkit.data.inputs import Input
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Signature
+from quantkit.lists import first_names
 
 LABEL = "label"
 LABEL_NAMES = (LABEL, "labels", "image/class/label")
@@ -140,8 +141,7 @@ def positional_name(position: int) -> str:
 
 
 def listing(names: Sequence[str]) -> str:
-    shown = ", ".join(repr(name[:80]) for name in names[:_MOST_LISTED]) or "nothing"
-    return shown + (f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else "")
+    return first_names((name[:80] for name in names), _MOST_LISTED) or "nothing"
 
 
 def _find(entry: SignatureInputs, wanted: Sequence[str], found: Sequence[str]) -> str | None:

@@ -8,6 +8,7 @@ from quantkit.ir import Model, Node, Tensor, check_wiring
 from quantkit.ir.check import MalformedModelError
 from quantkit.ir.flow import arguments
 from quantkit.ir.pins import only_rounds
+from quantkit.lists import first_names
 from quantkit.ops import MULTIPLYING, WEIGHTS
 from quantkit.passes.variables import unwritten_variables
 
@@ -77,9 +78,8 @@ def _fits_subgraphs(node: Node) -> bool:
 def check_variables(model: Model, path: Path) -> None:
     """The runtime would read whatever is in memory."""
     if names := unwritten_variables(model):
-        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         raise QuantkitError(
-            f"{path} reads the variable {names[0]!r}{more}, which nothing gives a value. "
+            f"{path} reads the variable {first_names(names, 1)}, which nothing gives a value. "
             "TensorFlow's converter loses the weights of a Keras 3 model that a tf.Module holds: "
             "save it with keras.export.ExportArchive, or with model.export()."
         )

@@ -67,6 +67,11 @@ class Node:
         return ":".join([self.op, *(tensor.name for tensor in self.operands)])
 
     @property
+    def source_name(self) -> str:
+        """What a message calls it: the first of the source model's layers whose work it does."""
+        return self.sources[0] if self.sources else self.name
+
+    @property
     def graph(self) -> "Graph":
         graph = self._graph() if self._graph else None
         assert graph is not None, f"{self} is in no graph"

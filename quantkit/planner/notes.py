@@ -3,6 +3,7 @@
 from collections import Counter
 
 from quantkit.data import Splits
+from quantkit.lists import first_names
 from quantkit.methods import METHODS
 from quantkit.methods.method import is_static
 from quantkit.plan import FOR_SPEED, Plan
@@ -17,12 +18,9 @@ def aside_notes(work: WorkingCopy, only: str | None = None) -> list[str]:
     """Where each method, or `only` one, stepped aside and why."""
     notes = []
     for (method, reason), nodes in work.asides.items():
-        first, *others = dict.fromkeys(nodes) or [None]
-        if first and only in (None, method):
-            more = f" and {len(others)} more" if others else ""
-            notes.append(
-                f"{method} left out {(first.sources or [first.name])[0]!r}{more}: {reason}."
-            )
+        if nodes and only in (None, method):
+            names = (node.source_name for node in dict.fromkeys(nodes))
+            notes.append(f"{method} left out {first_names(names, 1)}: {reason}.")
     return notes
 
 

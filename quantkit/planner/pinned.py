@@ -3,6 +3,7 @@
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model
 from quantkit.ir.pins import pins_among
+from quantkit.lists import first_names
 from quantkit.planner.prepare import fully_fused
 from quantkit.precision import DYNAMIC_INT8, INT8, INT16X8, Precision
 from quantkit.targets.target import Target
@@ -23,12 +24,11 @@ def own_precision(model: Model) -> Precision | None:
 
 def check_pins(model: Model, target: Target) -> None:
     """A pin is written in every recipe, so the target must run its integers."""
-    wide = [pin for pin in pins_among(model.nodes()) if pin.integers.dtype == "int16"]
+    wide = [pin.result.name for pin in pins_among(model.nodes()) if pin.integers.dtype == "int16"]
     if wide and INT16X8 not in target.precisions:
-        more = f" and {len(wide) - 1} more" if wide[1:] else ""
         raise QuantkitError(
             f"The {target.name} target cannot run int16x8, and the source has 16-bit ranges, at "
-            f"{wide[0].result.name!r}{more}. Give it the float model or one with 8-bit ranges, or "
+            f"{first_names(wide, 1)}. Give it the float model or one with 8-bit ranges, or "
             f"use {target.way_out}."
         )
 
@@ -43,9 +43,8 @@ def lacking_notice(model: Model, prepared: bool = False) -> str:
     if not pins_among(model.nodes()):
         return ""
     names = [tensor.name for tensor in lacking_ranges(model if prepared else fully_fused(model))]
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    shown = ", ".join(map(repr, names[:_MOST_NAMED]))
-    return f"The source brings ranges, but none for {shown}{more}." if names else ""
+    shown = first_names(names, _MOST_NAMED)
+    return f"The source brings ranges, but none for {shown}." if names else ""
 
 
 def leaves_nothing_free(model: Model, static: bool) -> bool:

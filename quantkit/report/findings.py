@@ -11,6 +11,7 @@ from quantkit.fidelity import Fidelity, Grade
 from quantkit.fidelity.estimates import FEWEST_SAMPLES
 from quantkit.fidelity.grades import WARNING_DB
 from quantkit.ir.tables import DECODE, has_decode_ops, with_tables_looked_up
+from quantkit.lists import first_few
 from quantkit.plan import Plan
 from quantkit.precision import PRECISIONS
 from quantkit.report import gpu, wording
@@ -263,6 +264,5 @@ class Findings:
     def _npu_warning(self) -> str | None:
         if not self.npu or not self.npu.cpu_ops:
             return None
-        ops = [str(op) for op in self.npu.cpu_ops]
-        rest = f", and {len(ops) - _MOST_OPS} more" if len(ops) > _MOST_OPS else ""
-        return f"These fall back from the NPU to the CPU: {', '.join(ops[:_MOST_OPS])}{rest}."
+        ops = first_few(map(str, self.npu.cpu_ops), _MOST_OPS)
+        return f"These fall back from the NPU to the CPU: {ops}."

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from quantkit.escaping import printable
 from quantkit.fidelity import LIMIT_DB, Fidelity, Grade
+from quantkit.lists import first_few
 
 NOT_MEASURED = "not measured"
 HEADLINES = {
@@ -26,8 +27,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(names: list[str], most: int = 3) -> str:
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(shortened, names[:most])) + rest
+    return first_few(map(shortened, names), most)
 
 
 def size_text(size: float) -> str:

@@ -12,6 +12,7 @@ from quantkit.execution import LITERT, Runtime
 from quantkit.extras import Extra
 from quantkit.ir import Model, Node, Tensor
 from quantkit.ir.tables import DECODE
+from quantkit.lists import first_names
 from quantkit.ops import WEIGHTS
 from quantkit.precision import DYNAMIC_INT8, FLOAT, INT8, WEIGHTS_INT8, Precision, WeightFormat
 from quantkit.targets import tables
@@ -190,8 +191,7 @@ class Target:
                 reason += f"; {INSTEAD[node.op]}" if node.op in INSTEAD else ""
                 found[op, reason].append(node.name)
         return [
-            f"{op} at {first!r}{f' and {len(others)} more' if others else ''} ({reason})"
-            for (op, reason), (first, *others) in found.items()
+            f"{op} at {first_names(names, 1)} ({reason})" for (op, reason), names in found.items()
         ]
 
     def _obstacle(self, node: Node) -> str | None:

@@ -7,11 +7,13 @@ can take them in. Any other op is given the true values, by a MUL.
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from quantkit.ir import Node, Tensor, check
+from quantkit.lists import first_names
 from quantkit.ops import (
     MULTIPLYING,
     SHAPE_READERS,
@@ -52,15 +54,14 @@ def fit_to_float16(work: WorkingCopy) -> None:
     if moved := [tensor.name for tensor, shift in rescaler.shifts.items() if shift]:
         work.notes.append(f"Rescaled by powers of two, to fit float16: {_named(moved)}.")
     work.warnings += [
-        f"In float16, {_named(list(names))} {trouble}, and could not be rescaled. "
+        f"In float16, {_named(names)} {trouble}, and could not be rescaled. "
         "Scale such values in the model or the app, or run the GPU in float32."
         for trouble, names in rescaler.troubles.items()
     ]
 
 
-def _named(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(repr, names[:_MOST_NAMED])) + more
+def _named(names: Iterable[str]) -> str:
+    return first_names(names, _MOST_NAMED)
 
 
 class _Rescaler:

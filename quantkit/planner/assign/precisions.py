@@ -8,6 +8,7 @@ from quantkit.ir import Graph, Model, Node
 from quantkit.ir.flow import CARRIERS
 from quantkit.ir.parameters import Parameter
 from quantkit.ir.pins import is_part_of_pin
+from quantkit.lists import first_few
 from quantkit.numerics import activation_parameters, weight_limits
 from quantkit.ops import OPS, SHAPE_READERS, real_activations, weight_tensor
 from quantkit.partition import Partition
@@ -167,15 +168,14 @@ def _without_weights(node: Node, wanted: Precision) -> Precision:
 
 
 def check_integer_only(layers: Iterable[Layer]) -> None:
-    floats = [layer for layer in layers if not layer.precision.static]
-    if floats:
-        named = "; ".join(
-            f"{layer.op} {layer.name!r} ({layer.reason or 'the recipe computes in float'})"
-            for layer in floats[:_MOST_NAMED]
-        )
-        more = f"; and {len(floats) - _MOST_NAMED} more" if len(floats) > _MOST_NAMED else ""
+    floats = (
+        f"{layer.op} {layer.name!r} ({layer.reason or 'the recipe computes in float'})"
+        for layer in layers
+        if not layer.precision.static
+    )
+    if named := first_few(floats, _MOST_NAMED, "; "):
         raise QuantkitError(
-            f"--integer-only forbids float ops, but these would stay float: {named}{more}. "
+            f"--integer-only forbids float ops, but these would stay float: {named}. "
             "Replace them in the model, or leave out --integer-only."
         )
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from quantkit.errors import QuantkitError
 from quantkit.ir import Model, Node
+from quantkit.lists import first_names
 from quantkit.passes import prune
 from quantkit.passes.respelling import (
     IN_GPU_ORDER,
@@ -108,8 +109,7 @@ def _spare_int64(model: Model, target: Target) -> None:
 
 
 def _named(nodes: list[Node]) -> str:
-    first, *others = dict.fromkeys((node.sources or [node.name])[0] for node in nodes)
-    return repr(first) + (f" and {len(others)} more" if others else "")
+    return first_names(dict.fromkeys(node.source_name for node in nodes), 1)
 
 
 def respelled_at_best(model: Model, target: Target) -> Model:

@@ -1,6 +1,7 @@
 """Encode the real side of each cast at a scale of 1. Its readers rescale it as they need."""
 
 from quantkit.ir import Node, Quantization
+from quantkit.lists import first_few
 from quantkit.plan import Encoding, Plan
 from quantkit.working.copy import WorkingCopy
 
@@ -17,13 +18,12 @@ def encode_casts(plan: Plan, work: WorkingCopy, casts: list[Node]) -> None:
             plan.written[result] = _whole("int8", zero_point=-128)
         else:
             plan.written[result] = _whole(dtype)
-    if casts and (unseen := list(work.unseen_integers.items())):
-        named = [f"{name!r} {low:g} to {high:g}" for name, (low, high) in unseen[:_MOST_NAMED]]
-        more = f"; and {len(unseen) - _MOST_NAMED} more" if len(unseen) > _MOST_NAMED else ""
+    if casts and (unseen := work.unseen_integers.items()):
+        named = [f"{name!r} {low:g} to {high:g}" for name, (low, high) in unseen]
         plan.warnings.append(
             "Integers that are cast to or from real numbers may saturate beyond what calibration "
-            f"saw: {'; '.join(named)}{more}. Calibrate on the largest values and input sizes that "
-            "the app will use."
+            f"saw: {first_few(named, _MOST_NAMED, '; ')}. Calibrate on the largest values and "
+            "input sizes that the app will use."
         )
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from quantkit.errors import QuantkitError
 from quantkit.exporter.releases.history import KNOWN
 from quantkit.ir import Model
 from quantkit.ir.edges import Edges, Normalization
+from quantkit.lists import first_names
 from quantkit.mathematics.ranges import MIN_MAX, RANGE_METHODS
 from quantkit.methods import METHODS, methods_named
 from quantkit.plan import Plan
@@ -95,7 +96,8 @@ class SavedPlan:
             "rules for no layer": self.rules.keys() - layers,
         }
         return [
-            f"The plan {self.path} has {what}, which were ignored: {_listed(names)}."
+            f"The plan {self.path} has {what}, which were ignored: "
+            f"{first_names(sorted(names), _MOST_NAMED)}."
             for what, names in ignored.items()
             if names
         ]
@@ -253,12 +255,6 @@ def _unread_keys(document: Any) -> Iterator[str]:
     for layer in document["layers"]:
         # These two are written for people.
         yield from (f"layers.{key}" for key in layer.unread - {"op", "reason"})
-
-
-def _listed(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    rest = f" and {len(ordered) - _MOST_NAMED} more" if len(ordered) > _MOST_NAMED else ""
-    return ", ".join(map(repr, ordered[:_MOST_NAMED])) + rest
 
 
 def _layer_precisions(layers: list[Any]) -> dict[LayerKey, Precision]:

@@ -5,6 +5,7 @@ import numpy as np
 from quantkit import numerics
 from quantkit.ir import Array, Node
 from quantkit.ir.pins import ConstantPin
+from quantkit.lists import first_names
 from quantkit.mathematics.rounding import Grid, Rounded
 from quantkit.planner.weights.encoder import Fitted, WeightEncoder
 
@@ -67,5 +68,4 @@ def fits_limits(steps: Array, limits: tuple[int, int]) -> bool:
 
 
 def _named(nodes: list[Node]) -> str:
-    first, *others = ((node.sources or [node.name])[0] for node in nodes)
-    return repr(first) + (f" and {len(others)} more" if others else "")
+    return first_names((node.source_name for node in nodes), 1)

@@ -22,6 +22,7 @@ from quantkit.importer.values.scope import current
 from quantkit.importer.values.sizes import unknown
 from quantkit.importer.values.value import Unsupported, Value, known
 from quantkit.ir import Array
+from quantkit.lists import first_names
 
 # None stands for the output of a refused node, when not even its shape is known.
 Environment: TypeAlias = ChainMap[str, Value | Array | None]
@@ -154,9 +155,7 @@ class Walker:
     def _message(self) -> str:
         lines = [f"{self._model.name} has nodes that cannot be converted:"]
         for (op, reason), labels in self._refusals.items():
-            shown = ", ".join(map(repr, list(labels)[:_NAMES_SHOWN]))
-            more = f" and {len(labels) - _NAMES_SHOWN} more" if len(labels) > _NAMES_SHOWN else ""
-            lines.append(f"  {op} ({shown}{more}): {reason}")
+            lines.append(f"  {op} ({first_names(labels, _NAMES_SHOWN)}): {reason}")
         lines.append("Export the model without them; docs/onnx.md lists the supported ops.")
         return "\n".join(lines)
 
