@@ -1,6 +1,8 @@
 """The error that users see."""
 
+import math
 from collections.abc import Collection
+from numbers import Real
 from typing import Any
 
 
@@ -14,3 +16,11 @@ class QuantkitError(Exception):
 def check_choice(option: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise QuantkitError(f"There is no {option} {value!r}. Use {', '.join(choices)}.")
+
+
+def check_number(option: str, value: object, least: float) -> None:
+    if value is None:
+        return
+    if not isinstance(value, Real) or not math.isfinite(value) or value < least:
+        bound = f" of at least {least}" if least > -math.inf else ""
+        raise QuantkitError(f"{option} must be a finite number{bound}, not {value!r}.")

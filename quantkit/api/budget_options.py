@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from numbers import Real
 from pathlib import Path
 
 from quantkit.api.delivery import Delivery
 from quantkit.api.metrics import Evaluation, Metric, Top1, as_score, halves_of
 from quantkit.api.option_values import GOALS
 from quantkit.api.run_options import RunOptions
-from quantkit.errors import QuantkitError, check_choice
+from quantkit.errors import QuantkitError, check_choice, check_number
 from quantkit.execution import Program
 from quantkit.ir import Model
 from quantkit.targets.target import Target
@@ -136,11 +135,3 @@ def _arena_bytes(program: Program, delivery: Delivery, path: Path) -> int:
     size = program.arena_bytes()
     assert size is not None
     return size
-
-
-def check_number(option: str, value: object, least: float) -> None:
-    if value is None:
-        return
-    if not isinstance(value, Real) or not math.isfinite(value) or value < least:
-        bound = f" of at least {least}" if least > -math.inf else ""
-        raise QuantkitError(f"{option} must be a finite number{bound}, not {value!r}.")

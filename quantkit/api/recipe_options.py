@@ -74,21 +74,20 @@ class RecipeOptions:
 
     @property
     def takes_ranges_from_samples(self) -> bool:
-        static = any(precision.static for precision in self.precisions)
-        return (static or self.target.computes_in_float16) and not (self.own or self.has_stats)
+        needs_ranges = bool(self._static) or self.target.computes_in_float16
+        return needs_ranges and not (self.own or self.has_stats)
 
     def for_model(self, model: Model) -> "RecipeOptions":
         """Only the model can tell whether integer activations need samples."""
         check_pins(model, self.target)
         if own := own_precision(model):
             return replace(self, own=own)
-        static = [each.name for each in self.precisions if each.static]
-        if static and not (self.has_data or self.has_stats):
+        if self._static and not (self.has_data or self.has_stats):
             may_change = self._may_be_dynamic and not self.saved
             other = ", or use --recipe dynamic-int8" if may_change else ""
             raise QuantkitError(
-                f"{static[0]} takes its ranges from samples. Give --data or --stats{other}. "
-                f"{lacking_notice(model)}".strip()
+                f"{self._static.name} takes its ranges from samples. Give --data or "
+                f"--stats{other}. {lacking_notice(model)}".strip()
             )
         return self
 
@@ -135,6 +134,11 @@ class RecipeOptions:
         return f"./{path}" if path.lower() in PRECISIONS else path, text
 
     @property
+    def _static(self) -> Precision | None:
+        """The first precision asked for that has integer activations."""
+        return next((each for each in self.precisions if each.static), None)
+
+    @property
     def _integer_demand(self) -> str | None:
         """An option that only integer activations can satisfy."""
         edges = [f"{dtype} I/O" for dtype in self.io_types if dtype not in (None, "float")]
@@ -149,7 +153,7 @@ class RecipeOptions:
         return DYNAMIC_INT8 in self.target.precisions and not self._integer_demand
 
     def _check_needs(self) -> None:
-        saved, static = self.saved, [each.name for each in self.precisions if each.static]
+        saved = self.saved
         if saved and saved.choices.needs_samples and not self.has_data:
             fitting = next(m.name for m in methods_named(saved.choices.methods) if m.fit_weights)
             raise QuantkitError(
@@ -161,7 +165,7 @@ class RecipeOptions:
                 f"The {self.target.name} target computes in float16 in every recipe. Leave out "
                 "--integer-only, or use --target cpu."
             )
-        if self._integer_demand and not static:
+        if self._integer_demand and not self._static:
             raise QuantkitError(
                 f"{self._integer_demand} needs integer activations, and {self.precision.name} "
                 "computes in float. Use --recipe int8, int16x8 or w4a8."

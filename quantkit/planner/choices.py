@@ -43,6 +43,9 @@ class Choices:
     def without(self, *methods: str) -> "Choices":
         return replace(self, methods=self.methods.difference(methods))
 
+    def without_widening(self) -> "Choices":
+        return replace(self, widened=frozenset(), wide_layers=frozenset())
+
     @property
     def needs_samples(self) -> bool:
         return any(method.fit_weights for method in methods_named(self.methods))

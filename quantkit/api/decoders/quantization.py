@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from quantkit import progress
-from quantkit.api.budget_options import check_number
 from quantkit.api.decoders.bundling import Bundling
 from quantkit.api.decoders.options import context_within, precision_named, refuse_others
 from quantkit.api.decoders.result import DecoderResult
@@ -19,7 +18,7 @@ from quantkit.decoders.compression import compress
 from quantkit.decoders.decoder import Decoder
 from quantkit.decoders.proof import score, split_text
 from quantkit.decoders.report import DecoderFindings, DecoderInvocation, DecoderReport
-from quantkit.errors import check_choice
+from quantkit.errors import check_choice, check_number
 from quantkit.exporter import Exported, export
 from quantkit.files import needing_room, scratch_folder
 from quantkit.ir import Model

@@ -89,7 +89,7 @@ def _search_from(
     # Smoothing adds ops, wide islands take memory, and equalizing across RELU6 leaves a little
     # error even in float. So each is given up in turn.
     leaner = proposal.choices.without(SMOOTHING.name)
-    narrow = replace(leaner, widened=frozenset(), wide_layers=frozenset())
+    narrow = leaner.without_widening()
     starts = [proposal.choices, leaner, narrow.without(EQUALIZATION.name)]
     for number, start in enumerate(starts):
         sizes = (attempt.measured.size for attempt in tried)

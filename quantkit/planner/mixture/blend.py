@@ -15,6 +15,7 @@ from quantkit.ir import Node
 from quantkit.ir.parameters import Parameter
 from quantkit.ops import weight_tensor
 from quantkit.planner.builder import encode
+from quantkit.planner.choices import LayerKey
 from quantkit.planner.mixture.assay import Assayed, assay
 from quantkit.planner.proposal import Proposal
 from quantkit.planner.search.trial import Trial
@@ -36,7 +37,7 @@ class Blender:
             {(x.name, x.op): safe(n) for n in nodes if (x := work.layers[n]).precision != safe(n)}
             for nodes in _stretches(work, most)
         )
-        self._changes: list[Mapping[tuple[str, str], Precision]] = list(filter(None, changes))
+        self._changes: list[Mapping[LayerKey, Precision]] = list(filter(None, changes))
         self._all = frozenset(range(len(self._changes)))
 
     def fastest_good(self, most_bytes: float) -> Assayed | None:

@@ -136,7 +136,7 @@ class _Chooser:
         adding_ops = (
             m.name for m in METHODS.values() if m.price in (Price.SMALL_OPS, Price.SLOWER_FILE)
         )
-        narrow = replace(choices.without(*adding_ops), widened=frozenset(), wide_layers=frozenset())
+        narrow = choices.without(*adding_ops).without_widening()
         cheap = replace(int8.proposal, choices=narrow, plan=None)
         most_cost = min((1 - _WORTH_RANGES) * good.cost, good.cost - NOTICEABLE)
         if _cost(cheap) > most_cost:
