@@ -1,6 +1,7 @@
 """Budgets, and plans that are saved, edited and applied again."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ from quantkit.data import open_dataset
 from quantkit.errors import QuantkitError
 from quantkit.execution import MICRO, Program
 from quantkit.execution.runtimes.litert import LiteRTSession
+from quantkit.planner.budget.judge import Judge
 from quantkit.planner.stored.plan_file import load_plan, save_plan
-from quantkit.precision import FLOAT
+from quantkit.precision import FLOAT, INT8
 from quantkit.working.request import Budget, LayerRule
 from tests.planner.kit import Net, mlp, noise, quantized, small_cnn
 
@@ -123,6 +125,25 @@ def test_an_impossible_budget_gives_the_best_figure(limits, message):
         within(mlp(), **limits)
 
 
+def test_a_budget_is_still_checked_when_rules_fix_every_layer():
+    model = mlp()
+    rules = {node.name: LayerRule("rule 1", INT8) for node in model.nodes()}
+    assert quantized(model, effort="fast", rules=rules, budget=Budget(min_sqnr=20)).sqnr() > 20
+    with pytest.raises(QuantkitError, match="the smallest file takes"):
+        quantized(model, effort="fast", rules=rules, budget=Budget(max_size=500))
+
+
+def test_a_sketch_that_fits_does_not_count_once_its_full_build_does_not(monkeypatch):
+    measure = Judge.measure
+
+    def larger_in_full(self, plan, confirm):
+        return replace(measure(self, plan, confirm), size=50_001 if confirm else 50_000)
+
+    monkeypatch.setattr(Judge, "measure", larger_in_full)
+    with pytest.raises(QuantkitError, match="the smallest file takes 50,001 bytes"):
+        within(mlp(), effort="fast", max_size=50_000)
+
+
 def test_an_arena_limit(tmp_path):
     with Program(MICRO) as micro:
 
@@ -189,6 +210,8 @@ def test_version_1_plans_stay_readable():
         (lambda plan: plan["layers"][0].update(name="typo"), "'typo'"),
         (lambda plan: plan["layers"][0].update(precision="int3"), "no precision 'int3'"),
         (lambda plan: plan["rules"]["head"].update(range=[1]), r"not \[low, high\]"),
+        (lambda plan: plan["rules"]["head"].update(range=[0, np.inf]), r"not \[low, high\]"),
+        (lambda plan: plan["rules"]["head"].update(range=[0, 10**400]), r"not \[low, high\]"),
     ],
 )
 def test_a_bad_plan_names_its_fault(saved, tmp_path, change, message):

@@ -26,15 +26,19 @@ def relative_cost(target: Target, plan: Plan) -> float:
     return sum(target.cost(node, x.precision) for node, x in plan.layers.items()) / (plain or 1)
 
 
-def trade_offs(tried: Sequence[Attempt], chosen: Measured, judge: Judge) -> list[TradeOff]:
+def distinct_plans(tried: Sequence[Attempt]) -> list[Attempt]:
     """Each plan once, in the order first tried. A full build takes the place of its sketch."""
     plans: dict[Hashable, Attempt] = {}
     for attempt in tried:
         if attempt.built_in_full or attempt.plan_key not in plans:
             plans[attempt.plan_key] = attempt
+    return list(plans.values())
+
+
+def trade_offs(tried: Sequence[Attempt], chosen: Measured, judge: Judge) -> list[TradeOff]:
     # Choices that differ may still give one file, as when a method finds nothing to do.
     files: dict[Hashable, Attempt] = {}
-    for attempt in plans.values():
+    for attempt in distinct_plans(tried):
         figures = attempt.measured.size, attempt.cost, attempt.measured.search
         if attempt.built_in_full or figures not in files:
             files[figures] = attempt

@@ -8,7 +8,7 @@ from quantkit.ir import Model
 from quantkit.methods.equalization import EQUALIZATION
 from quantkit.methods.smoothing import SMOOTHING
 from quantkit.plan import FOR_THE_BUDGET
-from quantkit.planner.budget.account import Attempt, trade_offs, weigh_layers
+from quantkit.planner.budget.account import Attempt, distinct_plans, trade_offs, weigh_layers
 from quantkit.planner.budget.judge import Judge
 from quantkit.planner.budget.ladder import ladder
 from quantkit.planner.budget.search import BudgetSearch
@@ -37,7 +37,7 @@ def meet_budget(evidence: Evidence, request: Request, effort: Effort) -> Proposa
             if found := _search_from(proposal, judge, effort, tried):
                 return replace(found, notes=(*found.notes, *_given_up(found, request)))
     assert judge is not None
-    raise judge.failure([attempt.measured for attempt in tried])
+    raise judge.failure([attempt.measured for attempt in distinct_plans(tried)])
 
 
 def _recipes(evidence: Evidence, request: Request, budget: Budget) -> Iterator[Proposal]:

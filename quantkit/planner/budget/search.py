@@ -75,10 +75,10 @@ class BudgetSearch:
         self.has_tables = any(precision.weights.table for precision in self.units.rungs)
 
     def run(self, built: Plan | None) -> _Candidate | None:
-        units, cost = self.units, self.cost
+        units = self.units
         if not units.nodes:
             return self.accepted(self.deliver(self.choices, built))
-        own = self.builder.request.precision
+        own, cost = self.builder.request.precision, self.cost
         cheapest_already = own in units.rungs and all(
             cost[:, units.rungs.index(own)] <= cost.min(1)
         )

@@ -19,7 +19,7 @@ from quantkit.methods import METHODS, methods_named
 from quantkit.plan import Plan
 from quantkit.planner.choices import Choices, LayerKey
 from quantkit.planner.prepare import FUSION_NAMES
-from quantkit.planner.stored.recipes import output_kinds
+from quantkit.planner.stored.recipes import as_range, output_kinds
 from quantkit.precision import PRECISIONS, Precision
 from quantkit.targets.costs import DENSE_FORMS, dense_form_of
 from quantkit.targets.older import OlderTarget
@@ -270,12 +270,9 @@ def _layer_precisions(layers: list[Any]) -> dict[LayerKey, Precision]:
 
 
 def _rule(table: Any) -> LayerRule:
-    origin, interval = _field(table, "origin", str), None
-    match table.get("range"):
-        case [int() | float() as low, int() | float() as high] if low < high:
-            interval = float(low), float(high)
-        case other if other is not None:
-            raise ValueError(f"the range {other!r} is not [low, high]")
+    origin, given = _field(table, "origin", str), table.get("range")
+    if not (interval := as_range(given)) and given is not None:
+        raise ValueError(f"the range {given!r} is not [low, high]")
     return LayerRule(
         origin,
         None if table.get("precision") is None else _precision(table["precision"]),

@@ -203,12 +203,17 @@ def _precision(table: Mapping[str, Any], key: str, where: str) -> Precision | No
     return PRECISIONS[name]
 
 
-def _range(value: Any, where: str) -> tuple[float, float] | None:
+def as_range(value: Any) -> tuple[float, float] | None:
+    """None unless it is two float32 numbers, in order."""
     match value:
-        case None:
-            return None
         case [int() | float() as low, int() | float() as high] if -1e38 < low < high < 1e38:
             return float(low), float(high)
+    return None
+
+
+def _range(value: Any, where: str) -> tuple[float, float] | None:
+    if (interval := as_range(value)) or value is None:
+        return interval
     raise QuantkitError(f"in {where}, `range` must be [low, high]: two float32 numbers, in order.")
 
 
