@@ -26,6 +26,22 @@ def report(stage: str, done: int | None = None, total: int | None = None) -> Non
         listener(stage, done, total)
 
 
+class Steps:
+    """Counts a stage whose total is an estimate, which grows as more steps turn out to be due."""
+
+    def __init__(self, stage: str) -> None:
+        self._stage, self._begun, self._total = stage, 0, 0
+
+    def expect(self, more: int) -> None:
+        self._total += more
+
+    def begin(self) -> None:
+        """The next step, which shows that those before it are done."""
+        self._total = max(self._total, self._begun + 1)
+        report(self._stage, self._begun, self._total)
+        self._begun += 1
+
+
 def track(items: Iterable[T], stage: str, total: int) -> Iterator[T]:
     report(stage, 0, total)
     for done, item in enumerate(items, 1):

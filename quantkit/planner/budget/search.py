@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 # The estimate of size leaves out conversions and scales, and each try corrects it for them.
 _SIZE_TRIES = 4
+# A mixture that is delivered is judged as a sketch, and then in full.
+_STEPS_TO_DELIVER = 2
 # As a share of the size limit.
 _OVERHEAD_STEP = 0.001
 # With no limit on accuracy, this weighs a share of noise against the same share of latency.
@@ -70,6 +72,7 @@ class BudgetSearch:
         # Infinite where a unit may not go, as when the arena would not hold it.
         self.barred = np.zeros_like(self.noise)
         self.overhead = 0.0
+        self.steps = progress.Steps("Searching for the budget")
         self.file_sizes: dict[_Columns, int] = {}
         # Below 4 bits each byte buys much accuracy, so the search takes more pains.
         self.has_tables = any(precision.weights.table for precision in self.units.rungs)
@@ -92,10 +95,12 @@ class BudgetSearch:
             self.measure_noise(trial)
         if self.has_tables and self.budget.max_size:
             self.measure_sizes(units.rungs.index(own))
+        self.steps.expect(_STEPS_TO_DELIVER)
         if not asks_accuracy:
             return self.accepted(self.fitting(self.balance(), deliver=True))
         rates = self.rates()
         low, high = 0, len(rates) - 1
+        self.steps.expect(high.bit_length())
         while low < high:
             middle = (low + high) // 2
             accurate = self.judge.is_accurate(self.fitting(rates[middle], deliver=False).measured)
@@ -106,6 +111,7 @@ class BudgetSearch:
             if low == len(rates) - 1:
                 break
             low, stride = min(low + stride, len(rates) - 1), 2 * stride
+            self.steps.expect(_STEPS_TO_DELIVER)
         return found
 
     @property
@@ -213,6 +219,7 @@ class BudgetSearch:
             self.tighten(columns, candidate.measured)
             if columns == (columns := self.mixture(rate, self.has_tables)):
                 break
+            self.steps.expect(1)
         return candidate
 
     def find_overhead(self, rate: float, max_size: int) -> None:
@@ -242,7 +249,7 @@ class BudgetSearch:
         return self.judged(plan, choices, confirm=True)
 
     def judged(self, plan: Plan, choices: Choices, confirm: bool) -> _Candidate:
-        progress.report("Searching for the budget", len(self.tried))
+        self.steps.begin()
         measured = self.judge.measure(plan, confirm)
         cost = relative_cost(self.work.request.target, plan)
         log.debug("%s at a cost of %.2f", measured, cost)

@@ -4,7 +4,6 @@ import logging
 import math
 from dataclasses import dataclass, replace
 
-from quantkit import progress
 from quantkit.exporter import export
 from quantkit.fidelity import LIMIT_DB, Fidelity, Grade
 from quantkit.fidelity.grades import GOOD_DB, GOOD_INDICES, WARNING_DB
@@ -15,6 +14,7 @@ from quantkit.rewriter import rewrite
 
 log = logging.getLogger(__name__)
 
+STAGE = "Choosing precisions"
 # The tuning samples have had a part in the choices, so they flatter a candidate a little.
 _SPARE_DB = 1.0
 
@@ -44,7 +44,6 @@ class Assayed:
 
 
 def assay(trial: Trial, proposal: Proposal) -> Assayed:
-    progress.report("Choosing precisions", trial.runs)
     plan = proposal.built()
     found = Assayed(
         replace(proposal, plan=plan),

@@ -11,12 +11,13 @@ from dataclasses import replace
 from functools import cache
 from itertools import groupby
 
+from quantkit import progress
 from quantkit.ir import Node
 from quantkit.ir.parameters import Parameter
 from quantkit.ops import weight_tensor
 from quantkit.planner.builder import encode
 from quantkit.planner.choices import LayerKey
-from quantkit.planner.mixture.assay import Assayed, assay
+from quantkit.planner.mixture.assay import STAGE, Assayed, assay
 from quantkit.planner.proposal import Proposal
 from quantkit.planner.search.trial import Trial
 from quantkit.precision import Precision
@@ -39,9 +40,12 @@ class Blender:
         )
         self._changes: list[Mapping[LayerKey, Precision]] = list(filter(None, changes))
         self._all = frozenset(range(len(self._changes)))
+        self._steps = progress.Steps(STAGE)
 
     def fastest_good(self, most_bytes: float) -> Assayed | None:
         """None unless some of the model can stay cheap."""
+        # All the stretches, each left out, a bisection, and a full build.
+        self._steps.expect(1 + len(self._all) + (len(self._all) - 1).bit_length() + 1)
         safest = self._sketch(self._all) if self._changes else None
         if not safest or not safest.is_good:
             return None
@@ -55,13 +59,15 @@ class Blender:
         sketch = cache(lambda count: self._sketch(frozenset(order[:count])))
         count = bisect_left(range(len(order)), True, 1, key=lambda count: sketch(count).is_good)
         for widened in range(count, min(count + 2, len(order))):
-            found = assay(self._trial, self._widening(frozenset(order[:widened])))
+            found = self._assay(self._widening(frozenset(order[:widened])))
             if found.is_good and found.size <= most_bytes:
                 return found
         return None
 
     def most_accurate(self, most_bytes: float) -> Assayed | None:
         """Where the safe precisions take more room. None if there is room for none."""
+        # No stretch, each alone, and a full build.
+        self._steps.expect(1 + len(self._all) + 1)
         start, widened = self._sketch(frozenset()), frozenset[int]()
         alone = {stretch: self._sketch(frozenset({stretch})) for stretch in self._all}
         bytes_of = {stretch: max(found.size - start.size, 1) for stretch, found in alone.items()}
@@ -69,7 +75,11 @@ class Blender:
         for stretch in sorted(alone, key=lambda s: (alone[s].noise - start.noise) / bytes_of[s]):
             if alone[stretch].noise < start.noise and bytes_of[stretch] <= room:
                 widened, room = widened | {stretch}, room - bytes_of[stretch]
-        return assay(self._trial, self._widening(widened)) if widened else None
+        return self._assay(self._widening(widened)) if widened else None
+
+    def _assay(self, proposal: Proposal) -> Assayed:
+        self._steps.begin()
+        return assay(self._trial, proposal)
 
     def _widening(self, stretches: frozenset[int]) -> Proposal:
         changes = {key: p for at in sorted(stretches) for key, p in self._changes[at].items()}
@@ -80,7 +90,7 @@ class Blender:
     def _sketch(self, stretches: frozenset[int]) -> Assayed:
         """With weights rounded to nearest, which is quick and errs on the safe side."""
         proposal = self._widening(stretches)
-        found = assay(self._trial, replace(proposal, plan=encode(self._work, proposal.choices)[0]))
+        found = self._assay(replace(proposal, plan=encode(self._work, proposal.choices)[0]))
         # Many sketches are kept, and each plan holds all the weights.
         return replace(found, proposal=proposal)
 

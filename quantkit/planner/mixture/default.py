@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
 
+from quantkit import progress
 from quantkit.data.splits import at_most
 from quantkit.exporter import export
 from quantkit.ir import Node
@@ -13,7 +14,7 @@ from quantkit.methods.method import Price
 from quantkit.ops import MULTIPLYING
 from quantkit.planner.builder import encode
 from quantkit.planner.choices import Choices
-from quantkit.planner.mixture.assay import Assayed, assay
+from quantkit.planner.mixture.assay import STAGE, Assayed, assay
 from quantkit.planner.mixture.blend import Blender
 from quantkit.planner.mixture.wording import KEPT_INT8, choice_note
 from quantkit.planner.proposal import Evidence, Proposal
@@ -77,7 +78,10 @@ class _Chooser:
         return self._evidence.untried(replace(self._request, precision=precision))
 
     def _searched(self, start: Proposal) -> Assayed:
-        return assay(self._trial, self._evidence.searched(start))
+        proposal = self._evidence.searched(start)
+        # One trial, whose result decides whether any follow, so there is nothing to count.
+        progress.report(STAGE)
+        return assay(self._trial, proposal)
 
     @cached_property
     def _weights_only(self) -> Assayed:
