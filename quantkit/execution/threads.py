@@ -22,12 +22,12 @@ def threads_for(nodes: Iterable[Node]) -> int:
     return usable_cores() if is_heavy(nodes) else 1
 
 
-def lanes_for(model: Model, cores: int, slowdown: float = 1.0) -> int:
-    """How many copies may take samples side by side, on a runtime so many times as slow."""
+def lanes_for(model: Model, cores: int, slowdown: float = 1.0) -> list[int]:
+    """The threads of each copy that takes samples, on a runtime so many times as slow as LiteRT."""
     nodes = list(model.nodes())
-    if model.has_state() or any(node.has_effects() for node in nodes):
-        return 1
-    if not is_heavy(nodes, slowdown):
-        return 1
+    ordered = model.has_state() or any(node.has_effects() for node in nodes)
+    if ordered or not is_heavy(nodes, slowdown):
+        return [cores]
     weights = sum(t.data.nbytes for t in model.tensors() if t.data is not None)
-    return max(1, min(cores, _MOST_LANES, _LANE_WEIGHT_BYTES // max(weights, 1)))
+    count = max(1, min(cores, _MOST_LANES, _LANE_WEIGHT_BYTES // max(weights, 1)))
+    return [(cores + lane) // count for lane in range(count)]

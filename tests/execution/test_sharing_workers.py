@@ -48,6 +48,21 @@ def test_a_dead_lane_is_one_error_and_the_next_load_replaces_it(heavy):
         assert len(list(program.stream(samples(40)))) == 40
 
 
+def test_lanes_that_were_left_in_a_stream_give_no_worker_back(heavy):
+    with keeping_spares():
+        with lanes.on_all_cores(dense(), LITERT) as program:
+            program.load(dense())
+            workers = [lane._worker for lane in program._lanes]
+            next(stream := program.stream(samples(40)))
+        assert not any(worker.is_alive() for worker in workers)
+        stream.close()
+
+
+def test_lanes_share_out_every_core(heavy):
+    shares = [threads.lanes_for(dense(), cores) for cores in (1, 3, 6, 7)]
+    assert shares == [[1], [1, 1, 1], [1, 1, 2, 2], [1, 2, 2, 2]]
+
+
 def worker_of(runtime=LITERT):
     with Program(runtime) as program:
         program.load(accumulator())

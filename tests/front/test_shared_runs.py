@@ -7,10 +7,11 @@ import pytest
 import quantkit
 from quantkit.calibrator import outputs
 from quantkit.calibrator.gathering.collector import Lane
-from quantkit.execution import Program
+from quantkit.execution import Program, lanes, threads
 from quantkit.ir import GraphBuilder, Model
 from tests.front import models
 from tests.front.test_next_step import detector, prepare
+from tests.front.test_resuming import interrupt_at
 
 
 @pytest.fixture
@@ -47,6 +48,24 @@ def test_outputs_from_calibration_give_the_same_file_and_figures(folder, float_r
     assert few == 20 and many > 128
     assert sharing.to_bytes() == running.to_bytes()
     assert sharing.report.sqnr_db == pytest.approx(running.report.sqnr_db, abs=1e-3)
+
+
+def test_a_checkpoint_holds_the_outputs_too(folder, float_runs):
+    interrupt_at("Planning")
+    float_runs.clear()
+    result = quantkit.quantize("model.tflite", "data.npz", recipe="w4a8", checkpoint="saved")
+    held_out = result.report.to_dict()["samples"]["count"]
+    assert len(times(float_runs, "whole")) == held_out
+
+
+def test_lanes_give_the_same_file_and_figures(folder, monkeypatch):
+    def quantize(cores):
+        monkeypatch.setattr(lanes, "usable_cores", lambda: cores)
+        result = quantkit.quantize("model.tflite", "data.npz", recipe="int8")
+        return result.to_bytes(), result.report.sqnr_db, result.report.verdict
+
+    monkeypatch.setattr(threads, "_WORTH_THREADS", 0)
+    assert quantize(1) == quantize(3)
 
 
 def test_advice_is_tried_on_the_calibration_of_the_run(folder, float_runs):

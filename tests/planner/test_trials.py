@@ -10,6 +10,7 @@ import pytest
 from quantkit.data import open_dataset
 from quantkit.execution import LITERT, MICRO, Program
 from quantkit.execution.failure import HostFailure
+from quantkit.fidelity import LIMIT_DB
 from quantkit.planner.search import methods, trial
 from quantkit.working.request import Budget
 from tests.planner.kit import Net, mlp, noise, quantized
@@ -125,7 +126,7 @@ def test_the_trials_of_the_default_share_their_runs(runs):
     assert max(tuning.values(), default=0) <= 8
 
 
-@pytest.mark.parametrize(("gain", "expected_db"), [(1, 0), (2, 0), (9, 10)])
+@pytest.mark.parametrize(("gain", "expected_db"), [(1, 0), (2, 0), (9, 10), (1e12, LIMIT_DB)])
 def test_one_loud_sample_is_known_to_flatter_a_score(gain, expected_db):
     net = Net()
     model = net.model(net.dense(net.input("x", (1, 8)), 8, weights=np.eye(8), bias=np.zeros(8)))

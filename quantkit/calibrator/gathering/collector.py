@@ -77,8 +77,7 @@ class Collector:
         self, model: Model, model_fingerprint: str, cores: int, keep: Collection[str] = ()
     ) -> None:
         """The tensors named in `keep` are kept whole, for each sample."""
-        count = lanes_for(model, cores)
-        self._lanes = [Lane(model, model_fingerprint, cores // count, keep) for _ in range(count)]
+        self._lanes = [Lane(model, model_fingerprint, n, keep) for n in lanes_for(model, cores)]
 
     def observe(self, samples: Iterable[Sample]) -> None:
         deque(in_lanes(self._lanes, Lane.observe, samples), maxlen=0)

@@ -1,6 +1,7 @@
 """Score a candidate plan by running it on the target's runtime, against the float model."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -74,13 +75,13 @@ class Trial:
     @cached_property
     def flattery_db(self) -> float:
         """How far a score may be too high, where one sample gives most of a part's signal."""
-        signals = []
+        signals = defaultdict[int, list[float]](list)
         for sample, expected in self._calls:
             (alone := Tally(self._parts)).add(sample.signature, expected, expected)
-            signals.append([sums.signal for sums in alone.parts])
-        loudest, whole = np.max(signals, 0), np.sum(signals, 0)
-        pairs = zip(whole.tolist(), (whole - loudest).tolist(), strict=True)
-        return max((decibels(both, rest) for both, rest in pairs if 0 < 2 * rest < both), default=0)
+            for number, sums in enumerate(alone.parts):
+                signals[number] += [sums.signal] * (sums.signature == sample.signature)
+        pairs = ((max(x), sum(sorted(x)[:-1])) for x in signals.values() if len(x) > 1)
+        return max((decibels(one + rest, rest) for one, rest in pairs if one > rest), default=0)
 
     def watch(self, model: Model, extremes: Dataset) -> None:
         """Keep the samples that set the extremes of the ranges, for `standouts_db`."""
