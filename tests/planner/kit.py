@@ -204,6 +204,17 @@ def small_cnn():
     return net.model(net.dense(x, 8, "head"))
 
 
+def offset_chain(offset):
+    """17 layers. An offset takes up the range of layer7's output, and layer8 removes it."""
+    net = Net()
+    x = net.input("x", (1, 4, 16))
+    for index in range(17):
+        weights = np.linalg.qr(net.normal(16, 16))[0]
+        bias = {7: np.full(16, offset), 8: -offset * weights.sum(1)}.get(index, np.zeros(16))
+        x = net.dense(x, 16, f"layer{index}", weights=weights, bias=bias)
+    return net.model(x)
+
+
 def mlp(width=64, depth=3):
     net = Net()
     x = net.input("x", (1, 4, width))

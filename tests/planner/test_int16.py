@@ -13,7 +13,7 @@ from quantkit.planner.builder import PlanBuilder
 from quantkit.planner.choices import Choices
 from quantkit.planner.search.int16_layers import int16_candidates
 from quantkit.rewriter import rewrite
-from tests.planner.kit import Net, Quantized, f32, i32, noise, quantized, request_for
+from tests.planner.kit import Net, Quantized, f32, i32, noise, offset_chain, quantized, request_for
 
 WIDTH = 64
 
@@ -157,14 +157,7 @@ def test_cautious_smoothing_leaves_room_in_a_channel_that_never_fired():
 
 
 def test_int16_is_offered_to_the_ends_and_then_to_the_noisiest_layers():
-    net = Net()
-    x = net.input("x", (1, 4, 16))
-    for index in range(17):
-        # An offset takes up the range of one layer's output, and the next layer removes it.
-        weights = np.linalg.qr(net.normal(16, 16))[0]
-        bias = {7: np.full(16, 100), 8: -100 * weights.sum(1)}.get(index, np.zeros(16))
-        x = net.dense(x, 16, f"layer{index}", weights=weights, bias=bias)
-    model = net.model(x)
+    model = offset_chain(100)
     work = _builder(model, noise(model)["x"]).working_copy(Choices())
     ends, noisiest, _ = int16_candidates(work, work)
     assert ends == ({"layer0", "layer16"}, pytest.approx(2 / 17))

@@ -13,7 +13,7 @@ from quantkit.execution.failure import HostFailure
 from quantkit.fidelity import LIMIT_DB
 from quantkit.planner.search import methods, trial
 from quantkit.working.request import Budget
-from tests.planner.kit import Net, mlp, noise, quantized
+from tests.planner.kit import Net, mlp, noise, offset_chain, quantized
 
 
 @pytest.fixture
@@ -143,12 +143,6 @@ def test_a_flattered_score_does_not_end_the_widening_to_int16(monkeypatch):
         assert result.float_ops == []
         return sum(types[0] == "int16" for types in result.matrix_types), result.sqnr()
 
-    net = Net()
-    x = net.input("x", (1, 4, 16))
-    for index in range(17):
-        weights = np.linalg.qr(net.normal(16, 16))[0]
-        bias = {7: np.full(16, 25), 8: -25 * weights.sum(1)}.get(index, np.zeros(16))
-        x = net.dense(x, 16, f"layer{index}", weights=weights, bias=bias)
-    model = net.model(x)
+    model = offset_chain(25)
     (none, plain_db), (some, wider_db) = int16_layers(0), int16_layers(20)
     assert none == 0 < some and wider_db > plain_db
