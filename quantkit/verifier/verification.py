@@ -1,7 +1,7 @@
 """Run the float model and the quantized file on the same samples, one after the other.
 
-Both run in a worker process, since an illegal graph may abort the runtime. The float outputs wait
-on disk, so memory holds one model and one sample's outputs at a time.
+Both run in worker processes, since an illegal graph may abort the runtime. The float outputs wait
+on disk, so each worker holds one model and one sample's outputs at a time.
 """
 
 import tempfile
